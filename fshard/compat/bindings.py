@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.compat.attention import FOR_ANY_STRIDES
+
 _FUNCTIONS = torch._C._VariableFunctions
 
 # The generated bindings of these take the schema's own arguments, and are a few microseconds faster.
@@ -32,6 +34,9 @@ def takes_out(op: Callable[..., Any], args: Sequence[Any]) -> bool:
 
 
 def binding(op: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
+    """What to call for `op` on tensors with dense rows."""
+    if hasattr(op, "overloadpacket") and op in FOR_ANY_STRIDES:
+        return FOR_ANY_STRIDES[op]
     name = _direct_name(op, args)
     fn: Callable[..., Any] = _DIRECT[name] if name else getattr(op, "_op", op)
     return fn
