@@ -1,5 +1,6 @@
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from fshard.errors import MeshError
 from fshard.layout import MeshShape
+from fshard.run.comm import communicator
 from fshard.run.mesh import fit_axes, make_mesh, mesh_device, mesh_shape, mesh_timeout
+from fshard.run.world import select_device
 
 
 def describe_grid():
@@ -68,3 +71,44 @@ def test_axes_that_do_not_fit(axes, message):
 def test_bad_options(options, message):
     with pytest.raises(MeshError, match=message):
         make_mesh(**options, dp=1)
+
+
+TORCHRUN = {"RANK": "6", "WORLD_SIZE": "8", "MASTER_ADDR": "localhost"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "current", "bound", "expected"),
+    [
+        ({}, None, None, 0),
+        (TORCHRUN, None, None, 2),
+        (TORCHRUN | {"LOCAL_RANK": "1"}, None, None, 1),
+        (TORCHRUN | {"LOCAL_RANK": "1"}, 0, None, 1),
+        (TORCHRUN | {"LOCAL_RANK": "1"}, 3, None, 3),
+        (TORCHRUN | {"LOCAL_RANK": "1"}, 0, 0, 0),
+    ],
+)
+def test_the_choice_among_four_gpus(monkeypatch, variables, current, bound, expected):
+    for name in (*TORCHRUN, "LOCAL_RANK"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    chosen = []
+    world = None if bound is None else SimpleNamespace(bound_device_id=torch.device("cuda", bound))
+    monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=world))
+    monkeypatch.setattr(dist, "is_initialized", lambda: world is not None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: current is not None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    select_device(torch.device("cuda"))
+    assert chosen == [expected]
+
+
+def reuse_groups():
+    comm = communicator(make_mesh("cpu", a=2, b=1, c=2))
+    assert comm._process_group((0, 1), comm.ranks((0, 1))) is comm.mesh.get_group(0)
+    assert comm._process_group((0, 2), comm.ranks((0, 2))) is dist.group.WORLD
+
+
+def test_several_axes_use_a_group_that_exists(ranks):
+    ranks(4).run(reuse_groups)

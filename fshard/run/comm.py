@@ -60,8 +60,13 @@ class Communicator:
             raise MeshError(
                 f"The ranks of {self.mesh} must ascend along every axis. Build it with make_mesh."
             )
-        if len(axes) == 1:
-            return self.mesh.get_group(axes[0])
+        # Each NCCL communicator takes device memory and seconds to start, so use one that exists.
+        wide = [axis for axis in axes if self.shape.sizes[axis] > 1]
+        if len(wide) == 1:
+            return self.mesh.get_group(wide[0])
+        world = dist.group.WORLD
+        if world is not None and len(ranks) == world.size() and group_timeout(world) in (self.timeout, None):
+            return world
         group: dist.ProcessGroup = dist.new_group(ranks, self.timeout, use_local_synchronization=True)
         return group
 

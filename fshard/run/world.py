@@ -42,23 +42,41 @@ def default_device_type() -> str:
 
 
 def select_device(device: torch.device) -> None:
-    """Makes this rank's GPU the current one: the one named, else the one for `LOCAL_RANK`."""
+    """Makes this rank's GPU the current one: the one named, else one chosen before, else its rank's."""
     if device.type != "cuda":
         return
     count = torch.cuda.device_count()
     index: int | None = device.index
-    if index is None and "LOCAL_RANK" in os.environ:
-        # A scheduler that shows each rank only its own GPU makes that GPU number 0.
-        index = 0 if count == 1 and "LOCAL_WORLD_SIZE" not in os.environ else int(os.environ["LOCAL_RANK"])
-    if (index or 0) >= count:
+    if index is None:
+        index = _chosen_gpu()
+    if index is None:
+        index = _gpu_of_rank(count)
+    if index >= count:
         raise MeshError(
-            f"This rank needs GPU {index or 0}, but {count} are visible. "
+            f"This rank needs GPU {index}, but {count} are visible. "
             "Start one rank for each GPU, or pass device='cpu'."
         )
-    if index is None and dist.is_initialized() and not torch.cuda.is_initialized():
-        index = dist.get_rank() % count
-    if index is not None:
-        torch.cuda.set_device(index)
+    torch.cuda.set_device(index)
+
+
+def _chosen_gpu() -> int | None:
+    """The GPU that the process group is bound to, or that the script has made current."""
+    world = dist.group.WORLD
+    if world is not None and world.bound_device_id is not None:
+        return world.bound_device_id.index
+    if not torch.cuda.is_initialized():
+        return None
+    # Any query starts CUDA on GPU 0, so that counts as a choice only where nothing says otherwise.
+    current = torch.cuda.current_device()
+    return current if current or (world is not None and "LOCAL_RANK" not in os.environ) else None
+
+
+def _gpu_of_rank(count: int) -> int:
+    if "LOCAL_RANK" in os.environ:
+        # A scheduler that shows each rank only its own GPU makes that GPU number 0.
+        return 0 if count == 1 and "LOCAL_WORLD_SIZE" not in os.environ else int(os.environ["LOCAL_RANK"])
+    rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if under_torchrun() else 0
+    return rank % max(count, 1)
 
 
 def bind_to_loopback() -> None:
