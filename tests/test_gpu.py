@@ -1,13 +1,22 @@
-"""The CUDA and NCCL path, on one GPU or several. It is skipped without one; the CPU runs the same code."""
+"""The CUDA and NCCL path: on GPUs if there are any, on null ones under a CUDA build, and on the CPU."""
+
+import contextlib
+import itertools
+import tempfile
+import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch.func import functional_call, grad_and_value
+from torch.func import functional_call, grad, grad_and_value
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fshard
 from fshard import optim
 from fshard.run.mesh import mesh_device
+from fshard.trees import flatten
+from support import null_gpu
 from support.cases import CASES
 from support.llama import Block, Config, Llama
 
@@ -17,6 +26,17 @@ needs_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
 def moved(tree, mesh):
     return {name: x.to(mesh_device(mesh)) for name, x in tree.items()}
+
+
+@contextlib.contextmanager
+def no_syncs(device):
+    """Raises if the host waits for the GPU."""
+    if device == "cuda":
+        with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+    yield
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def cases(device):
@@ -51,11 +71,8 @@ def llama(device, compile=False):
     expected_state, state = optimizer.init(expected), optimizer.init(params)
     for index in range(4):
         expected, expected_state, expected_loss = train(expected, expected_state, batch)
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("error" if index >= 2 else "default")
-        params, state, loss = step(params, state, batch)
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
+        with no_syncs(device) if index >= 2 else contextlib.nullcontext():
+            params, state, loss = step(params, state, batch)
         torch.testing.assert_close(loss, expected_loss, rtol=2e-2, atol=0)
 
 
@@ -74,14 +91,71 @@ def attention_dropout(device):
     assert not torch.equal(results[0][0], results[0][-1])
 
 
+def attend(params, x, mask):
+    query = (x * params["scale"]).transpose(1, 2)
+    return F.scaled_dot_product_attention(query, query, query, mask).float().square().mean()
+
+
+def attention_masks(device):
+    """Rows of 13 are not aligned, and the mask moves between ranks, since it is split as a batch."""
+    mesh = fshard.make_mesh(device, dp=-1)
+    kernels = [SDPBackend.EFFICIENT_ATTENTION if device == "cuda" else SDPBackend.FLASH_ATTENTION]
+    kernels += [SDPBackend.CUDNN_ATTENTION] * (device == "cuda" and torch.backends.cudnn.enabled)
+    dtype, place = torch.float16 if device == "cuda" else torch.float32, mesh_device(mesh)
+    torch.manual_seed(0)
+    params, x = (
+        moved({"scale": torch.randn(4, 64, dtype=dtype)}, mesh),
+        torch.randn(8, 13, 4, 64, dtype=dtype),
+    )
+    for kernel, shape in itertools.product(kernels, [(13, 13), (8, 1, 13, 13)]):
+        arguments = params, x.to(place), (torch.rand(shape) < 0.8).to(place)
+        with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True):
+            got = fshard.shard(grad(attend), mesh, lambda node: None)(*arguments)
+            torch.testing.assert_close(fshard.gather(got), grad(attend)(*arguments), rtol=2e-2, atol=1e-4)
+
+
+def checkpoint(device):
+    mesh, folders = fshard.make_mesh(device, dp=-1), [None]
+    torch.manual_seed(0)
+    params = fshard.distribute(torch.nn.Linear(5, 7), mesh, lambda node: None)
+    with tempfile.TemporaryDirectory() as folders[0]:
+        dist.broadcast_object_list(folders, device=torch.device("cpu"))
+        fshard.save(f"{folders[0]}/step", params, block=False).result()
+        loaded = fshard.load(f"{folders[0]}/step", params)
+    torch.testing.assert_close(fshard.gather(loaded), fshard.gather(params))
+
+
+CHECKS = [cases, llama, attention_masks, checkpoint]
+
+
+def without_values(device):
+    def alike(got, expected, **tolerances):
+        kinds = [[(x.shape, x.dtype, x.device) for x in flatten(tree)[0]] for tree in (got, expected)]
+        assert kinds[0] == kinds[1]
+
+    torch.testing.assert_close, torch.backends.cudnn.enabled = alike, False
+    warnings.simplefilter("error", fshard.FshardWarning)
+    for check in CHECKS:
+        check(device)
+    return torch.cuda.current_device()
+
+
 @needs_gpu
 @pytest.mark.parametrize(
-    ("check", "options"), [(cases, ()), (llama, ()), (llama, (True,)), (attention_dropout, ())]
+    ("check", "options"), [*((check, ()) for check in (*CHECKS, attention_dropout)), (llama, (True,))]
 )
 def test_on_gpus(check, options):
     fshard.launch(check, GPUS, "cuda", *options)
 
 
-@pytest.mark.parametrize("check", [cases, llama, attention_dropout])
+@pytest.mark.slow
+@pytest.mark.skipif(not null_gpu.AVAILABLE, reason="needs a CUDA 13 build of torch and a C compiler")
+def test_on_null_gpus(tmp_path, monkeypatch):
+    for name, value in null_gpu.build(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    assert fshard.launch(without_values, 2, "cuda") == [0, 1]
+
+
+@pytest.mark.parametrize("check", [*CHECKS, attention_dropout])
 def test_on_the_cpu(ranks, check):
     ranks(2).run(check, "cpu")
