@@ -32,7 +32,6 @@ from fshard.manual import (
     psum,
     psum_scatter,
 )
-from fshard.partition import combine, partition
 from fshard.plan import AbstractMesh, Hardware, Link, Plan, abstract_mesh
 from fshard.policy import (
     ModuleWrapPolicy,
@@ -56,6 +55,7 @@ from fshard.run.mesh import make_mesh
 from fshard.run.shard_map import shard_map
 from fshard.run.sharded import Sharded, shard
 from fshard.search import Auto, auto
+from fshard.trees import combine, partition
 
 __all__ = [
     "AbstractMesh",

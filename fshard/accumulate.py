@@ -6,8 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fshard.markers import SETTLE
-from fshard.marking import mark
+from fshard.manual.markers import SETTLE, mark
 from fshard.optim.leaves import Scalar, is_float
 from fshard.trees import Path, flatten, leaves_like
 

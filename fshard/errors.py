@@ -1,5 +1,8 @@
 """The errors and the warning that fshard raises."""
 
+import inspect
+import warnings
+
 
 class FshardError(Exception):
     """The base of every fshard error. Each says what was wrong, where, and what to do."""
@@ -31,3 +34,11 @@ class CheckpointError(FshardError):
 
 class FshardWarning(UserWarning):
     """The result is right, but costs more time or memory than it needs to."""
+
+
+def warn(message: str) -> None:
+    """Issue a `FshardWarning` at the user's line, however deep in fshard the caller is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("fshard", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FshardWarning, stacklevel=level)

@@ -14,6 +14,8 @@ import torch
 from fshard.layout import Shape
 
 T = TypeVar("T")
+Target = Callable[..., Any]
+"""What an op calls: an `OpOverload`, or a plain function where ATen has no functional op."""
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +53,7 @@ class Op:
     `outputs` are the leaves of the result in order, with None where the op returns no tensor.
     """
 
-    target: Callable[..., Any]  # an OpOverload, or a plain function where ATen has no functional op
+    target: Target
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     outputs: tuple[Value | None, ...]
@@ -59,7 +61,7 @@ class Op:
     inputs: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.inputs = tuple(find((self.args, tuple(self.kwargs.values())), Value))
+        self.inputs = tuple(find_in_call(self.args, self.kwargs, Value))
 
     @property
     def results(self) -> list[Value]:
@@ -87,6 +89,10 @@ def find(arguments: Iterable[Any], kind: type[T]) -> Iterator[T]:
             yield from find(item, kind)
 
 
+def find_in_call(args: Sequence[Any], kwargs: Mapping[str, Any], kind: type[T]) -> Iterator[T]:
+    return find((*args, *kwargs.values()), kind)
+
+
 def map_arguments(item: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
     """An op's argument, with `change` applied to each instance of `kind`."""
     if isinstance(item, kind):
@@ -97,13 +103,27 @@ def map_arguments(item: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
     return item
 
 
+def map_call(
+    args: Sequence[Any], kwargs: Mapping[str, Any], kind: type, change: Callable[[Any], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call's arguments, with `change` applied to each instance of `kind`, in order."""
+    changed = map_arguments(tuple(args), kind, change)
+    return changed, {name: map_arguments(item, kind, change) for name, item in kwargs.items()}
+
+
 def substitute(
     args: Sequence[Any], kwargs: Mapping[str, Any], kind: type, values: Iterable[Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments with the instances of `kind` replaced, in order, by `values`."""
     supply = iter(values)
-    new_args, new_kwargs = map_arguments((tuple(args), tuple(kwargs.values())), kind, lambda _: next(supply))
-    return new_args, dict(zip(kwargs, new_kwargs, strict=True))
+    return map_call(args, kwargs, kind, lambda _: next(supply))
+
+
+def leaves_of(result: object) -> list[Any]:
+    """The parts of an op's result, in order."""
+    if isinstance(result, (list, tuple)):
+        return [leaf for part in result for leaf in leaves_of(part)]
+    return [result]
 
 
 def freeze(item: Any) -> Any:
@@ -115,13 +135,16 @@ def freeze(item: Any) -> Any:
     return item
 
 
-def op_name(target: Callable[..., Any]) -> str:
+def packet_of(target: object) -> Any:
+    """`aten.sum` for any overload of it; None for a plain function."""
+    return getattr(target, "overloadpacket", None)
+
+
+def op_name(target: Target) -> str:
     """A name for an op's target that is the same in every process: "aten.mm.default"."""
-    return (
-        str(target)
-        if hasattr(target, "overloadpacket")
-        else getattr(target, "__name__", type(target).__name__)
-    )
+    if packet_of(target) is None:
+        return getattr(target, "__name__", type(target).__name__)
+    return str(target)
 
 
 def is_view(target: object) -> bool:

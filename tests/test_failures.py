@@ -123,7 +123,7 @@ def diverge(folder):
         "is in load(": outcome(fshard.load if rank else fshard.save, folder, params),
         "block=False": outcome(fshard.save, folder, params, block=not rank),
         "step-1": outcome(fshard.save, folder / f"step-{rank}", params),
-        "extra: float32[1]": outcome(fshard.save, folder, params | {"extra": torch.ones(rank)}),
+        "extra: f32[1]": outcome(fshard.save, folder, params | {"extra": torch.ones(rank)}),
         "rank 1 has": outcome(sharded(grid), params, torch.ones(6 + rank, 4)),
         "differs between rank 0 and rank 1": outcome(sharded(grid), params, x + rank),
         "different plans": outcome(sharded(grid, lambda p, x: (x @ p["w"]).sum() * (rank + 2)), params, x),

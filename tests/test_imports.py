@@ -14,8 +14,8 @@ TREES = {path.relative_to(ROOT): ast.parse(path.read_bytes()) for path in (ROOT 
 
 # Each may import only those before it.
 ORDER = [
-    *("errors", "layout", "graph", "compat", "containers", "trees", "partition", "axes", "group", "markers"),
-    *("trace", "manual", "marking", "optim", "accumulate"),
+    *("errors", "layout", "graph", "compat", "trees", "axes", "group"),
+    *("trace", "manual", "optim", "accumulate"),
     *("rules", "policy", "propagate", "schedule", "lower", "staging", "plan", "search"),
     *("weights", "run", "checkpoint", "__init__"),
 ]

@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.utils import _pytree
 
-from fshard.partition import combine, partition
-from fshard.trees import broadcast_prefix, flatten, holds_tensor, tree_map
+from fshard.trees import broadcast_prefix, combine, flatten, holds_tensor, partition, tree_map
 
 Pair = namedtuple("Pair", "a b")
 

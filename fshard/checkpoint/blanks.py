@@ -47,7 +47,7 @@ def _block(members: Mapping[int, Form]) -> Block:
     first = members[min(members)]
     assert first.layout.slot is not None
     comm, run = first.comm, Run(first.layout.slot.segment, min(members), max(members) + 1)
-    size = run.size(comm.shape.index(run.segment.over, comm.coords))
+    size = run.size(run.segment.rank(comm.coords))
     block, end = Block(torch.empty(size, dtype=first.dtype, device=comm.device), run), 0
     for index in sorted(members):
         member = member_of(block, members[index])

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from fshard.checkpoint.index import Item
 from fshard.errors import CheckpointError
+from fshard.layout import spell
 from fshard.run.flat_shard import FlatShard, Form
 from fshard.run.values import form_held
 from fshard.trees import Path, Structure, flatten, holds_tensor, one_level
@@ -36,9 +37,7 @@ class Leaf:
 
 
 def describe(item: Item) -> str:
-    if item.dtype is None:
-        return "a Python value"
-    return f"{str(item.dtype).removeprefix('torch.')}{list(item.shape)}"
+    return "a Python value" if item.dtype is None else spell(item.shape, item.dtype)
 
 
 def named_leaves(tree: object) -> tuple[list[Leaf], Structure]:

@@ -1,6 +1,5 @@
 """Writing and reading the records of a data file, with their checksums."""
 
-import ctypes
 import io
 import os
 import pickle
@@ -17,6 +16,7 @@ from torch import Tensor
 from fshard.checkpoint.index import Box, Record
 from fshard.checkpoint.pages import prefault
 from fshard.compat.checkpoint import elements_offset
+from fshard.run.raw import memory_of, on_host
 
 Payload = tuple[Box, Tensor] | bytes
 """A box with its elements, or a Python value from `pack`."""
@@ -27,17 +27,6 @@ _CHUNK_BYTES = 1 << 18  # small enough to be still in cache when it is summed
 
 class DamageError(Exception):
     """A record is not as it was written. The caller knows its file and name."""
-
-
-def memory_of(x: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, for as long as it lives."""
-    return memoryview((ctypes.c_ubyte * x.nbytes).from_address(x.data_ptr())).cast("B")
-
-
-def on_host(x: Tensor, copy: bool = False) -> Tensor:
-    """The values of `x`, contiguous on the CPU."""
-    x = x.resolve_conj().resolve_neg()
-    return x.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()
 
 
 def pack(value: object) -> bytes:

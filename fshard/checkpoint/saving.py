@@ -17,10 +17,11 @@ from fshard.checkpoint.boxes import boxes_held
 from fshard.checkpoint.folder import Claim, as_path, data_file, make_folder
 from fshard.checkpoint.index import Box, Index, Record
 from fshard.checkpoint.leaves import Leaf
-from fshard.checkpoint.records import DamageError, Payload, on_host, pack, unpack, write_file
+from fshard.checkpoint.records import DamageError, Payload, pack, unpack, write_file
 from fshard.checkpoint.team import Team
 from fshard.errors import CheckpointError
 from fshard.run.flat_shard import FlatShard, Form
+from fshard.run.raw import on_host
 
 Share = list[tuple[str, Payload]]
 """What one rank writes, by the name of the leaf."""

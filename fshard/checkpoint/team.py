@@ -12,6 +12,7 @@ from fshard.errors import CheckpointError, FshardError
 from fshard.run.comm import world_host
 from fshard.run.flat_shard import FlatShard
 from fshard.run.host import Host
+from fshard.run.together import first_fault
 from fshard.trees import Structure, flatten
 
 T = TypeVar("T")
@@ -50,16 +51,15 @@ class Team:
         """This rank's result of `action`. If it fails on any rank, all raise `CheckpointError`."""
         try:
             result = action()
+        except CheckpointError as error:
+            first_fault(self.host, self.what, error)
+            raise
         except Exception as error:
             message = str(error) if isinstance(error, FshardError) else f"{self.what} failed: {_cause(error)}"
-            self.host.agree(self.what, (), flag=1)
-            self.host.share(message, self.what)
-            if isinstance(error, CheckpointError):
-                raise
+            first_fault(self.host, self.what, CheckpointError(message))
             raise CheckpointError(message) from error
-        if self.host.agree(self.what, ())[0]:
-            messages = self.host.share("", self.what)
-            raise CheckpointError(next(f"On rank {rank}: {m}" for rank, m in enumerate(messages) if m))
+        if fault := first_fault(self.host, self.what, None):
+            raise CheckpointError(f"Rank {fault.rank} failed in {self.what}. {fault.text}")
         return result
 
 

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from fshard.checkpoint.folder import as_path, make_folder, sync_folder
 from fshard.checkpoint.leaves import Leaf
-from fshard.checkpoint.records import memory_of, on_host
 from fshard.checkpoint.saving import check_data
 from fshard.checkpoint.team import Team
 from fshard.errors import CheckpointError, MeshError
-from fshard.layout import Layout
-from fshard.run.relayout import relayout
-from fshard.run.values import local_held
+from fshard.run.raw import memory_of, on_host
+from fshard.run.values import whole_of
+from fshard.weights.files import DTYPES
 
 _MODEL, _ADAPTER = "model.safetensors", "adapter_model.safetensors"
 
@@ -28,17 +27,7 @@ _ADAPTER_NAME = re.compile(
     r"(\.(?:lora|ia3|loha|lokr|hada|oft|boft|vera)_\w+)\.[^.]+(?=\.|$)|\.modules_to_save\.[^.]+(?=\.)"
 )
 
-_CODES = {
-    "torch.bool": "BOOL",
-    "torch.bfloat16": "BF16",
-    "torch.complex64": "C64",
-    "torch.float8_e4m3fn": "F8_E4M3",
-    "torch.float8_e5m2": "F8_E5M2",
-    "torch.float8_e8m0fnu": "F8_E8M0",
-    **{f"torch.float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"torch.int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"torch.uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def save_safetensors(path: str | os.PathLike[str], params: object) -> None:
@@ -52,7 +41,7 @@ def save_safetensors(path: str | os.PathLike[str], params: object) -> None:
     team = Team.of(params, f"save_safetensors({os.fspath(path)!r})")
     leaves, _ = team.leaves(params)
     file, named = team.each(lambda: _plan(target, leaves))
-    wholes = map(_whole, named.values())
+    wholes = (whole_of(leaf.value) for leaf in named.values())
     failure: Exception | None = None
     try:
         if team.leads:
@@ -74,7 +63,7 @@ def _plan(target: Path, leaves: Sequence[Leaf]) -> tuple[Path, dict[str, Leaf]]:
     """The file, and its tensors by name: widest dtypes first, so that each is aligned."""
     leaves = [leaf for leaf in leaves if leaf.value is not None]
     for leaf in leaves:
-        if not isinstance(leaf.value, Tensor) or str(leaf.value.dtype) not in _CODES:
+        if not isinstance(leaf.value, Tensor) or leaf.value.dtype not in _CODES:
             raise CheckpointError(f"safetensors can't hold {leaf}. Leave it out, or use fshard.save.")
         check_data(leaf)
     if not leaves:
@@ -95,18 +84,11 @@ def _header(named: Mapping[str, Leaf]) -> bytes:
     for name, leaf in named.items():
         x = leaf.value
         stop = start + x.numel() * x.itemsize
-        entries[name] = {"dtype": _CODES[str(x.dtype)], "shape": list(x.shape), "data_offsets": [start, stop]}
+        entries[name] = {"dtype": _CODES[x.dtype], "shape": list(x.shape), "data_offsets": [start, stop]}
         start = stop
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
-
-
-def _whole(leaf: Leaf) -> Tensor:
-    local, form = local_held(leaf.value), leaf.form
-    if form is None:
-        return local
-    return relayout(local, form.shape, form.layout, Layout.whole(form.comm.shape), form.comm)
 
 
 def _write(file: Path, header: bytes, wholes: Iterator[Tensor]) -> None:

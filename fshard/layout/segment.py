@@ -69,6 +69,10 @@ class Segment:
         total = self.starts[-1]
         return total if self.kind == "rows" else self._aligned(-(-total // self.ranks))
 
+    def rank(self, coords: Coords) -> int:
+        """Which shard the rank at `coords` stores."""
+        return self.mesh.index(self.over, coords)
+
     def offset(self, index: int, rank: int) -> int:
         """Where member `index` starts in the shard of `rank`; one past the last member gives its end."""
         if index == len(self.members):
@@ -90,7 +94,7 @@ class Segment:
                 stop = min(stop, start + step)
             return start * width, stop * width
         numel = math.prod(shape)
-        start = self.mesh.index(self.over, coords) * self.shard_size - self.starts[index]
+        start = self.rank(coords) * self.shard_size - self.starts[index]
         return max(0, min(start, numel)), max(0, min(start + self.shard_size, numel))
 
     def _aligned(self, numel: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fshard.graph import Value, substitute
+from fshard.graph import Value, packet_of, substitute
 from fshard.schedule.steps import Compute, Piece, Step
 
 Pattern = str | int | tuple[Any, ...]
@@ -62,7 +62,7 @@ class _Match:
         if step is None or not isinstance(step.action, Compute):
             return False
         op = step.action.op
-        name = getattr(getattr(op.target, "overloadpacket", None), "__name__", None)
+        name = getattr(packet_of(op.target), "__name__", None)
         if step not in self._chain and item.layout.slot:
             return False
         if name == "_to_copy" and item.layout.slot is None and item.value.dtype in _PRECISE:

@@ -7,15 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fshard.compat.bindings import binding
+from fshard.graph import leaves_of
 from fshard.lower.program import Call, GroupOf, Program, Var
 
 _FILE_NAME = "<fshard program>"
-
-
-def leaves_of(result: object) -> list[Any]:
-    if isinstance(result, (list, tuple)):
-        return [leaf for part in result for leaf in leaves_of(part)]
-    return [result]
 
 
 def to_python(

@@ -43,7 +43,7 @@ class Frame:
         self._buffers.update((new, self._buffers[old]) for new, old in self.reused.items())
 
     def rank(self, segment: Segment) -> int:
-        return self.mesh.index(segment.over, self.coords)
+        return segment.rank(self.coords)
 
     def size(self, run: Run) -> int:
         return run.size(self.rank(run.segment))
@@ -64,6 +64,15 @@ class Frame:
 
     def part(self, buffer: Var, run: Run, part: Run) -> Var:
         return self.code.window(buffer, run.offset(part.start, self.rank(run.segment)), (self.size(part),))
+
+    def rows(self, whole: Var, run: Run, piece: Piece) -> list[tuple[Var, int, int]]:
+        """For each rank, its window of a gathered "rows" buffer, and the range of the member that this is."""
+        index, windows = piece.slot.index, []
+        for rank, coords in enumerate(self.mesh.peers(run.segment.over, self.coords)):
+            start, stop = run.segment.piece(index, coords)
+            offset = rank * run.sizes[0] + run.offset(index, rank)
+            windows.append((self.code.window(whole, offset, (stop - start,)), start, stop))
+        return windows
 
     def var(self, piece: Piece) -> Var:
         if piece not in self.vars:

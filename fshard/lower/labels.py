@@ -8,7 +8,7 @@ from torch.profiler import record_function
 
 from fshard.layout import Segment
 from fshard.lower.program import Call, Program, Var
-from fshard.schedule.remat import innermost
+from fshard.policy.paths import enclosing
 from fshard.schedule.steps import Finish, Gather, Kernel, Reduce, Shift, Start, Step
 
 
@@ -31,7 +31,7 @@ def label_of(step: Step, paths: Collection[str], owners: Mapping[Segment, str]) 
     if isinstance(action, Shift) and not step.aliases:
         return f"{action.moves[0].kind} {action.reason}"
     direction = "backward" if step.origin.backward else "forward"
-    return f"{unit_name(innermost(step.origin.module, paths))} {direction}"
+    return f"{unit_name(enclosing(step.origin.module, paths))} {direction}"
 
 
 def labelled(program: Program) -> Program:

@@ -1,29 +1,35 @@
 """One op on one rank's pieces."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fshard.compat.bindings import returns_one_tensor, takes_out
-from fshard.errors import RuleError
-from fshard.graph import Op, Value, is_view, map_arguments, op_name, substitute
+from fshard.graph import (
+    Op,
+    Value,
+    is_view,
+    map_call,
+    op_name,
+    packet_of,
+    substitute,
+)
 from fshard.layout import Shape, spell
-from fshard.lower.codegen import leaves_of
 from fshard.lower.frame import Frame
+from fshard.lower.handlers import Handled
 from fshard.lower.program import Collective, Kind, Var
-from fshard.lower.randomness import draws_by_itself, positions, seeded
+from fshard.lower.randomness import positions, seeded
+from fshard.lower.reductions import Reductions
 from fshard.lower.strides import conformed
-from fshard.lower.units import UnitLowering
 from fshard.propagate import Way
 from fshard.propagate.markers import COLLECTIVES, collective_axis
 from fshard.propagate.usage import FULL_REDUCTIONS
-from fshard.rules import Handler, OpInfo, Spec, describe, localize, vacant
+from fshard.rules import Spec, describe, localize, vacant
 from fshard.rules.local import identity_of
 from fshard.schedule.steps import Compute, Piece, Step
-from fshard.trace import POSITIONS
+from fshard.trace import POSITIONS, draws
 
 aten = torch.ops.aten
 
@@ -33,7 +39,7 @@ _TRUE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.expand, aten.slice, at
 _Local = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 
 
-def lower_op(frame: Frame, units: UnitLowering, step: Step, compute: Compute, salt: int) -> None:
+def lower_op(frame: Frame, reductions: Reductions, step: Step, compute: Compute, salt: int) -> None:
     op, way = compute.op, compute.choice.way
     inputs = [frame.var(piece) for piece in step.inputs]
     if way is Way.IDENTITY:
@@ -46,11 +52,11 @@ def lower_op(frame: Frame, units: UnitLowering, step: Step, compute: Compute, sa
         inputs = [conformed(frame.code, op, var, value) for var, value in zip(inputs, op.inputs, strict=True)]
         if (local := _local_call(frame, step, compute, inputs)) is None:
             return
-        if draws_by_itself(op):
+        if draws(op):
             shard = frame.mesh.index(step.outputs[0].layout.split_axes, frame.coords)
             fn, args, kwargs = local
             local = seeded, (frame.seed, salt * 1_000_003 + shard, op.results[0].device, fn, *args), kwargs
-        _emit(frame, units, step, op, inputs, local)
+        _emit(frame, reductions, step, op, inputs, local)
 
 
 def _result_pieces(step: Step, op: Op) -> list[Piece | None]:
@@ -75,14 +81,11 @@ def _local_call(frame: Frame, step: Step, compute: Compute, inputs: Sequence[Var
             frame.vars[piece] = _full(frame, frame.shape(piece), fill, piece.value)
         return None
     fn, args, kwargs = localize(info)
-    args, values = map_arguments(
-        (args, tuple(kwargs.values())), Spec, dict(zip(specs, inputs, strict=True)).__getitem__
-    )
-    return fn, args, dict(zip(kwargs, values, strict=True))
+    return fn, *map_call(args, kwargs, Spec, dict(zip(specs, inputs, strict=True)).__getitem__)
 
 
 def _emit(
-    frame: Frame, units: UnitLowering, step: Step, op: Op, inputs: Sequence[Var], local: _Local
+    frame: Frame, reductions: Reductions, step: Step, op: Op, inputs: Sequence[Var], local: _Local
 ) -> None:
     fn, args, kwargs = local
     if fn is aten.view.default:
@@ -90,7 +93,7 @@ def _emit(
     if fn is aten.reshape.default and inputs[0].shape == frame.shape(step.outputs[0]):
         frame.vars[step.outputs[0]] = inputs[0]
         return
-    if takes_out(fn, args) and (window := units.direct(step.outputs[0])) is not None:
+    if takes_out(fn, args) and (window := reductions.direct(step.outputs[0])) is not None:
         frame.code.emit(fn, args, (), kwargs={**kwargs, "out": window})
         frame.vars[step.outputs[0]] = window
         return
@@ -100,7 +103,7 @@ def _emit(
     if fn is aten.reshape.default and op.inputs[0].strides and not op.results[0].strides:
         made[step.outputs[0]].copies = True
     pure = made and op.target not in COLLECTIVES and not isinstance(fn, Handled)
-    effect = "view" if getattr(fn, "overloadpacket", None) in _TRUE_VIEWS else "pure" if pure else "other"
+    effect = "view" if packet_of(fn) in _TRUE_VIEWS else "pure" if pure else "other"
     outs = [None if piece is None else made[piece] for piece in _result_pieces(step, op)] if made else []
     call = frame.code.emit(fn, args, outs, kwargs=kwargs, effect=effect, single=returns_one_tensor(fn))
     if op.target in COLLECTIVES and inputs and frame.mesh.sizes[axis := collective_axis(op, frame.mesh)] > 1:
@@ -130,32 +133,6 @@ def _flat_reduction(frame: Frame, op: Op, x: Var) -> Var:
         total = frame.code.make((), out.dtype, torch.sum, x, dtype=out.dtype)
     else:
         by_packet: dict[object, Callable[..., Tensor]] = {aten.any: torch.any, aten.all: torch.all}
-        reduce = by_packet.get(
-            getattr(op.target, "overloadpacket", None), torch.amax if kind == "max" else torch.amin
-        )
+        reduce = by_packet.get(packet_of(op.target), torch.amax if kind == "max" else torch.amin)
         total = frame.code.make((), out.dtype, reduce, x)
     return frame.code.alias(out.shape, torch.reshape, total, out.shape) if out.shape else total
-
-
-@dataclass(frozen=True, eq=False)
-class Handled:
-    """A strategy's handler, as a function of the op's local tensors."""
-
-    handler: Handler
-    op: Op
-    info: OpInfo
-    axis: str
-
-    def __call__(self, *local: Tensor) -> list[Any]:
-        op, specs = self.op, self.info.outputs
-        results = leaves_of(
-            self.handler(describe(op.target, op.args, op.kwargs, self.info.inputs, specs, local), self.axis)
-        )
-        got = [spell(tuple(x.shape), x.dtype) if isinstance(x, Tensor) else None for x in results]
-        due = [spec and spell(spec.local_shape, spec.dtype) for spec in specs]
-        if len(got) != len(due) or any(want and have != want for have, want in zip(got, due, strict=True)):
-            raise RuleError(
-                f"The handler for {op_name(op.target)} at {op.origin.source} returned {got}, but its "
-                f"strategy says that this rank's pieces are {due}. Test the rule with fshard.check_rule."
-            )
-        return results

@@ -1,15 +1,16 @@
 """Fewer and cheaper calls: where each op is a Python call and a pass over memory, both count."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fshard.graph import map_arguments
-from fshard.lower.program import Builder, Call, Program, Var
+from fshard.graph import map_call
+from fshard.lower.cross_entropy import fused_backward
+from fshard.lower.program import Call, Program, Var
 from fshard.lower.strides import CONFORMERS, dense_variables
 from fshard.rules import is_elementwise
 
@@ -31,10 +32,8 @@ def renamed(call: Call, names: dict[Var, Var]) -> Call:
     for var in call.outs:
         if var is not None:
             var.bases = tuple(names.get(base, base) for base in var.bases)
-    args, values, holds = map_arguments(
-        (call.args, tuple(call.kwargs.values()), call.holds), Var, lambda v: names.get(v, v)
-    )
-    return replace(call, args=args, kwargs=dict(zip(call.kwargs, values, strict=True)), holds=holds)
+    args, kwargs = map_call(call.args, call.kwargs, Var, lambda var: names.get(var, var))
+    return replace(call, args=args, kwargs=kwargs, holds=tuple(names.get(var, var) for var in call.holds))
 
 
 def _with(program: Program, calls: Iterable[Call], names: dict[Var, Var] | None = None) -> Program:
@@ -146,50 +145,5 @@ def _with_addmm(program: Program) -> Program:
 
 
 def _with_fused_cross_entropy(program: Program) -> Program:
-    """The gradient of the loss has one entry a row, so it needs no tensor the size of the logits."""
     makers = _sole_makers(program)
-
-    def fused(call: Call) -> Iterator[Call]:
-        first = makers.get(call.args[0]) if call.fn is aten._log_softmax_backward_data.default else None
-        out = call.outs[0] if call.outs else None
-        if (
-            first is None
-            or out is None
-            or first.fn is not aten.nll_loss_backward.default
-            or len(out.shape) != 2
-        ):
-            yield call
-            return
-        grad, _, target, weight, reduction, ignored, total = first.args
-        _, logp, dim, _ = call.args
-        if (
-            weight is not None
-            or dim % 2 != 1
-            or logp.dtype != out.dtype
-            or logp.dtype.itemsize < 4
-            or not out.nbytes
-        ):
-            yield call
-            return
-        code, rows = Builder(origin=call.origin, label=call.label), (out.shape[0], 1)
-        scale = code.make(rows, out.dtype, _row_scales, grad, target, reduction, ignored, total)
-        probabilities = code.make(out.shape, out.dtype, aten.exp.default, logp)
-        scaled = code.make(out.shape, out.dtype, aten.mul.Tensor, probabilities, scale)
-        out.bases = (scaled,)
-        code.emit(_subtract_at_targets, (scaled, scale, target, ignored), (out,))
-        code.calls[0].dense = code.calls[-1].dense = True
-        yield from code.calls
-
-    return _with(program, (new for call in program.calls for new in fused(call)))
-
-
-def _row_scales(grad: Tensor, target: Tensor, reduction: int, ignored: int, total: Tensor) -> Tensor:
-    return (
-        torch.where(target != ignored, grad / total if reduction == 1 else grad, 0)
-        .reshape(-1, 1)
-        .contiguous()
-    )
-
-
-def _subtract_at_targets(x: Tensor, scale: Tensor, target: Tensor, ignored: int) -> Tensor:
-    return x.scatter_add_(1, (target.long() * (target != ignored)).unsqueeze(1), -scale).contiguous()
+    return _with(program, (new for call in program.calls for new in fused_backward(call, makers) or [call]))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from fshard.graph import Origin, find
+from fshard.graph import Origin, find_in_call
 from fshard.layout import Shape
 from fshard.schedule.bundles import Bundle
 
@@ -74,7 +74,7 @@ class Call:
 
     @property
     def reads(self) -> list[Var]:
-        return [*find((self.args, tuple(self.kwargs.values())), Var), *self.holds]
+        return [*find_in_call(self.args, self.kwargs, Var), *self.holds]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.compat.bindings import argument_named
-from fshard.graph import Op
 from fshard.layout import Layout, Shape, Spans
 from fshard.lower.frame import Frame
 from fshard.lower.movers import span_indices
@@ -35,12 +33,6 @@ def _global_indices(
     for size, spans in zip(shape, held, strict=True):
         indices = indices.unsqueeze(-1) * size + span_indices(spans, device)
     return indices.view(-1)[window[0] : window[1]] if window else indices
-
-
-def draws_by_itself(op: Op) -> bool:
-    """Whether it is a fused attention kernel with dropout, which reads the device's generator."""
-    tagged = torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ())
-    return tagged and bool(argument_named(op.target, op.args, op.kwargs, "dropout_p"))
 
 
 def seeded(

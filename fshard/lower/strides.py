@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fshard.graph import Op, Value, is_view
+from fshard.graph import Op, Value, is_view, packet_of
 from fshard.lower.program import Builder, Program, Var
 from fshard.rules import is_elementwise
 
@@ -43,7 +43,7 @@ _DENSE_FROM_DENSE = {
 
 def conformed(code: Builder, op: Op, var: Var, value: Value) -> Var:
     """`var`, with the order of dimensions in memory that `op` was traced with."""
-    if is_view(op.target) or is_elementwise(op.target) or _packet(op.target) in _ANY_STRIDES:
+    if is_view(op.target) or is_elementwise(op.target) or packet_of(op.target) in _ANY_STRIDES:
         return var
     strides = value.strides
     if math.prod(var.shape) <= 1 or len(var.shape) != len(value.shape):
@@ -68,16 +68,12 @@ def with_dim_order(x: Tensor, order: list[int]) -> Tensor:
 CONFORMERS = (Tensor.contiguous, _with_dense_rows)
 
 
-def _packet(fn: object) -> object:
-    return getattr(fn, "overloadpacket", None)
-
-
 def dense_variables(program: Program) -> set[Var]:
     """The variables that are contiguous on every call."""
     dense: set[Var] = set()
     for call in program.calls:
         outs = [var for var in call.outs if var is not None]
-        packet, inherits = _packet(call.fn), False
+        packet, inherits = packet_of(call.fn), False
         if packet in _DENSE_FROM_DENSE or (is_elementwise(call.fn) and "memory_format" not in call.kwargs):
             inherits = all(var in dense or not var.shape for var in call.reads)
             if packet not in _DENSE_FROM_DENSE:  # with no operand of its shape, the order is a guess

@@ -56,7 +56,7 @@ class _Constrain(LinearMap):
     dims: Dims
 
     def run(self, x: Tensor) -> Tensor:
-        return ops.emit(ops.constrain, x, self.names, self.dims)
+        return ops.constrain(x, self.names, self.dims)
 
     def transposed(self, cotangent: Tensor) -> Tensor:
         return self(cotangent)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fshard.axes import find_axis
-from fshard.compat.functorch import unfoldable
 from fshard.errors import TraceError
 from fshard.manual.specs import global_shape, pieces
 
@@ -77,17 +76,12 @@ _define("enter(Tensor x, str[] names, int[] dims, int[] sizes)", _marker, _enter
 _define("leave(Tensor x, str[] names, int[] dims, int[] sizes, bool summed)", _marker, _left)
 _define("constrain(Tensor x, str[] names, int[] dims)", _marker, _alike)
 
-all_reduce = torch.ops.fshard.all_reduce.default
-all_gather = torch.ops.fshard.all_gather.default
-reduce_scatter = torch.ops.fshard.reduce_scatter.default
-all_to_all = torch.ops.fshard.all_to_all.default
-permute = torch.ops.fshard.permute.default
-axis_index = torch.ops.fshard.axis_index.default
-enter = torch.ops.fshard.enter.default
-leave = torch.ops.fshard.leave.default
-constrain = torch.ops.fshard.constrain.default
-
-
-def emit(op: Callable[..., Tensor], x: Tensor, *args: object) -> Tensor:
-    """Record one of these ops in the running trace."""
-    return op(unfoldable(x), *args)
+all_reduce: Callable[..., Tensor] = torch.ops.fshard.all_reduce.default
+all_gather: Callable[..., Tensor] = torch.ops.fshard.all_gather.default
+reduce_scatter: Callable[..., Tensor] = torch.ops.fshard.reduce_scatter.default
+all_to_all: Callable[..., Tensor] = torch.ops.fshard.all_to_all.default
+permute: Callable[..., Tensor] = torch.ops.fshard.permute.default
+axis_index: Callable[..., Tensor] = torch.ops.fshard.axis_index.default
+enter: Callable[..., Tensor] = torch.ops.fshard.enter.default
+leave: Callable[..., Tensor] = torch.ops.fshard.leave.default
+constrain: Callable[..., Tensor] = torch.ops.fshard.constrain.default

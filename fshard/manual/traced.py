@@ -24,20 +24,20 @@ class TracedAxis:
         raise TraceError(f"One trace serves every rank, so use axis_index({self.name!r}), which is a tensor.")
 
     def all_reduce(self, x: Tensor, kind: str) -> Tensor:
-        return ops.emit(ops.all_reduce, x, self.name, self.size, kind)
+        return ops.all_reduce(x, self.name, self.size, kind)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return ops.emit(ops.all_gather, x, self.name, self.size)
+        return ops.all_gather(x, self.name, self.size)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        return ops.emit(ops.reduce_scatter, x, self.name, self.size)
+        return ops.reduce_scatter(x, self.name, self.size)
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        return ops.emit(ops.all_to_all, x, self.name, self.size)
+        return ops.all_to_all(x, self.name, self.size)
 
     def permute(self, x: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
         sources, targets = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        return ops.emit(ops.permute, x, self.name, self.size, sources, targets)
+        return ops.permute(x, self.name, self.size, sources, targets)
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,10 @@ class TracedBoundary(Boundary):
         }
 
     def index(self, name: str) -> Tensor:
-        index: Tensor = ops.axis_index(name, self.axes[name].size, self.device)
-        return index
+        return ops.axis_index(name, self.axes[name].size, self.device)
 
     def enter(self, x: Tensor, dims: Dims) -> Tensor:
-        return ops.emit(ops.enter, x, self.mesh.names, dims, self.mesh.sizes)
+        return ops.enter(x, self.mesh.names, dims, self.mesh.sizes)
 
     def leave(self, x: Tensor, dims: Dims, summed: bool, distributed: bool) -> Tensor:
-        return ops.emit(ops.leave, x, self.mesh.names, dims, self.mesh.sizes, summed)
+        return ops.leave(x, self.mesh.names, dims, self.mesh.sizes, summed)

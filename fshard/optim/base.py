@@ -7,8 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from torch import Tensor
 
 from fshard.optim.leaves import map_floats
-from fshard.partition import combine, partition
-from fshard.trees import Path, flatten, leaves_like
+from fshard.trees import Path, combine, flatten, leaves_like, partition
 
 T = TypeVar("T")
 S = TypeVar("S")

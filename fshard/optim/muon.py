@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.markers import SPREAD
-from fshard.marking import mark
+from fshard.layout import spell
+from fshard.manual.markers import SPREAD, mark
 from fshard.optim.base import Transform
 from fshard.optim.leaves import advance, is_float, map_floats, require_range, zero_count, zeros_like
 from fshard.optim.momentum import MomentumState
@@ -121,7 +121,8 @@ def _require_matrices(params: object) -> None:
     leaves, structure = flatten(params)
     for path, leaf in zip(structure.paths(), leaves, strict=True):
         if is_float(leaf) and (leaf.ndim != 2 or leaf.is_complex()):
+            found = spell(tuple(leaf.shape), leaf.dtype)
             raise ValueError(
-                f"muon takes only real matrices, but {'.'.join(path)} is {leaf.dtype} of shape "
-                f"{tuple(leaf.shape)}. Use partitioned(lambda path, p: p.ndim == 2, muon(), adamw())."
+                f"muon takes only real matrices, but {'.'.join(path)} is {found}. "
+                "Use partitioned(lambda path, p: p.ndim == 2, muon(), adamw())."
             )

@@ -1,11 +1,12 @@
 """The multiplications and additions of the ops that arithmetic bounds. Memory traffic bounds the rest."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from fshard.graph import Target, packet_of
 from fshard.rules.call import by_name
 
 aten = torch.ops.aten
@@ -13,9 +14,9 @@ aten = torch.ops.aten
 _PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, aten.addbmm: 1}  # the left operand
 
 
-def flops(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], numel: int) -> float:
+def flops(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any], numel: int) -> float:
     """For a call on anything that has shapes, whose first result has `numel` elements."""
-    packet = getattr(target, "overloadpacket", None)
+    packet = packet_of(target)
     if packet is None:
         return 0.0
     if packet in _PRODUCTS:

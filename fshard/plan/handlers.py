@@ -10,7 +10,7 @@ from torch import Tensor
 from fshard.axes import bind_axes
 from fshard.graph import op_name
 from fshard.layout import MeshShape, spell
-from fshard.lower.ops import Handled
+from fshard.lower.handlers import Handled
 from fshard.lower.program import Call, Collective, Kind
 
 

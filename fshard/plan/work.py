@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fshard.graph import Origin, Value, find, op_name, substitute
+from fshard.graph import Origin, Value, find, op_name, packet_of, substitute
 from fshard.layout import MeshShape
+from fshard.lower.handlers import Handled
 from fshard.lower.kernels import Tiled
-from fshard.lower.ops import Handled
 from fshard.lower.program import Call, Collective, Program, Var
 from fshard.plan.flops import flops
 from fshard.plan.handlers import collectives_of
@@ -82,7 +82,7 @@ def _flops(call: Call) -> float:
         op = call.fn.op
         return flops(op.target, *substitute(op.args, op.kwargs, Value, call.args), numel)
     # A wrapper, such as the one that seeds a kernel, takes the op and then the op's own arguments.
-    inner = next((i for i, arg in enumerate(call.args) if hasattr(arg, "overloadpacket")), None)
+    inner = next((i for i, arg in enumerate(call.args) if packet_of(arg) is not None), None)
     if inner is not None:
         return flops(call.args[inner], call.args[inner + 1 :], call.kwargs, numel)
     return flops(call.fn, call.args, call.kwargs, numel)
@@ -94,7 +94,7 @@ def _traffic(call: Call, reads: Sequence[Var]) -> float:
     target = call.fn.op.target if isinstance(call.fn, Handled) else call.fn
     if made and not fresh and "out" not in call.kwargs:
         return 0
-    if getattr(target, "overloadpacket", None) in LOOKUPS:
+    if packet_of(target) in LOOKUPS:
         return 2 * fresh + sum(var.nbytes for var in reads[1:])
     # An expanded tensor is no larger in memory than what it was made from.
     read = sum(min(var.nbytes, sum(root.nbytes for root in var.roots())) for var in reads)

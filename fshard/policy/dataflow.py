@@ -8,8 +8,6 @@ from fshard.graph import Graph, Op, Value
 from fshard.rules import is_elementwise
 
 _aten = torch.ops.aten
-_COPIES = (_aten.alias.default, _aten.detach.default, _aten.clone.default)
-_ZEROS = (_aten.zeros_like.default, _aten.zeros.default, _aten.full.default, _aten.full_like.default)
 
 
 class Dataflow:
@@ -31,7 +29,7 @@ class Dataflow:
         for op in graph.ops:
             if _makes_gradient(op) or not self.from_gradient.isdisjoint(op.inputs):
                 self.from_gradient.update(op.results)
-            if op.target in _COPIES:
+            if op.target is _aten.clone.default:
                 self._originals[op.results[0]] = self.original(op.inputs[0])
             for value, result in _uses(op):
                 if result is not None:
@@ -60,13 +58,13 @@ class Dataflow:
 
 def _makes_gradient(op: Op) -> bool:
     """Whether the op is in a backward pass, or makes the zeros that stand for an unused leaf's gradient."""
-    return op.origin.backward or (op.origin.sweep > 0 and op.target in _ZEROS)
+    return op.origin.backward or (op.origin.sweep > 0 and op.target is _aten.full.default)
 
 
 def _uses(op: Op) -> Iterator[tuple[Value, Value | None]]:
     """Each input with each result that it feeds element by element, or with None if it is mixed."""
     results: Sequence[Value] = op.results
-    keeps_elements = op.target in _COPIES or is_elementwise(op.target)
+    keeps_elements = is_elementwise(op.target)
     for value in op.inputs:
         if keeps_elements and all(result.shape == value.shape for result in results):
             yield from ((value, result) for result in results)

@@ -1,7 +1,7 @@
 """Dotted paths, and the patterns that match them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 
 Parts = tuple[str, ...]
@@ -26,6 +26,17 @@ def common_prefix(paths: Iterable[Parts]) -> Parts:
     listed = list(paths)
     first, last = min(listed, default=()), max(listed, default=())
     return next((first[:i] for i, part in enumerate(first) if part != last[i]), first)
+
+
+def enclosing(path: str, among: Collection[str]) -> str | None:
+    """The longest of these paths that is, or holds, `path`.
+
+    >>> enclosing("blocks.1.up", {"", "blocks.1"}), enclosing("head", {"blocks.1"})
+    ('blocks.1', None)
+    """
+    while path and path not in among:
+        path = path.rpartition(".")[0]
+    return path if path in among else None
 
 
 def matches(pattern: str, path: str) -> bool:

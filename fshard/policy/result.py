@@ -21,6 +21,10 @@ class Unit:
     remat: bool = False
     reduce_dtype: torch.dtype | None = None
 
+    def summed_in(self, stored: torch.dtype) -> torch.dtype:
+        """The dtype in which the ranks sum the gradients of leaves that are stored in this one."""
+        return self.reduce_dtype if self.reduce_dtype and stored.is_floating_point else stored
+
 
 @dataclass(frozen=True)
 class Assignment:

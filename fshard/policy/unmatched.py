@@ -5,13 +5,11 @@ those that a user's own function calls.
 """
 
 import difflib
-import inspect
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from fshard.errors import FshardWarning
+from fshard.errors import warn
 from fshard.policy.paths import matches
 
 Sought = frozenset[str | type]
@@ -46,7 +44,7 @@ def warn_unmatched(paths: Collection[str], types: Collection[type]) -> Iterator[
         ]
         if len(missing) > _MOST_REPORTED:
             lines.append(f"{len(missing) - _MOST_REPORTED} more match nothing either.")
-        warnings.warn("\n".join(lines), FshardWarning, stacklevel=_first_user_frame())
+        warn("\n".join(lines))
 
 
 def _exists(item: str | type, paths: Collection[str], types: Collection[type]) -> bool:
@@ -73,10 +71,3 @@ def _about_class(sought: type, types: Collection[type]) -> str:
 
 def _nearest(name: str, names: Iterable[str]) -> str:
     return ", ".join(difflib.get_close_matches(name, set(names), n=4, cutoff=0)) or "none"
-
-
-def _first_user_frame() -> int:
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("fshard", "contextlib"):
-        frame, level = frame.f_back, level + 1
-    return level

@@ -1,10 +1,10 @@
 """Choose among an op's strategies, one axis at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fshard.graph import Op, Value, freeze, map_arguments
+from fshard.graph import Op, Target, Value, freeze, map_arguments
 from fshard.layout import WHOLE, Layout, MeshShape, Split, State
 from fshard.propagate.costs import Offer, rank
 from fshard.propagate.result import Choice, Way
@@ -40,7 +40,7 @@ def with_option(choice: Choice, axis: int, option: Option) -> Choice:
 @dataclass
 class RuleChooser:
     mesh: MeshShape
-    user_rules: Mapping[Callable[..., Any], Rule]
+    user_rules: Mapping[Target, Rule]
     _cache: dict[Any, Choice | None] = field(default_factory=dict)
 
     def rule(self, op: Op) -> Rule | None:

@@ -1,16 +1,15 @@
 """The forward pass: give each op, in order, the choice that is cheapest for its inputs as they lie."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from fshard.errors import PolicyError
-from fshard.graph import Graph, Op, Value, is_view
+from fshard.graph import Graph, Op, Target, Value, is_view
 from fshard.layout import VARYING, WHOLE, Layout, MeshShape, Split, from_placements, to_placements
-from fshard.markers import SETTLE
+from fshard.manual.markers import SETTLE
 from fshard.policy import Assignment
 from fshard.propagate.by_rule import RuleChooser
 from fshard.propagate.costs import Offer
@@ -27,9 +26,7 @@ aten = torch.ops.aten
 _DEEPEST_EXPANSION = 12
 
 
-def propagate(
-    trace: Trace, assignment: Assignment, mesh: MeshShape, rules: Mapping[Callable[..., Any], Rule]
-) -> Placed:
+def propagate(trace: Trace, assignment: Assignment, mesh: MeshShape, rules: Mapping[Target, Rule]) -> Placed:
     graph = trace.graph
     inputs = (*assignment.inputs, *[Layout.whole(mesh)] * (len(graph.inputs) - len(assignment.inputs)))
     wanted = (*assignment.outputs, *(inputs[position] for position in trace.written))
@@ -177,7 +174,7 @@ class _Forward:
             self.fallbacks[Fallback(op.target, op.origin.source)] = None
         return self.rules.replicated(op)
 
-    def _expand(self, op: Op, fn: Callable[..., Any] | None, depth: int) -> bool:
+    def _expand(self, op: Op, fn: Target | None, depth: int) -> bool:
         """Visit the ops of `fn` in place of `op`, with `op`'s own values as their results."""
         expansion = expand(op, fn) if fn is not None and depth < _DEEPEST_EXPANSION else None
         if expansion is None:

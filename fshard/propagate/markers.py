@@ -19,20 +19,18 @@ from fshard.layout import (
     from_placements,
     spell,
 )
-from fshard.manual import ops as _ops  # noqa: F401  (defines the ops below)
-from fshard.markers import SPREAD
+from fshard.manual import ops
+from fshard.manual.markers import SPREAD
 from fshard.propagate.result import Choice, Way
-
-ours = torch.ops.fshard
 
 # What each collective leaves on its axis.
 COLLECTIVES: dict[object, State] = {
-    ours.all_reduce.default: WHOLE,
-    ours.all_gather.default: WHOLE,
-    ours.reduce_scatter.default: VARYING,
-    ours.all_to_all.default: VARYING,
-    ours.permute.default: VARYING,
-    ours.axis_index.default: VARYING,
+    ops.all_reduce: WHOLE,
+    ops.all_gather: WHOLE,
+    ops.reduce_scatter: VARYING,
+    ops.all_to_all: VARYING,
+    ops.permute: VARYING,
+    ops.axis_index: VARYING,
 }
 
 
@@ -66,7 +64,7 @@ def _placements(dims: dict[int, int], mesh: MeshShape) -> tuple[Placement, ...]:
 
 def replicas_summed(op: Op, have: Sequence[Layout], mesh: MeshShape) -> int:
     """How many equal copies a `psum`, or a `leave` that sums, adds up. It is a multiplication."""
-    if op.target is ours.leave.default and op.args[4]:
+    if op.target is ops.leave and op.args[4]:
         return mesh.count(
             a for a, dim in _edge(op, mesh).items() if dim < 0 and have[0].states[a] is not VARYING
         )
@@ -75,7 +73,7 @@ def replicas_summed(op: Op, have: Sequence[Layout], mesh: MeshShape) -> int:
 
 def needs_no_exchange(op: Op, have: Sequence[Layout], mesh: MeshShape) -> bool:
     """Whether `op` reduces a value that is the same on all the ranks of its axis."""
-    return op.target is ours.all_reduce.default and have[0].states[collective_axis(op, mesh)] is not VARYING
+    return op.target is ops.all_reduce and have[0].states[collective_axis(op, mesh)] is not VARYING
 
 
 def reduce_replicas(x: torch.Tensor, axis: str, size: int, kind: str) -> torch.Tensor:
@@ -85,12 +83,12 @@ def reduce_replicas(x: torch.Tensor, axis: str, size: int, kind: str) -> torch.T
 
 def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Sequence[int]) -> Choice | None:
     """The choice for a marker, or for any op inside `shard_map`. None for other ops."""
-    if op.target is ours.enter.default:
+    if op.target is ops.enter:
         return _enter(op, have[0], mesh)
-    if op.target is ours.leave.default:
+    if op.target is ops.leave:
         return _leave(op, _local(have[0]), mesh)
     varying = {axis for layout in have for axis, state in enumerate(layout.states) if state is VARYING}
-    if op.target is ours.constrain.default:
+    if op.target is ops.constrain:
         layout = have[0] if varying else _constrained(op, have[0], mesh, data_axes)
         return Choice(Way.IDENTITY, (layout,), (layout,))
     if op.target is SPREAD:

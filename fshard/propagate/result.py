@@ -1,11 +1,10 @@
 """What propagation decides."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from fshard.graph import Graph, Op, Value, op_name
+from fshard.graph import Graph, Op, Target, Value, op_name
 from fshard.layout import Layout
 from fshard.rules import Option
 
@@ -27,12 +26,17 @@ class Choice:
     outputs: tuple[Layout, ...]  # one for each of `Op.results`
     options: tuple[Option, ...] = ()
 
+    @property
+    def handled(self) -> bool:
+        """Whether a strategy's handler runs in place of the op."""
+        return any(option.handler for option in self.options)
+
 
 @dataclass(frozen=True)
 class Fallback:
     """An op that had sharded inputs and no rule, so ran replicated."""
 
-    op: Callable[..., Any]
+    op: Target
     source: str
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fshard.graph import Graph, Op, Value, is_view
+from fshard.graph import Graph, Op, Value, is_view, packet_of
 from fshard.layout import Layout, Split, States
 from fshard.rules import is_elementwise, rewrite_for
 
@@ -30,7 +30,7 @@ def aligned_inputs(op: Op) -> list[Value]:
     """The inputs of the result's shape, if `op` can run on a flat range of them and on single values."""
     if len(op.outputs) != 1 or (out := op.outputs[0]) is None or not is_elementwise(op.target):
         return []
-    if not out.dtype.is_floating_point and getattr(op.target, "overloadpacket", None) in _DIVISIONS:
+    if not out.dtype.is_floating_point and packet_of(op.target) in _DIVISIONS:
         return []  # a buffer's padding could divide by zero
     if not out.shape and len({value.dtype for value in op.inputs} - {torch.bool}) > 1:
         return []  # a flat range has a dimension, which would change how their dtypes are promoted

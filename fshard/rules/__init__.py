@@ -1,7 +1,7 @@
 """Op rules: how each op may be split on one mesh axis, and what a rank then runs."""
 
 from fshard.rules.base import Entry, Factor, Handler, OpInfo, Rule, Spec, Strategy
-from fshard.rules.bind import Option, compatible, expand, options
+from fshard.rules.bind import Option, compatible, options
 from fshard.rules.call import describe, unwrap
 from fshard.rules.check import check_rule
 from fshard.rules.einsum import einsum_rule
@@ -23,7 +23,6 @@ __all__ = [
     "decomposition_for",
     "describe",
     "einsum_rule",
-    "expand",
     "is_elementwise",
     "localize",
     "options",

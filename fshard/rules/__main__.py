@@ -4,10 +4,12 @@ import argparse
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from fshard.compat.ops import Target, aten_ops, find_op
+from fshard.compat.ops import aten_ops, find_op
+from fshard.graph import Target
 from fshard.rules.library import FAMILIES, RULES
 from fshard.rules.registry import decomposition_for, rewrite_for, rule_for
 from fshard.rules.rewrites import REWRITES
+from fshard.trace import is_replaced
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,10 +26,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             _show(family, rules)
         _show("tagged pointwise", (op for op in aten_ops() if op not in RULES and rule_for(op)))
         _show("rewritten where their rule can't take a split", REWRITES)
+        _show("traced as other ops", filter(is_replaced, aten_ops()))
         print("Other ops are decomposed if torch can do so. The rest run replicated: see plan.fallbacks.")
 
 
 def _support(op: Target) -> str:
+    if is_replaced(op):
+        return "traced as other ops"
     own = [name for name, find in (("rule", rule_for), ("rewrite", rewrite_for)) if find(op)]
     return ", ".join(own) or ("decomposition" if decomposition_for(op) else "none, so it runs replicated")
 

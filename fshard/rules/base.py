@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement
 
+from fshard.graph import Target
 from fshard.layout import Shape, Spans
 
 
@@ -37,7 +38,7 @@ class Spec:
 class OpInfo:
     """One call of an op, taken apart by `unwrap`."""
 
-    op: Callable[..., Any]
+    op: Target
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     inputs: tuple[Spec, ...]

@@ -1,6 +1,5 @@
-"""From a rule's strategies to concrete options on one axis, and from those to the whole mesh."""
+"""From a rule's strategies to concrete options on one axis, and which of those can go together on a mesh."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -88,11 +87,6 @@ def compatible(options: Sequence[Option]) -> bool:
             if len(sharing) > 1:
                 return False
     return True
-
-
-def expand(per_axis: Sequence[Sequence[Option]]) -> Iterator[tuple[Option, ...]]:
-    """Every feasible choice of one option for each axis."""
-    return filter(compatible, itertools.product(*per_axis))
 
 
 def templates(info: OpInfo, rule: Rule) -> list[Template]:

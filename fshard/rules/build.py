@@ -1,14 +1,13 @@
 """The vocabulary that the built-in rules are written in."""
 
-import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from fshard.compat.ops import Target, find_op, parameters
-from fshard.graph import find
+from fshard.compat.ops import find_op, parameters
+from fshard.graph import Target, find
 from fshard.layout import Shape
 from fshard.rules.base import Entry, Handler, OpInfo, Rule, Spec, Strategy
 from fshard.rules.call import Call, changed, named, results
@@ -51,8 +50,7 @@ def uniform(info: OpInfo, inputs: Entry, outputs: Entry | None = None) -> Strate
 
 
 def broadcast(shapes: Iterable[Shape]) -> Shape:
-    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
+    return tuple(torch.broadcast_shapes(*shapes))
 
 
 def aligned(spec: Spec | None, shape: Shape, dim: int) -> Entry:

@@ -1,14 +1,14 @@
 """Taking an op's call apart, and putting it together again."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fshard.compat.ops import Target, parameters, run_without_data
+from fshard.compat.ops import parameters, run_without_data
 from fshard.errors import RuleError
-from fshard.graph import Value, find, substitute
+from fshard.graph import Target, Value, find_in_call, leaves_of, substitute
 from fshard.layout import MeshShape, from_placements, spell
 from fshard.rules.base import OpInfo, Spec
 
@@ -54,7 +54,7 @@ def unwrap(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any] | None = N
 
 
 def tensors_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    return list(find((args, tuple(kwargs.values())), Tensor))
+    return list(find_in_call(args, kwargs, Tensor))
 
 
 def spec_of(x: Tensor) -> Spec:
@@ -66,13 +66,9 @@ def spec_of(x: Tensor) -> Spec:
     return Spec(shape, x.dtype)
 
 
-def leaves(result: object) -> Iterator[Tensor | None]:
+def leaves(result: object) -> list[Tensor | None]:
     """The parts of an op's result in order, with None for each that is no tensor."""
-    if isinstance(result, (list, tuple)):
-        for part in result:
-            yield from leaves(part)
-    else:
-        yield result if isinstance(result, Tensor) else None
+    return [part if isinstance(part, Tensor) else None for part in leaves_of(result)]
 
 
 def output_specs(result: object) -> list[Spec | None]:

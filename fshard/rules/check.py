@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.compat.ops import Target
 from fshard.errors import RuleError
-from fshard.graph import substitute
+from fshard.graph import Target, substitute
 from fshard.layout import Cut
 from fshard.rules.base import OpInfo, Rule, Spec
 from fshard.rules.bind import Template, compatible, templates

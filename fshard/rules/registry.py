@@ -1,6 +1,7 @@
 """What fshard knows about an op: its rule, its rewrite, its decomposition."""
 
-from fshard.compat.ops import Target, torch_decomposition
+from fshard.compat.ops import torch_decomposition
+from fshard.graph import Target
 from fshard.rules.base import Rule
 from fshard.rules.library import RULES
 from fshard.rules.library.pointwise import is_elementwise, pointwise

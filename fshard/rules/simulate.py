@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fshard.graph import find, substitute
-from fshard.layout import Coords, Pending, Shape, Spans, States
+from fshard.graph import map_call
+from fshard.layout import Coords, Pending, Shape, States, spell
+from fshard.layout.pieces import take_spans
 from fshard.layout.states import held_spans
 from fshard.rules.base import OpInfo, Spec
 from fshard.rules.bind import Option
 from fshard.rules.call import describe, leaves, results
 from fshard.rules.library.attention import is_opaque
-from fshard.rules.library.factories import UNINITIALIZED
 from fshard.rules.local import localize, vacant
 from fshard.rules.threads import AXIS, reduce, run_ranks
 
@@ -53,7 +53,7 @@ def simulate(
     inexact = [x.dtype for x in (*tensors, *expected) if x.is_floating_point() or x.is_complex()]
     precision = max((torch.finfo(dtype).eps for dtype in inexact), default=0.0)
     for k, (spec, whole, states) in enumerate(zip(results(info), expected, outputs, strict=True)):
-        if info.op not in UNINITIALIZED and not is_opaque(info, spec):
+        if not is_opaque(info, spec):
             _compare(f"output {k}", {coords: got[coords][k] for coords in ranks}, whole, states, precision)
 
 
@@ -74,8 +74,7 @@ def _run(
     else:
         op, args, kwargs = localize(info)
         piece_of = dict(zip(info.inputs, pieces, strict=True))
-        order = [piece_of[spec] for spec in find((args, tuple(kwargs.values())), Spec)]
-        local_args, local_kwargs = substitute(args, kwargs, Spec, order)
+        local_args, local_kwargs = map_call(args, kwargs, Spec, piece_of.__getitem__)
         result = op(*local_args, **local_kwargs)
     parts = list(leaves(result))
     if len(parts) != len(info.outputs):
@@ -85,18 +84,10 @@ def _run(
         if spec is None:
             continue
         if part is None or (tuple(part.shape), part.dtype) != (spec.local_shape, spec.dtype):
-            what = "no tensor" if part is None else f"{part.dtype} {list(part.shape)}"
-            raise MismatchError(f"a rank's output {k} is {what}, not {spec.dtype} {list(spec.local_shape)}")
+            what = "no tensor" if part is None else spell(tuple(part.shape), part.dtype)
+            raise MismatchError(f"a rank's output {k} is {what}, not {spell(spec.local_shape, spec.dtype)}")
         found.append(part)
     return found
-
-
-def _piece(x: Tensor, held: Sequence[Spans]) -> Tensor:
-    """A view where it can be, as at run time, so that a kernel which ignores strides is found out."""
-    for dim, spans in enumerate(held):
-        parts = [x.narrow(dim, start, stop - start) for start, stop in spans or ((0, 0),)]
-        x = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-    return x
 
 
 def _deal(x: Tensor, states: States, sizes: Shape, generator: torch.Generator) -> dict[Coords, Tensor]:
@@ -110,7 +101,8 @@ def _deal(x: Tensor, states: States, sizes: Shape, generator: torch.Generator) -
             )
         }
     return {
-        coords: _piece(x.clone(), held_spans(tuple(x.shape), states, coords)) for coords, x in wholes.items()
+        coords: take_spans(x.clone(), held_spans(tuple(x.shape), states, coords))
+        for coords, x in wholes.items()
     }
 
 
@@ -140,12 +132,11 @@ def _compare(
     pending = {axis: state.kind for axis, state in enumerate(states) if isinstance(state, Pending)}
     groups: dict[Coords, list[Tensor]] = {}
     for coords, piece in pieces.items():
-        groups.setdefault(tuple(0 if axis in pending else k for axis, k in enumerate(coords)), []).append(
-            piece
-        )
+        first = tuple(0 if axis in pending else k for axis, k in enumerate(coords))
+        groups.setdefault(first, []).append(piece)
     for coords, parts in groups.items():
         got = reduce(parts, next(iter(pending.values()), "sum"))
-        want = _piece(whole, held_spans(tuple(whole.shape), states, coords))
+        want = take_spans(whole, held_spans(tuple(whole.shape), states, coords))
         if torch.equal(got, want):
             continue
         tolerance = _tolerance(precision, [want, *parts])

@@ -1,8 +1,7 @@
 """Threads that stand in for the ranks of a mesh, so that handlers can be checked in one process."""
 
-import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,23 +9,15 @@ import torch
 from torch import Tensor
 
 from fshard.axes import bind_axes
-from fshard.layout import Coords
+from fshard.group import reduce_stacked
+from fshard.layout import Coords, spell
 
 T = TypeVar("T")
 AXIS = "axis"
 
-_COMBINE: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "sum": torch.add,
-    "avg": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "product": torch.mul,
-}
-
 
 def reduce(parts: Sequence[Tensor], kind: str) -> Tensor:
-    total = functools.reduce(_COMBINE[kind], parts)
-    return total / len(parts) if kind == "avg" else total
+    return reduce_stacked(torch.stack(list(parts)), kind)
 
 
 class _AbandonedError(RuntimeError):
@@ -44,7 +35,7 @@ class _Group:
     def exchange(self, index: int, name: str, x: Tensor) -> list[Tensor]:
         with self.changed:
             turn = len(self.posts[index])
-            self.posts[index].append((f"{name} of {x.dtype} {list(x.shape)}", x.clone()))
+            self.posts[index].append((f"{name} of {spell(tuple(x.shape), x.dtype)}", x.clone()))
             self.changed.notify_all()
             self.changed.wait_for(
                 lambda: all(len(posts) > turn or self.ended[k] for k, posts in enumerate(self.posts))

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.errors import FshardError, RankMismatchError, TraceError
+from fshard.errors import RankMismatchError, TraceError
 from fshard.graph import Value, map_arguments, op_name
 from fshard.layout import spell
-from fshard.run.checksum import checksum
 from fshard.run.host import Host, digest
+from fshard.run.raw import checksum
+from fshard.run.together import Fault
 from fshard.run.values import form_held
 from fshard.schedule.steps import Compute, Kernel, Start, Step
 from fshard.staging import Options, Staged
@@ -33,11 +34,8 @@ def outline(staged: Staged) -> list[str]:
             text = op_name(action.op.target) + _DEVICE_INDEX.sub("", repr(arguments))
         reads = [numbers[piece] for piece in step.inputs]
         numbers.update((piece, len(numbers)) for piece in step.outputs)
-        made = (
-            []
-            if isinstance(action, Start)
-            else [spell(p.value.shape, p.value.dtype, p.layout, mesh) for p in step.outputs]
-        )
+        results = () if isinstance(action, Start) else step.outputs
+        made = [spell(p.value.shape, p.value.dtype, p.layout, mesh) for p in results]
         return f"{text} of values {reads} -> {', '.join(made)}"
 
     units = [
@@ -55,7 +53,7 @@ def outline(staged: Staged) -> list[str]:
 class Report:
     """What one rank says of its attempt."""
 
-    error: tuple[type[FshardError], str] | None = None
+    fault: Fault | None = None
     plan: int = 0
     checksums: tuple[tuple[str, int], ...] = ()
 
@@ -77,23 +75,13 @@ def checksums(staged: Staged, options: Options, tensors: Sequence[Tensor]) -> tu
     return tuple((name, checksum(x)) for name, x in named if form_held(x) is None)
 
 
-def failure(error: Exception) -> Report:
-    kind = (
-        type(error)
-        if isinstance(error, FshardError) and type(error).__module__ == FshardError.__module__
-        else TraceError
-    )
-    return Report(error=(kind, f"{type(error).__name__}: {error}"))
-
-
 def compare(host: Host, what: str, mine: Report, staged: Staged | None) -> None:
     """Raise on every rank if any failed or they differ. A rank that failed raises its own error instead."""
     reports = host.share(mine, what)
     if staged is None:
         return
-    for rank, report in enumerate(reports):
-        if report.error is not None:
-            raise report.error[0](f"Rank {rank} failed while preparing {what}. {report.error[1]}")
+    if fault := next((report.fault for report in reports if report.fault), None):
+        raise (fault.kind or TraceError)(f"Rank {fault.rank} failed while preparing {what}. {fault.text}")
     for rank, report in enumerate(reports):
         if report.plan != reports[0].plan:
             outlines = host.share(outline(staged), what)

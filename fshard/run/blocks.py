@@ -17,7 +17,7 @@ from fshard.layout import Layout, Run, Segment
 from fshard.run.comm import Communicator
 from fshard.run.flat_shard import Block, FlatShard, Form, member_of
 from fshard.run.relayout import relayout
-from fshard.run.values import form_held, is_flat_shard, local_held, public_form
+from fshard.run.values import form_held, is_flat_shard, local_held, public_form, whole_of
 
 # Under `no_shard` and "rows", users hold plain views of a buffer, which have no `block` to say so.
 VIEWED: weakref.WeakKeyDictionary[UntypedStorage, Run] = weakref.WeakKeyDictionary()
@@ -38,7 +38,7 @@ def as_block(data: Tensor, run: Run, forms: Sequence[Form]) -> Block:
 
 def empty_block(run: Run, forms: Sequence[Form]) -> Block:
     comm = forms[0].comm
-    size = run.size(comm.shape.index(run.segment.over, comm.coords))
+    size = run.size(run.segment.rank(comm.coords))
     return as_block(torch.zeros(size, dtype=forms[0].dtype, device=comm.device), run, forms)
 
 
@@ -70,7 +70,7 @@ def part_of(block: Block, run: Run, comm: Communicator) -> Tensor | None:
         or not block.run.start <= run.start <= run.stop <= block.run.stop
     ):
         return None
-    rank = comm.shape.index(run.segment.over, comm.coords)
+    rank = run.segment.rank(comm.coords)
     return block.data.narrow(0, block.run.offset(run.start, rank), run.size(rank))
 
 
@@ -78,7 +78,7 @@ def rejoined(blocks: Collection[Block], run: Run, comm: Communicator) -> Block |
     """`run`, whose members lie in `blocks`, if those are all ranges of one buffer."""
     if not all(congruent(block.run.segment, run.segment) for block in blocks):
         return None
-    rank, data = comm.shape.index(run.segment.over, comm.coords), next(iter(blocks)).data
+    rank, data = run.segment.rank(comm.coords), next(iter(blocks)).data
     origins = {
         (storage_id(block.data), int(block.data.storage_offset()) - run.segment.offset(block.run.start, rank))
         for block in blocks
@@ -110,9 +110,7 @@ def local_in(x: Tensor, form: Form) -> Tensor:
     if held is not None and (held.comm is comm or held.comm.mesh == comm.mesh):
         source, local = held.layout, local.to(comm.device)
     elif held is not None:  # on another mesh
-        local = relayout(
-            local.to(held.comm.device), held.shape, held.layout, Layout.whole(held.comm.shape), held.comm
-        )
+        local = whole_of(x).resolve_conj().resolve_neg()
     moved = relayout(local, form.shape, source, form.layout, comm)
     return moved.to(comm.device, non_blocking=comm.device.type != "cpu")
 

@@ -1,25 +1,21 @@
 """A step's traces and programs, of which it keeps the most recently used."""
 
-import warnings
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from fshard.errors import FshardWarning
 from fshard.plan.foreign import as_on
 from fshard.policy import Assignment
 from fshard.run.blocks import layout_held
 from fshard.run.choosing import Chooser
+from fshard.run.costs import Retraces
 from fshard.search import Chosen
 from fshard.staging import Options, Signature, Staged, Traced, assign_call, stage, trace_call
 from fshard.trees import Structure
 
 _LIMIT = 32
-_RETRACES = 8  # caused by one argument, before a warning
-_VALUE_RETRACES = 3
 
 
 @dataclass(eq=False)
@@ -35,7 +31,7 @@ class TraceCache:
     def __init__(self, options: Options, device: torch.device, chooser: Chooser | None = None) -> None:
         self._options, self._device, self._chooser = options, device, chooser
         self._variants: list[_Variant] = []
-        self._causes: Counter[str] = Counter()
+        self._retraces = Retraces(options)
 
     def holds(self, staged: Staged) -> bool:
         return any(variant.traced is staged.traced for variant in self._variants)
@@ -59,7 +55,8 @@ class TraceCache:
         )
         variant = next(matching, None)
         if variant is None:
-            self._note_retrace(signature)
+            if self._variants:
+                self._retraces.note(self._variants[-1].traced.signature, signature)
             variant = self._new_variant(signature, items)
             self._variants = [*self._variants[1 - _LIMIT :], variant]
         options = replace(self._options, policy=variant.chosen.policy) if variant.chosen else self._options
@@ -81,27 +78,3 @@ class TraceCache:
         stagings: dict[Assignment, Staged] = {}
         traced, chosen = self._chooser(trace, stagings)
         return _Variant(traced, stagings, chosen)
-
-    def _note_retrace(self, signature: Signature) -> None:
-        if not self._variants:
-            return
-        before, now = self._variants[-1].traced.signature, signature
-        changed = [name for name, fact in now.facts.items() if before.facts.get(name) != fact]
-        if not changed and before.statics == now.statics:
-            return
-        tensors = {self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves}
-        name = changed[0] if changed else "an argument that is a new object on each call"
-        self._causes[name] += 1
-        if self._causes[name] == (_RETRACES if name in tensors else _VALUE_RETRACES):
-            remedy = (
-                "Pad it to a few fixed shapes."
-                if name in tensors
-                else "Python values are fixed when the step is traced: "
-                "pass a number that changes as a 0-d tensor."
-            )
-            change = f" from {before.facts.get(name)} to {now.facts[name]}" if changed else ""
-            warnings.warn(
-                f"The step keeps retracing because {name} changes, this time{change}. {remedy}",
-                FshardWarning,
-                stacklevel=6,
-            )

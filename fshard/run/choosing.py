@@ -1,12 +1,11 @@
 """`auto` on a mesh: the first rank searches, and all of them take its answer."""
 
-import warnings
 from collections.abc import Callable, Hashable
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fshard.errors import FshardWarning
+from fshard.errors import warn
 from fshard.plan import AbstractMesh, Hardware
 from fshard.policy import Assignment
 from fshard.run.calibrate import calibrate, calibrated
@@ -44,11 +43,9 @@ class Chooser:
         chosen = host.share(found, _WHAT)[0]
         assert chosen is not None
         if chosen.search.timed_out and chosen != self._earlier.get(key):
-            warnings.warn(
+            warn(
                 f"auto() reached its time limit of {self._request.time_limit:g} s, and took the best "
-                "plan that it had found. A larger time_limit may find a faster one.",
-                FshardWarning,
-                stacklevel=5,
+                "plan that it had found. A larger time_limit may find a faster one."
             )
         self._earlier[key] = chosen
         return traced, chosen

@@ -10,7 +10,7 @@ from fshard.compat.tensors import make_dtensor
 from fshard.layout import Layout, from_placements, to_placements
 from fshard.run.blocks import is_viewed
 from fshard.run.flat_shard import FlatShard, Form
-from fshard.run.relayout import relayout
+from fshard.run.relayout import copied_into
 from fshard.run.values import form_held, local_held
 from fshard.trees import flatten
 
@@ -36,10 +36,7 @@ def _map_sharded(tree: T, what: str, change: Callable[[Tensor, Form], Tensor]) -
 
 
 def _moved(x: Tensor, form: Form, target: Layout) -> Tensor:
-    local = local_held(x)
-    moved = relayout(local, form.shape, form.layout, target, form.comm)
-    shared = moved.untyped_storage().data_ptr() == local.untyped_storage().data_ptr()
-    return moved.clone() if shared else moved.contiguous()  # a later donation must not change it
+    return copied_into(local_held(x), form.shape, form.layout, target, form.comm)
 
 
 def gather(tree: T) -> T:

@@ -1,7 +1,6 @@
 """From a call's arguments to its cached entry, once all the ranks agree on it."""
 
 import contextlib
-import warnings
 import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -12,25 +11,25 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fshard.compat.tensors import is_ordinary
-from fshard.errors import FshardWarning, RankMismatchError, TraceError
-from fshard.layout import spell
+from fshard.errors import RankMismatchError, TraceError
 from fshard.lower import lower
 from fshard.lower.regions import Cache
 from fshard.run import agreement
 from fshard.run.cache import TraceCache
-from fshard.run.checksum import checksum
 from fshard.run.comm import Communicator
+from fshard.run.costs import warn_of_costs
 from fshard.run.entry import Entry
 from fshard.run.executable import Arena, Executable
 from fshard.run.flat_shard import FlatShard
 from fshard.run.host import digest
+from fshard.run.raw import checksum
+from fshard.run.together import Fault
 from fshard.run.values import form_held
 from fshard.staging import Options, Staged
-from fshard.staging.signature import ambient_modes
+from fshard.staging.signature import ambient_modes, strides_of
 from fshard.staging.statics import snapshot
 from fshard.trees import Structure, flatten
 
-_LARGE_CLOSURE = 1 << 22  # bytes
 _WATCHED_BATCH = 1 << 18  # bytes: a plain batch tensor on the CPU up to this is compared on every call
 
 
@@ -98,7 +97,7 @@ class Dispatcher:
             if type(item) is FlatShard and item.block is not None:
                 kinds += (item.form, item.requires_grad)
             elif type(item) is Tensor and is_ordinary(item):
-                kinds += (item.shape, item.dtype, item.requires_grad)
+                kinds += (item.shape, item.dtype, item.requires_grad, item.is_contiguous() or item.stride())
             elif not isinstance(item, Tensor):
                 kinds.append(snapshot(item))
                 continue
@@ -107,8 +106,7 @@ class Dispatcher:
                 name = self._options.name(int(argument) if side == "0" else argument, tuple(keys))
                 raise TraceError(f"The argument {name} {problem}")
             else:
-                held = form_held(item)
-                kinds += (held, item.requires_grad) if held else (item.shape, item.dtype, item.requires_grad)
+                kinds += (form_held(item), item.shape, item.dtype, item.requires_grad, strides_of(item))
             tensors.append(item)
         return tensors, tuple(kinds)
 
@@ -143,7 +141,7 @@ class Dispatcher:
             )
         except Exception as error:
             if checking:
-                agreement.compare(comm.host, self._what, agreement.failure(error), None)
+                agreement.compare(comm.host, self._what, agreement.Report(Fault.of(comm.host, error)), None)
             raise
         if checking:
             agreement.compare(comm.host, self._what, report, staged)
@@ -161,7 +159,7 @@ class Dispatcher:
         self, comm: Communicator, staged: Staged, lines: list[str], tensors: Sequence[Tensor]
     ) -> _Known:
         if staged not in self._built:
-            _warn_of_costs(staged)
+            warn_of_costs(staged)
             program = lower(staged.schedule, comm.coords, functional=self._compiled is not None)
             self._built[staged] = (
                 Executable(program, comm, self._arena, self._compiled, self._check_ranks),
@@ -197,28 +195,3 @@ def _draw(known: _Known) -> int:
 
 def _watch(batch: Sequence[Tensor]) -> int:
     return zlib.crc32(str([checksum(x) for x in batch if x.is_cpu]).encode())
-
-
-def _warn_of_costs(staged: Staged) -> None:
-    if staged.fallbacks:
-        ops = "; ".join(map(str, staged.fallbacks))
-        warnings.warn(
-            f"These ops have no sharding rule, so their inputs are gathered and they run replicated: {ops}. "
-            "The results are right. To keep them split, pass rules={op: rule} to shard.",
-            FshardWarning,
-            stacklevel=6,
-        )
-    trace = staged.traced.trace
-    closed_over = list(
-        zip(trace.captured, trace.graph.inputs[len(staged.traced.signature.leaves) :], strict=False)
-    )
-    if large := [
-        f"{c.name} ({spell(v.shape, v.dtype)})" for c, v in closed_over if v.nbytes >= _LARGE_CLOSURE
-    ]:
-        warnings.warn(
-            "The step closes over large tensors, which every rank keeps whole: "
-            f"{', '.join(large[:3])}{', and more' if len(large) > 3 else ''}. To shard them, pass them in "
-            "an argument in params_argnums.",
-            FshardWarning,
-            stacklevel=6,
-        )

@@ -23,7 +23,7 @@ class Edge:
         flat = [is_flat_shard(form) for form in self.forms]
         self._flat, self._views = all(flat), not any(flat)
         if not self._flat:
-            rank = comm.shape.index(self.run.segment.over, comm.coords)
+            rank = self.run.segment.rank(comm.coords)
             self._offsets = [self.run.offset(index, rank) for index in self.run.indices]
         if self._views:
             self._shapes = [public_shape(form) for form in self.forms]

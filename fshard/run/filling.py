@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from fshard.errors import CheckpointError
 from fshard.layout import Layout
+from fshard.layout.pieces import piece_of
 from fshard.run.blocks import local_in
 from fshard.run.comm import Communicator
 from fshard.run.flat_shard import Form
 from fshard.run.relayout import relayout
-from fshard.run.scatter import piece_of, scatter
+from fshard.run.scatter import scatter
 from fshard.run.together import all_or_none
 from fshard.run.values import form_held
 from fshard.weights.defaults import Init

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fshard.compat.tensors import make_wrapper, no_torch_function
 from fshard.errors import FshardError
-from fshard.graph import find, map_arguments
+from fshard.graph import find_in_call, map_arguments, map_call
 from fshard.layout import Layout, Run, Shape, spell
 from fshard.rules import is_elementwise
 from fshard.run.comm import Communicator
@@ -21,9 +21,11 @@ aten = torch.ops.aten
 _SAME_POSITIONS = {
     aten.alias,
     aten.clone,
+    aten.copy,
     aten.copy_,
     aten.detach,
     aten.empty_like,
+    aten.fill,
     aten.fill_,
     aten.full_like,
     aten.ones_like,
@@ -120,7 +122,7 @@ class FlatShard(Tensor):
         cls, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        first = next(find((args, tuple(kwargs.values())), FlatShard))
+        first = next(find_in_call(args, kwargs, FlatShard))
         if str(op) == "aten._has_compatible_shallow_copy_type.default":
             return False
         if not (op.overloadpacket in _SAME_POSITIONS or is_elementwise(op) or torch.Tag.pointwise in op.tags):
@@ -129,9 +131,8 @@ class FlatShard(Tensor):
         written = kwargs.get("out", args[0] if op.overloadpacket.__name__.endswith("_") else None)
         if written is not None and not isinstance(written, FlatShard):
             _refuse(f"{op} into a plain tensor", first)
-        localize = _localizer(first, str(op))
-        local_args = map_arguments(args, Tensor, localize)
-        result = op(*local_args, **{k: map_arguments(v, Tensor, localize) for k, v in kwargs.items()})
+        local_args, local_kwargs = map_call(args, kwargs, Tensor, _localizer(first, str(op)))
+        result = op(*local_args, **local_kwargs)
         if written is not None:
             return written
 
@@ -161,7 +162,7 @@ def member_of(block: Block, form: Form) -> Tensor:
     """The view of `block` that holds one member's range."""
     slot, comm = form.layout.slot, form.comm
     assert slot is not None
-    start = block.run.offset(slot.index, comm.shape.index(slot.segment.over, comm.coords))
+    start = block.run.offset(slot.index, slot.segment.rank(comm.coords))
     return block.data.narrow(0, start, form.layout.local_shape(form.shape, comm.coords)[0])
 
 

@@ -12,9 +12,9 @@ from torch.distributed.tensor import Replicate, Shard
 from fshard.errors import MeshError, RankMismatchError
 from fshard.layout import Coords, Shape, from_placements, spell
 from fshard.layout.cut import intersect
-from fshard.run.checksum import checksum
 from fshard.run.comm import Communicator, communicator
 from fshard.run.flat_shard import form_of
+from fshard.run.raw import checksum
 from fshard.run.values import form_held, wrap
 from fshard.trees import flatten
 

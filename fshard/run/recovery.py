@@ -12,22 +12,22 @@ import torch
 from fshard.errors import FshardError
 from fshard.graph import find, map_arguments
 from fshard.lower.codegen import Interrupted
-from fshard.lower.ops import Handled
+from fshard.lower.flights import wait_for
+from fshard.lower.handlers import Handled
 from fshard.lower.program import Call, GroupOf, Var
-from fshard.lower.units import wait_for
 from fshard.run.comm import Communicator
+from fshard.run.together import first_fault
 
 _WHAT = "the end of a step"
 
 
 def confirm(comm: Communicator, error: Exception | None) -> None:
     """Raise if another rank failed. One that did goes on to raise its own error."""
-    failed, _ = comm.host.agree(_WHAT, (), 0, error is not None)
-    if failed:
-        reports = comm.host.share(error and "\n".join([repr(error), *getattr(error, "__notes__", ())]), _WHAT)
-        if error is None:
-            rank, report = next((rank, report) for rank, report in enumerate(reports) if report)
-            raise FshardError(f"Rank {rank} failed while running the step, so it has no result. {report}")
+    fault = first_fault(comm.host, _WHAT, error)
+    if fault is not None and error is None:
+        raise FshardError(
+            f"Rank {fault.rank} failed while running the step, so it has no result. {fault.text}"
+        )
 
 
 def issue_the_rest(stopped: Interrupted, comm: Communicator) -> None:

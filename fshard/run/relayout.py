@@ -1,7 +1,9 @@
 """Moving one tensor between any two layouts, outside a step."""
 
+import torch
 from torch import Tensor
 
+from fshard.compat.tensors import storage_id
 from fshard.layout import Layout, Shape, spell
 from fshard.layout.moves import moves_between
 from fshard.lower.movers import mover
@@ -25,6 +27,13 @@ def relayout(local: Tensor, shape: Shape, source: Layout, target: Layout, comm: 
         start, stop = target.slot.segment.piece(target.slot.index, comm.coords)
         local = local.reshape(-1)[start:stop]
     return local
+
+
+def copied_into(local: Tensor, shape: Shape, source: Layout, target: Layout, comm: Communicator) -> Tensor:
+    """`relayout`, contiguous and in new memory, so that a later write or donation can't change it."""
+    moved = relayout(local, shape, source, target, comm)
+    shared = storage_id(moved) == storage_id(local)
+    return moved.clone(memory_format=torch.contiguous_format) if shared else moved.contiguous()
 
 
 def _unflatten(local: Tensor, shape: Shape, layout: Layout, comm: Communicator) -> Tensor:

@@ -3,20 +3,9 @@
 import torch
 from torch import Tensor
 
-from fshard.layout import Coords, Layout
+from fshard.layout.pieces import piece_of
 from fshard.run.comm import Communicator
 from fshard.run.flat_shard import Form
-
-
-def piece_of(whole: Tensor, layout: Layout, coords: Coords) -> Tensor:
-    """What the rank at `coords` stores of `whole`, flattened."""
-    for dim, spans in enumerate(layout.spans(tuple(whole.shape), coords)):
-        parts = [whole.narrow(dim, start, stop - start) for start, stop in spans or ((0, 0),)]
-        whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-    if layout.slot is None:
-        return whole.reshape(-1)
-    start, stop = layout.slot.segment.piece(layout.slot.index, coords)
-    return whole.reshape(-1)[start:stop]
 
 
 def scatter(out: Tensor, whole: Tensor, form: Form, what: str) -> None:

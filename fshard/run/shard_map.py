@@ -20,10 +20,10 @@ from fshard.manual.region import current_region
 from fshard.manual.specs import Dims, global_shape
 from fshard.manual.traced import TracedBoundary
 from fshard.plan import AbstractMesh
-from fshard.run.checksum import checksum
 from fshard.run.comm import Communicator, communicator
 from fshard.run.mesh import mesh_device, mesh_shape
-from fshard.run.relayout import relayout
+from fshard.run.raw import checksum
+from fshard.run.relayout import copied_into
 from fshard.run.values import form_held, local_held
 from fshard.trace import is_tracing
 from fshard.trees import flatten
@@ -106,7 +106,8 @@ class _RankBoundary(Boundary):
                 "Use one mesh, or gather the value first."
             )
         source = form.layout if form else Layout.whole(self.mesh)
-        return self._moved(local_held(x).to(self.comm.device), shape, source, _layout(shape, dims, self.mesh))
+        local = local_held(x).to(self.comm.device)
+        return copied_into(local, shape, source, _layout(shape, dims, self.mesh), self.comm)
 
     def leave(self, x: Tensor, dims: Dims, summed: bool, distributed: bool) -> Tensor:
         shape = global_shape(x, dims, self.mesh.sizes)
@@ -114,15 +115,9 @@ class _RankBoundary(Boundary):
         for axis, state in enumerate(split.states):
             if summed and state is WHOLE and self.mesh.sizes[axis] > 1:
                 source = source.on(axis, Pending())
-        moved = self._moved(
-            x.to(self.comm.device), shape, source, split if distributed else Layout.whole(self.mesh)
-        )
+        target = split if distributed else Layout.whole(self.mesh)
+        moved = copied_into(x.to(self.comm.device), shape, source, target, self.comm)
         return make_dtensor(moved, self.comm.mesh, _placements(dims), shape) if distributed else moved
-
-    def _moved(self, x: Tensor, shape: Shape, source: Layout, target: Layout) -> Tensor:
-        moved = relayout(x, shape, source, target, self.comm)
-        shared = moved.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
-        return moved.clone(memory_format=torch.contiguous_format) if shared else moved.contiguous()
 
     def check_arguments(self, arguments: Any, checked: set[tuple[str, ...]]) -> None:
         """Compare the ranks' signatures and, the first time each is seen, their plain tensors."""

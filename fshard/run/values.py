@@ -11,6 +11,7 @@ from fshard.layout import Cut, Layout, MeshShape, Shape, Split, from_placements,
 from fshard.layout.cut import chunk_sizes
 from fshard.run.comm import communicator
 from fshard.run.flat_shard import Block, FlatShard, Form, form_of, member_of
+from fshard.run.relayout import relayout
 
 
 def form_held(x: Tensor) -> Form | None:
@@ -29,6 +30,16 @@ def local_held(x: Tensor) -> Tensor:
         return x.to_local()
     local = local_of(x) if isinstance(x, DTensor) else x
     return local.detach() if local.requires_grad else local
+
+
+def whole_of(x: Tensor) -> Tensor:
+    """All of `x`, on every rank of its mesh. It may share the memory of `x`."""
+    local, form = local_held(x), form_held(x)
+    if form is None:
+        return local
+    return relayout(
+        local.to(form.comm.device), form.shape, form.layout, Layout.whole(form.comm.shape), form.comm
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -26,10 +26,9 @@ def consecutive(pieces: Sequence[Piece], keys: Sequence[Hashable]) -> list[Bundl
     groups: defaultdict[Hashable, dict[int, int]] = defaultdict(dict)
     for position, (piece, key) in enumerate(zip(pieces, keys, strict=True)):
         if (slot := piece.layout.slot) is not None:
-            repeats[slot, piece.value.dtype, key] += 1
-            groups[slot.segment, piece.value.dtype, key, repeats[slot, piece.value.dtype, key]][
-                slot.index
-            ] = position
+            kind = piece.value.dtype, key
+            repeats[slot, kind] += 1
+            groups[slot.segment, kind, repeats[slot, kind]][slot.index] = position
     bundles = []
     for members in groups.values():
         for _, run in itertools.groupby(enumerate(sorted(members)), lambda item: item[1] - item[0]):
@@ -40,6 +39,11 @@ def consecutive(pieces: Sequence[Piece], keys: Sequence[Hashable]) -> list[Bundl
                 Bundle(Run(first.slot.segment, indices[0], indices[-1] + 1), first.value.dtype, positions)
             )
     return bundles
+
+
+def runs_among(pieces: Sequence[Piece]) -> list[tuple[int, ...]]:
+    """The positions of the pieces, by run of consecutive slots."""
+    return [bundle.positions for bundle in consecutive(pieces, [None] * len(pieces))]
 
 
 def reusable(

@@ -60,9 +60,8 @@ def gather_units(
             use.last, use.backward, use.interrupted = position, step.origin.backward, False
             open_uses = _interrupt(open_uses, use)
             for recipe in list(ancestors([piece], recipes, use.copies)):
-                (use.members if isinstance(recipe.action, Gather) else result).append(
-                    redone(recipe, use.copies)
-                )
+                again = redone(recipe, use.copies)
+                (use.members if isinstance(recipe.action, Gather) else result).append(again)
             copies[piece] = use.copies[piece]
         result.append(step.reading(copies))
     *body, last = [_gather(item) if isinstance(item, _Use) else item for item in result]
@@ -75,24 +74,21 @@ def _weight_key(
     roles: Mapping[Piece, str | None],
     computed: Mapping[Step, int],
 ) -> tuple[Unit, Hashable] | None:
-    if isinstance(step.action, Gather):
-        return step.action.unit, (computed[step], step.origin.sweep) if step in computed else roles[
-            step.inputs[0]
-        ]
+    """Which gather the step's results come from, if it is a gather or only dresses up what one gave."""
+    action = step.action
+    if isinstance(action, Gather):
+        role = (computed[step], step.origin.sweep) if step in computed else roles[step.inputs[0]]
+        return action.unit, role
     if not step.inputs or not step.outputs or any(piece not in keys for piece in step.inputs):
         return None
-    (unit, role), *others = (keys[piece] for piece in step.inputs)
-    if any(other is not unit or its_role != role for other, its_role in others):
+    first, *others = (keys[piece] for piece in step.inputs)
+    if any(unit is not first[0] or role != first[1] for unit, role in others):
         return None
-    cheap = (
-        isinstance(step.action, Compute)
-        and step.way is Way.RULE
-        and (is_elementwise(step.action.op.target) or step.target is torch.ops.aten.cat.default)
-    )
-    handled = isinstance(step.action, Compute) and any(
-        option.handler for option in step.action.choice.options
-    )
-    return (unit, role) if (cheap or step.aliases) and not handled else None
+    if not isinstance(action, Compute):
+        return first if step.aliases else None
+    target = action.op.target
+    cheap = step.way is Way.RULE and (is_elementwise(target) or target is torch.ops.aten.cat.default)
+    return first if (cheap or step.aliases) and not action.choice.handled else None
 
 
 def _far(use: _Use, position: int, origin: Origin) -> bool:

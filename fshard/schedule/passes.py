@@ -10,6 +10,7 @@ from fshard.schedule.bundles import Bundle, consecutive, reusable
 from fshard.schedule.fusion import fuse_updates
 from fshard.schedule.gathers import gather_units
 from fshard.schedule.insert import insert_moves
+from fshard.schedule.invariants import check_schedule
 from fshard.schedule.overlap import overlap
 from fshard.schedule.precision import fold_casts
 from fshard.schedule.reductions import pack_small_sums, reduce_units
@@ -63,6 +64,7 @@ def schedule(
         for new, old in zip(bundle.positions, gone.positions, strict=True)
     }
     steps = overlap(steps, outputs, overwritten)
+    check_schedule(inputs, steps, outputs)
     return Schedule(
         mesh,
         assignment.units,

@@ -32,7 +32,7 @@ def fold_casts(steps: Sequence[Step], outputs: Collection[Piece]) -> list[Step]:
     for step in steps:
         new = step.reading(narrowed)
         if new is not step and isinstance(step.action, Compute) and _cast_to(step):
-            new.action = replace(step.action, choice=replace(step.action.choice, way=Way.IDENTITY))
+            new = replace(new, action=Compute(step.action.op, replace(step.action.choice, way=Way.IDENTITY)))
         elif isinstance(step.action, Reduce) and (cast := makers.get(step.inputs[0])) and _cast_to(cast):
             source = cast.inputs[0]
             if source not in narrowed and source.value.dtype.itemsize < cast.outputs[0].value.dtype.itemsize:

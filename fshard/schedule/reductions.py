@@ -119,12 +119,7 @@ def _bucket(group: Sequence[Step]) -> list[Step]:
         layout: Layout = piece.layout
         for axis in replicas:
             layout = layout.on(axis, Pending())
-        wire = (
-            unit.reduce_dtype
-            if unit.reduce_dtype and piece.value.dtype.is_floating_point
-            else piece.value.dtype
-        )
-        halfway.append(Piece(replace(piece.value, dtype=wire), layout))
+        halfway.append(Piece(replace(piece.value, dtype=unit.summed_in(piece.value.dtype)), layout))
     return [
         Step(Reduce(unit, own), inputs, tuple(halfway), origin),
         Step(Reduce(unit, replicas), tuple(halfway), outputs, origin),

@@ -4,11 +4,12 @@
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fshard.graph import is_view
 from fshard.policy import Unit
+from fshard.policy.paths import enclosing
 from fshard.propagate import Way
 from fshard.rules import is_elementwise
 from fshard.schedule.order import ancestors, needed, redone
@@ -67,9 +68,9 @@ def _cheap_recipes(steps: Sequence[Step], outputs: Sequence[Piece]) -> dict[Piec
 
 def _is_cheap(step: Step) -> bool:
     assert isinstance(step.action, Compute)
-    op, handled = step.action.op, any(option.handler for option in step.action.choice.options)
-    ours = getattr(op.target, "namespace", None) == "aten" and not handled
-    return ours and is_elementwise(op.target) and step.outputs[0].value.nbytes >= _WORTH_BYTES
+    target = step.action.op.target
+    ours = getattr(target, "namespace", None) == "aten" and not step.action.choice.handled
+    return ours and is_elementwise(target) and step.outputs[0].value.nbytes >= _WORTH_BYTES
 
 
 def _recomputed(steps: Sequence[Step], outputs: Sequence[Piece], recipes: dict[Piece, Step]) -> list[Step]:
@@ -78,8 +79,8 @@ def _recomputed(steps: Sequence[Step], outputs: Sequence[Piece], recipes: dict[P
     for step in steps:
         made = copies[step.origin.sweep] if step.origin.backward else {}
         for recipe in list(ancestors(step.inputs, recipes, made)) if step.origin.backward else ():
-            result.append(redone(recipe, made))
-            result[-1].origin = replace(recipe.origin, backward=True, sweep=step.origin.sweep)
+            origin = replace(recipe.origin, backward=True, sweep=step.origin.sweep)
+            result.append(replace(redone(recipe, made), origin=origin))
         result.append(step.reading(made))
     return needed(result, outputs)
 
@@ -87,7 +88,7 @@ def _recomputed(steps: Sequence[Step], outputs: Sequence[Piece], recipes: dict[P
 def _regions(steps: Sequence[Step], paths: set[str]) -> dict[Step, Region]:
     """The forward steps of each unit: by module, or else from the first use of its weights to the last."""
     forward = [step for step in steps if not step.origin.backward]
-    owners = {module: innermost(module, paths) for module in {step.origin.module for step in forward}}
+    owners = {module: enclosing(module, paths) for module in {step.origin.module for step in forward}}
     regions = {
         step: (path, step.origin.sweep)
         for step in forward
@@ -107,13 +108,6 @@ def _regions(steps: Sequence[Step], paths: set[str]) -> dict[Step, Region]:
     for region, positions in spans.items():
         regions.update(dict.fromkeys(forward[positions[0] : positions[-1] + 1], region))
     return {step: region for step, region in regions.items() if _repeatable(step)}
-
-
-def innermost(module: str, paths: Collection[str]) -> str | None:
-    """The longest of `paths` that is, or holds, `module`."""
-    while module and module not in paths:
-        module = module.rpartition(".")[0]
-    return module if module in paths else None
 
 
 def _repeatable(step: Step) -> bool:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fshard.graph import Op, Origin, Value, is_view
+from fshard.graph import Op, Origin, Value, is_view, packet_of
 from fshard.layout import Layout, Slot
 from fshard.layout.moves import Move
 from fshard.policy import Unit
 from fshard.propagate import Choice, Way
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Piece:
     """A value in one layout."""
 
@@ -85,7 +85,7 @@ class Finish:
     step: "Step"
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Step:
     action: Compute | Shift | Gather | Reduce | Kernel | Start | Finish
     inputs: tuple[Piece, ...]
@@ -105,9 +105,8 @@ class Step:
         """Whether the outputs can share the memory of the inputs."""
         action = self.action
         if isinstance(action, Compute):
-            handled = any(option.handler for option in action.choice.options)
-            foreign = not hasattr(action.op.target, "overloadpacket")
-            return action.choice.way is Way.IDENTITY or is_view(action.op.target) or handled or foreign
+            opaque = action.choice.handled or packet_of(action.op.target) is None
+            return action.choice.way is Way.IDENTITY or is_view(action.op.target) or opaque
         if isinstance(action, Shift):
             return action.moves[0].local
         return isinstance(action, Gather) and not self.communicates

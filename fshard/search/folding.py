@@ -1,13 +1,12 @@
 """The step as one mesh axis sees it, with the ops that repeat from block to block folded into one class."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from fshard.graph import Op, Value
+from fshard.graph import Op, Target, Value
 from fshard.layout import WHOLE, Cut, Layout, Slot, Split, State
-from fshard.markers import SETTLE
+from fshard.manual.markers import SETTLE
 from fshard.plan.words import pattern
 from fshard.propagate import Choice, Placed, Way
 from fshard.propagate.by_rule import info_of, op_signature, whole_option
@@ -35,9 +34,7 @@ Port = tuple[Class, int]
 class Folded:
     """Splits start only at parameters: an axis that splits the batch instead is a data axis."""
 
-    def __init__(
-        self, placed: Placed, axis: int, ranks: int, rules: Mapping[Callable[..., Any], Rule]
-    ) -> None:
+    def __init__(self, placed: Placed, axis: int, ranks: int, rules: Mapping[Target, Rule]) -> None:
         self._axis, self._ranks, self._rules = axis, ranks, rules
         self.classes: dict[Hashable, Class] = {}
         self.makers: dict[Value, Port] = {}  # the other values are replicated

@@ -25,12 +25,6 @@ def unit_paths(sizes: Mapping[str, float]) -> list[str]:
     return [*blocks, *(path for path, size in others.items() if path and size >= least)]
 
 
-def unit_of(path: str, units: Collection[str]) -> str:
-    while path and path not in units:
-        path = path.rpartition(".")[0]
-    return path
-
-
 def short_policy(decisions: Mapping[str, Wrap | Place], leaves: Collection[str]) -> Policy:
     """Like paths become one pattern, after any exceptions, if it matches no other node over `leaves`."""
     nodes = {".".join(parts) for leaf in leaves for parts in prefixes(split(leaf))}

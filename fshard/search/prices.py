@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fshard.graph import Op, Value, is_view
+from fshard.graph import Op, Value, is_view, packet_of
 from fshard.layout import Layout, MeshShape
 from fshard.plan import Hardware
 from fshard.plan.flops import flops
@@ -27,7 +27,7 @@ class Prices:
         values = (*op.inputs, *op.results)
         shares = [self.share(*pair) for pair in zip(values, (*inputs, *outputs), strict=True)]
         touched = [value.nbytes * share for value, share in zip(values, shares, strict=True)]
-        if getattr(op.target, "overloadpacket", None) in LOOKUPS:
+        if packet_of(op.target) in LOOKUPS:
             touched[0] = touched[-1]
         work = flops(op.target, op.args, op.kwargs, op.results[0].numel) * min(
             filter(None, shares), default=0

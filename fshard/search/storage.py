@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fshard.plan.words import grouped, pattern
 from fshard.policy import Wrap
 from fshard.policy.decisions import WrapStrategy
-from fshard.search.grouping import unit_of
+from fshard.policy.paths import enclosing
 from fshard.search.prices import Prices
 from fshard.search.solver import Clock, Model
 from fshard.search.survey import Survey, Weight
@@ -61,9 +61,9 @@ class Storage:
         self._survey, self._data_axes, self._prices = survey, data_axes, prices
         units = {path: _Unit(path) for path in ("", *paths)}
         for weight in survey.weights.values():
-            units[unit_of(weight.path, units)].weights.append(weight)
+            units[enclosing(weight.path, units) or ""].weights.append(weight)
         for path, activity in survey.activities.items():
-            unit = units[unit_of(path, units)]
+            unit = units[enclosing(path, units) or ""]
             unit.forward += activity.seconds
             unit.saved += activity.saved
         self._single = not paths

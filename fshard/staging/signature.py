@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from fshard.errors import TraceError
 from fshard.layout import spell
@@ -46,10 +47,11 @@ class Signature:
             name = options.name(argument, tuple(keys))
             if isinstance(item, Tensor):
                 positions.append(position)
-                leaves.append(Leaf(argument, tuple(keys), tuple(item.shape), item.dtype, item.requires_grad))
-                facts[name] = (
-                    spell(tuple(item.shape), item.dtype) + " that requires grad" * item.requires_grad
-                )
+                # Parameters are stored contiguous, however they first arrive.
+                strides = None if argument in options.params else strides_of(item)
+                leaf = Leaf(argument, tuple(keys), tuple(item.shape), item.dtype, item.requires_grad, strides)
+                leaves.append(leaf)
+                facts[name] = _spell_leaf(leaf)
             else:
                 refuse_opaque(item, f"The argument {name}")
                 statics.append(snapshot(item))
@@ -58,6 +60,16 @@ class Signature:
         facts["(grad mode, autocast, default dtype, attention kernels)"] = str(modes)
         facts["the containers"] = structure.describe()
         return Signature(structure, tuple(positions), tuple(leaves), tuple(statics), modes, facts)
+
+
+def strides_of(x: Tensor) -> tuple[int, ...] | None:
+    """None for a contiguous tensor, as every sharded one counts."""
+    return None if isinstance(x, DTensor) or x.is_contiguous() else x.stride()
+
+
+def _spell_leaf(leaf: Leaf) -> str:
+    strides = f" with strides {leaf.strides}" if leaf.strides else ""
+    return spell(leaf.shape, leaf.dtype) + strides + " that requires grad" * leaf.requires_grad
 
 
 def refuse_opaque(item: object, what: str) -> None:

@@ -1,16 +1,16 @@
 """The Python values among a call's arguments, as cache keys and as text that ranks can compare."""
 
 import enum
-import re
 import types
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 
+from fshard.trees import without_addresses
+
 _ATOMS = (type(None), bool, int, str, bytes, range, torch.dtype, torch.Size)
 _BY_IDENTITY = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def is_immutable(value: object) -> bool:
@@ -58,4 +58,4 @@ def spell_static(value: object) -> str:
     """Text that is the same in every process for equal values."""
     if type(value) in (*_ATOMS, float, complex):
         return repr(value)
-    return _ADDRESS.sub("", repr(snapshot(value)))
+    return without_addresses(repr(snapshot(value)))

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from fshard.compat.functorch import innermost
 from fshard.compat.tensors import storage_id
-from fshard.errors import PolicyError
 from fshard.layout import Place
+from fshard.manual.specs import spread
 from fshard.staging.edits import Address, EditWatcher
 from fshard.staging.options import Argument, Options
 from fshard.staging.signature import Signature, refuse_opaque
 from fshard.staging.statics import is_immutable
 from fshard.trace import Trace, trace
-from fshard.trees import Structure, broadcast_prefix, flatten
+from fshard.trace.strided import geometry_of
+from fshard.trees import Structure, flatten
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def trace_call(options: Options, signature: Signature, items: Sequence[Any], dev
         results, structure = flatten((returned, list(edits.values())))
         positions = [i for i, result in enumerate(results) if isinstance(result, Tensor)]
         paths = [_result_path(path, list(edits)) for path in structure.paths()]
-        specs = _spread(options.out_specs, returned, "out_specs")
+        specs = spread(options.out_specs, returned, "out_specs")
         for result, path in zip(results, paths, strict=True):
             if not isinstance(result, Tensor):
                 refuse_opaque(result, f"The result {'.'.join(path)}".strip())
@@ -81,17 +82,13 @@ def _same(results: Sequence[Tensor], fakes: Sequence[Tensor]) -> tuple[int | Non
 
     It passes only once: donating one result must not change another.
     """
-    leaves = {(storage_id(fake), _geometry(fake)): i for i, fake in enumerate(fakes)}
-    return tuple(leaves.pop((storage_id(x), _geometry(x)), None) for x in results)
+    leaves = {(storage_id(fake), geometry_of(fake)): i for i, fake in enumerate(fakes)}
+    return tuple(leaves.pop((storage_id(x), geometry_of(x)), None) for x in results)
 
 
 def _echoed(results: Sequence[object], items: Sequence[object]) -> tuple[tuple[int, int], ...]:
     statics = {id(item): i for i, item in enumerate(items) if not is_immutable(item)}
     return tuple((k, statics[id(result)]) for k, result in enumerate(results) if id(result) in statics)
-
-
-def _geometry(x: Tensor) -> tuple[object, ...]:
-    return x.shape, x.dtype, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()
 
 
 def _in_specs(options: Options, signature: Signature, tree: Any) -> tuple[Place | None, ...]:
@@ -102,19 +99,6 @@ def _in_specs(options: Options, signature: Signature, tree: Any) -> tuple[Place 
     specs = [
         spec
         for argument, value in arguments.items()
-        for spec in _spread(options.in_specs.get(argument), value, f"in_specs for {options.name(argument)}")
+        for spec in spread(options.in_specs.get(argument), value, f"in_specs for {options.name(argument)}")
     ]
     return tuple(specs[position] for position in signature.positions)
-
-
-def _spread(prefix: object, tree: object, what: str) -> list[Place | None]:
-    try:
-        specs = broadcast_prefix(prefix, tree)
-    except ValueError as error:
-        raise PolicyError(
-            f"{what} doesn't match the tree. {error} Give a Place or None for each subtree."
-        ) from None
-    for spec in specs:
-        if spec is not None and not isinstance(spec, Place):
-            raise PolicyError(f"{what} holds {spec!r}. Use a Place, such as Place(dp=Shard(0)), or None.")
-    return specs

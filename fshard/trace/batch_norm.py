@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.compat.schemas import schema_of
-from fshard.trace.values import Target
+from fshard.graph import Target
 
 FORWARD = frozenset(
     {

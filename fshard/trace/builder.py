@@ -8,9 +8,9 @@ import torch
 
 from fshard.compat.ops import aten_op
 from fshard.compat.schemas import is_op, schema_of
-from fshard.graph import Op, Origin, Value, freeze
+from fshard.graph import Op, Origin, Target, Value, freeze
 from fshard.trace.simplify import simplify
-from fshard.trace.values import Outputs, Target, infer
+from fshard.trace.values import Outputs, infer
 
 aten = torch.ops.aten
 DATA_CHECKS = frozenset(

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from fshard.compat.tracing import plain_dispatch
-from fshard.graph import Op, Value
+from fshard.graph import Op, Value, leaves_of, map_call
 from fshard.trace.builder import Builder
-from fshard.trace.values import leaves_of, map_call
 
 aten = torch.ops.aten
 

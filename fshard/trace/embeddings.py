@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fshard.graph import Target
 from fshard.trace.simplify import RESHAPES
-from fshard.trace.values import Target
 
 if TYPE_CHECKING:
     from fshard.trace.recorder import Recorder

@@ -1,6 +1,5 @@
 """One op as several: records a decomposition in the op's place."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,10 +7,10 @@ from torch import Tensor
 
 from fshard.compat.schemas import is_op, schema_of
 from fshard.compat.tracing import plain_dispatch
-from fshard.graph import Op, Value, find, substitute
+from fshard.graph import Op, Target, Value, find, leaves_of, map_call, substitute
 from fshard.trace.builder import live_ops
 from fshard.trace.recorder import Recorder
-from fshard.trace.values import Outputs, leaves_of, map_call, signature, twin
+from fshard.trace.values import Outputs, signature, twin
 
 Template = tuple[list[Value], list[Op], Outputs]
 
@@ -19,7 +18,7 @@ _TEMPLATES: dict[Any, Template | None] = {}
 _MAX_TEMPLATES = 4096
 
 
-def expand(op: Op, fn: Callable[..., Any]) -> tuple[list[Op], Outputs] | None:
+def expand(op: Op, fn: Target) -> tuple[list[Op], Outputs] | None:
     """The ops of `fn(*op.args, **op.kwargs)`, and the values that stand for `op.outputs`.
 
     None if `fn` returns NotImplemented, or is not a pure function of the op's inputs that can be traced.
@@ -42,7 +41,7 @@ def expand(op: Op, fn: Callable[..., Any]) -> tuple[list[Op], Outputs] | None:
     return ops, tuple(value and renamed[value] for value in outputs)
 
 
-def _record(op: Op, fn: Callable[..., Any]) -> Template | None:
+def _record(op: Op, fn: Target) -> Template | None:
     recorder = Recorder(next(find((op.outputs, op.inputs), Value)).device)
     inputs = [twin(value) for value in op.inputs]
     fakes = [recorder.inputs.fake_for(value) for value in inputs]

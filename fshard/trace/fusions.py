@@ -8,10 +8,9 @@ import torch
 
 from fshard.compat.ops import aten_op
 from fshard.compat.schemas import is_op, schema_of
-from fshard.graph import Op, Value
+from fshard.graph import Op, Value, map_call
 from fshard.trace.builder import Builder, live_ops
 from fshard.trace.simplify import constant_of
-from fshard.trace.values import map_call
 
 aten = torch.ops.aten
 

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from fshard.compat.ops import aten_op
 from fshard.compat.schemas import schema_of
-from fshard.graph import Value
+from fshard.graph import Target, Value
 from fshard.trace.simplify import RESHAPES, Producers
-from fshard.trace.values import Target
 
 if TYPE_CHECKING:
     from fshard.trace.recorder import Recorder

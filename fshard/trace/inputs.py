@@ -1,6 +1,6 @@
 """Tensors that enter the graph other than as arguments: closed over, literal, or the random key."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -31,9 +31,9 @@ class Inputs:
         self.literals: dict[Value, Tensor] = {}
         self.key = Value((), torch.int64, device)
 
-    def fake_for(self, value: Value) -> Tensor:
-        """A new contiguous tensor that holds `value`."""
-        fake = self._fakes.make(value.shape, value.dtype, value.device)
+    def fake_for(self, value: Value, strides: tuple[int, ...] | None = None) -> Tensor:
+        """A new tensor that holds `value`: by default, a contiguous one."""
+        fake = self._fakes.make(value.shape, value.dtype, value.device, strides)
         self._memory.allocate(fake, value)
         return fake
 
@@ -44,10 +44,10 @@ class Inputs:
         if id(tensor) not in self.closed:
             _check_plain(tensor)
             stays = tensor.ndim == 0 and tensor.device.type == "cpu"
-            value = Value(tuple(tensor.shape), tensor.dtype, tensor.device if stays else self._device)
+            value = replace(describe(tensor), device=tensor.device if stays else self._device)
             grad = tensor.grad if tensor.is_leaf else None
             self.closed[id(tensor)] = Closed(
-                tensor, self.fake_for(value), value, self._builder.origin.source, grad
+                tensor, self.fake_for(value, value.strides), value, self._builder.origin.source, grad
             )
         return self.closed[id(tensor)].fake
 

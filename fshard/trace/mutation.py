@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fshard.compat.schemas import functional_form, schema_of
-from fshard.graph import find, map_arguments
+from fshard.graph import Target, find, leaves_of, map_arguments
 from fshard.trace.origins import refuse
-from fshard.trace.values import Target, describe, leaves_of
+from fshard.trace.values import describe
 from fshard.trace.views import steps_of
 
 if TYPE_CHECKING:

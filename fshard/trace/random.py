@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fshard.compat.schemas import Schema, definition, schema_of
+from fshard.graph import Target
 from fshard.trace.origins import refuse
 from fshard.trace.random_ops import POSITIONS, UNIFORM
-from fshard.trace.values import Target
 from fshard.trace.variance import Axes
 
 if TYPE_CHECKING:

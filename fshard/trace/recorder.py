@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fshard.compat import tracing
 from fshard.compat.schemas import Schema, definition, is_op, schema_of
-from fshard.graph import Value, find, map_arguments
+from fshard.graph import Target, Value, find, leaves_of, map_arguments, map_call
 from fshard.trace import mutation
 from fshard.trace.builder import DATA_CHECKS, Builder
 from fshard.trace.constants import Constants
@@ -18,7 +18,7 @@ from fshard.trace.memory import Memory
 from fshard.trace.origins import Origins, refuse
 from fshard.trace.rewrites import rewrite_for
 from fshard.trace.shapes import Shapes
-from fshard.trace.values import Target, describe, describe_all, leaves_of, map_call
+from fshard.trace.values import describe, describe_all
 from fshard.trace.variance import Variance
 from fshard.trace.views import EXPLICIT, steps_of
 

@@ -18,6 +18,7 @@ class Leaf:
     shape: Shape
     dtype: torch.dtype
     requires_grad: bool = False
+    strides: tuple[int, ...] | None = None  # unless contiguous: they decide whether `reshape` copies
 
     @property
     def path(self) -> str:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fshard.compat.schemas import schema_of
 from fshard.compat.tracing import plain_dispatch
+from fshard.graph import Target
 from fshard.trace import batch_norm, embeddings, indexing, random
 from fshard.trace.origins import refuse
-from fshard.trace.values import Target
+from fshard.trace.simplify import becomes_full
 
 if TYPE_CHECKING:
     from fshard.trace.recorder import Recorder
@@ -36,6 +37,12 @@ def rewrite_for(op: Target) -> Rewrite | None:
     if schema.name in batch_norm.BACKWARD:
         return batch_norm.backward
     return _BY_NAME.get(schema.name)
+
+
+def is_replaced(op: Target) -> bool:
+    """Whether every call of the op is recorded as other ops, so that it needs no rule."""
+    always = (random.rewrite, _foreach, batch_norm.forward, batch_norm.backward)
+    return rewrite_for(op) in always or becomes_full(op)
 
 
 def _foreach(recorder: "Recorder", op: Target, named: dict[str, Any]) -> Any:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fshard.compat.tensors import storage_id
 from fshard.compat.tracing import Fakes
-from fshard.graph import find, freeze, map_arguments
-from fshard.trace.values import Target, leaves_of
+from fshard.graph import Target, find_in_call, freeze, leaves_of, map_arguments
 
 
 class _Result(NamedTuple):
@@ -33,7 +32,7 @@ class Shapes:
             made = [self._make(result, args) for result in results]
             return container(made) if container else made[0]
         answer = self._fakes.corrected(target, target(*args, **kwargs))
-        leaves, tensors = leaves_of(answer), list(find((args, tuple(kwargs.values())), Tensor))
+        leaves, tensors = leaves_of(answer), list(find_in_call(args, kwargs, Tensor))
         flat = not isinstance(answer, (list, tuple)) or all(isinstance(item, Tensor) for item in answer)
         described = [result for leaf in leaves if (result := _describe(leaf, args, tensors))]
         if flat and len(described) == len(leaves):

@@ -7,8 +7,7 @@ import torch
 
 from fshard.compat.ops import aten_op
 from fshard.compat.schemas import schema_of
-from fshard.graph import Op, Value
-from fshard.trace.values import Target
+from fshard.graph import Op, Target, Value
 
 aten = torch.ops.aten
 Producers = Mapping[Value, Op]
@@ -29,6 +28,11 @@ def simplify(op: Op, producers: Producers) -> Op | Value | None:
     """A value that equals the op's result, or a simpler op with the same outputs, or None."""
     rule = _RULES.get(op.target)
     return rule(op, producers) if rule else None
+
+
+def becomes_full(target: Target) -> bool:
+    """Whether it is another spelling of `full`, such as `zeros` or `ones_like`."""
+    return target is not aten.full.default and _RULES.get(target) in (_zeros, _ones, _full)
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -150,17 +154,9 @@ def _by_one(op: Op, producers: Producers) -> Value | None:
     return None
 
 
-@_rule(
-    *(
-        "zeros.default",
-        "zeros_like.default",
-        "new_zeros.default",
-        "zero.default",
-        "_efficientzerotensor.default",
-    ),
-    *("empty.memory_format", "empty_like.default", "empty_strided.default", "empty_permuted.default"),
-    *("new_empty.default", "new_empty_strided.default", "_new_zeros_with_same_feature_meta.default"),
-)
+@_rule("zeros.default", "zeros_like.default", "new_zeros.default", "zero.default")
+@_rule("empty.memory_format", "empty_like.default", "empty_strided.default", "empty_permuted.default")
+@_rule("new_empty.default", "new_empty_strided.default", "_new_zeros_with_same_feature_meta.default")
 def _zeros(op: Op, producers: Producers) -> Op:
     return _filled(op, 0)
 

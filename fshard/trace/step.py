@@ -74,8 +74,8 @@ def _trace(fn: Step, leaves: Sequence[Leaf], device: torch.device, roots: Sequen
     device = _usable(device)
     origins = Origins()
     recorder = Recorder(device, origins, next_salt)
-    values = [Value(tuple(leaf.shape), leaf.dtype, device) for leaf in leaves]
-    fakes = [recorder.inputs.fake_for(value) for value in values]
+    values = [Value(tuple(leaf.shape), leaf.dtype, device, leaf.strides) for leaf in leaves]
+    fakes = [recorder.inputs.fake_for(value, value.strides) for value in values]
     for fake, leaf in zip(fakes, leaves, strict=True):
         fake.requires_grad_(leaf.requires_grad)
     closure = Closure(recorder, roots)

@@ -1,15 +1,14 @@
 """Between tensors and the `Value`s that describe them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fshard.compat.tracing import Fakes, plain_dispatch
-from fshard.graph import Value, freeze, map_arguments
+from fshard.graph import Target, Value, freeze, leaves_of, map_arguments, map_call
 
-Target = Callable[..., Any]
 Outputs = tuple[Value | None, ...]
 
 _INFERRED: dict[Any, Outputs] = {}
@@ -26,21 +25,8 @@ def twin(value: Value) -> Value:
     return Value(value.shape, value.dtype, value.device, value.strides)
 
 
-def leaves_of(result: Any) -> list[Any]:
-    if isinstance(result, (list, tuple)):
-        return [leaf for part in result for leaf in leaves_of(part)]
-    return [result]
-
-
 def describe_all(result: Any) -> Outputs:
     return tuple([describe(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves_of(result)])
-
-
-def map_call(
-    args: Sequence[Any], kwargs: Mapping[str, Any], kind: type, change: Callable[[Any], Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    changed = {name: map_arguments(item, kind, change) for name, item in kwargs.items()}
-    return map_arguments(tuple(args), kind, change), changed
 
 
 def signature(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

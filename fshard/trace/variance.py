@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fshard.compat.schemas import Schema
 from fshard.compat.tensors import storage_id
-from fshard.graph import find
+from fshard.graph import find, find_in_call
 
 Axes = frozenset[tuple[str, int]]  # names and sizes
 
@@ -31,7 +31,7 @@ class Variance:
         name = schema.name if schema.namespace == "fshard" else ""
         if not (self._axes or name):
             return
-        axes = self._of(find((args, tuple(kwargs.values())), Tensor))
+        axes = self._of(find_in_call(args, kwargs, Tensor))
         if name == "enter":
             split = {(axis, size) for axis, dim, size in zip(*args[1:4], strict=True) if dim >= 0}
             axes, self._entered = axes | split, self._entered | split

@@ -7,9 +7,8 @@ import torch
 
 from fshard.compat.ops import aten_op
 from fshard.compat.schemas import schema_of
-from fshard.graph import Value
+from fshard.graph import Target, Value
 from fshard.trace.builder import Builder
-from fshard.trace.values import Target
 
 aten = torch.ops.aten
 

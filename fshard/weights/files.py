@@ -11,7 +11,7 @@ import torch
 from fshard.errors import CheckpointError
 from fshard.layout import Shape
 
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "U16": torch.uint16,
@@ -23,6 +23,7 @@ _DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
@@ -114,10 +115,10 @@ def _header(file: Path) -> dict[str, Stored]:
 
 
 def _stored(name: str, entry: dict[str, Any], file: Path, base: int, size: int) -> Stored:
-    if entry["dtype"] not in _DTYPES:
+    if entry["dtype"] not in DTYPES:
         raise CheckpointError(f"{name} in {file} has the dtype {entry['dtype']}, which fshard can't load.")
     start, stop = entry["data_offsets"]
-    stored = Stored(tuple(entry["shape"]), _DTYPES[entry["dtype"]], ((file, base + start),))
+    stored = Stored(tuple(entry["shape"]), DTYPES[entry["dtype"]], ((file, base + start),))
     if start < 0 or stop - start != stored.nbytes:
         raise ValueError(f"the bytes of {name} don't fit its shape")
     if base + stop > size:

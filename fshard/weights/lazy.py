@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fshard.compat.storage import storage_users
 from fshard.compat.tensors import make_wrapper, no_torch_function
-from fshard.graph import find, map_arguments
+from fshard.graph import find_in_call, map_call
 
 aten = torch.ops.aten
 
@@ -88,7 +88,7 @@ class Lazy(Tensor):
         cls, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        used = list(find((args, tuple(kwargs.values())), Lazy))
+        used = list(find_in_call(args, kwargs, Lazy))
         first, workspace = used[0], used[0].workspace
         if op.overloadpacket in (aten.detach, aten.alias):
             return Lazy.of(workspace, first.position, first, first.defers)
@@ -99,12 +99,8 @@ class Lazy(Tensor):
         if overwritten and settled:
             return first
         workspace.release(keep=[leaf.position for leaf in used])
-
-        def whole(leaf: Lazy) -> Tensor:
-            return workspace.whole(leaf, overwritten=overwritten)
-
-        plain = map_arguments(args, Lazy, whole)
-        result = op(*plain, **{name: map_arguments(value, Lazy, whole) for name, value in kwargs.items()})
+        plain, named = map_call(args, kwargs, Lazy, lambda x: workspace.whole(x, overwritten=overwritten))
+        result = op(*plain, **named)
         return kwargs.get("out", args[0] if plain and result is plain[0] else result)
 
 

@@ -77,9 +77,9 @@ def test_a_newer_format_is_neither_read_nor_replaced(ranks, saved):
     ("changes", "words"),
     [
         ({"params": {"a.wieght": torch.ones(7, 5)}}, ["lacks params.a.wieght", "names are params.a.weight"]),
-        ({"params": {"a.bias": torch.ones(8)}}, ["params.a.bias is float32[7]", "float32[8] in `like`"]),
-        ({"params": {"a.bias": torch.ones(7).half()}}, ["params.a.bias is float32[7]", "float16[7]"]),
-        ({"params": {"c": 1.0}}, ["params.c is float32[1]", "a Python value in `like`"]),
+        ({"params": {"a.bias": torch.ones(8)}}, ["params.a.bias is f32[7]", "f32[8] in `like`"]),
+        ({"params": {"a.bias": torch.ones(7).half()}}, ["params.a.bias is f32[7]", "f16[7]"]),
+        ({"params": {"c": 1.0}}, ["params.c is f32[1]", "a Python value in `like`"]),
         ({"values": {"step": torch.tensor(1)}}, ["values.step is a Python value"]),
     ],
 )

@@ -4,7 +4,7 @@ from torch.func import grad
 
 import fshard
 from fshard import MeshError, Place, PolicyError, Replicate, Shard, Wrap
-from fshard.markers import SPREAD
+from fshard.manual.markers import SPREAD
 from placements.helpers import assert_matches, letters, unwrapped
 from support import mesh
 

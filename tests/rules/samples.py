@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fshard.rules.library.foreach import RULES as FOREACH
 from rules.recording import Sample, record
 
 aten = torch.ops.aten
@@ -32,20 +31,11 @@ def pointwise() -> Calls:
     yield lambda a, b: (a + b, a - b, torch.rsub(a, b), a * b, a / b, -a), x(3, 1, 4), x(5, 1)
     yield lambda a: (a + 2, a * 2, a / 2, aten.mul.Scalar(a, 2), aten.div.Scalar(a, 2)), data(3, 4)
     yield lambda a, b: (a // b, a.div(b, rounding_mode="floor")), ints(50, 3, 4), ints(5, 4) + 1
-    yield lambda a: (a.clone(), aten.alias(a), a.detach(), aten.lift_fresh_copy(a)), data(3, 4)
+    yield lambda a: a.clone(), data(3, 4)
     yield lambda a: (a.double(), a.long(), a.bool(), a.half()), data(3, 4).float() * 9
     yield lambda a, b: (torch.complex(a, b).conj_physical(), torch.polar(a, b).conj()), data(3, 4), data(4)
     yield torch.where, data(3, 1) > 0.5, x(3, 4), x(4)
     yield lambda a, m: [a.masked_fill(m, v) for v in (0, 2, a[0, 0])], data(3, 4), data(4) > 0.5
-    yield (
-        lambda a, b: (aten.copy(a, b), aten.fill(a, 2), aten.fill(a, b[0]), aten.zero(a)),
-        data(3, 4),
-        data(4),
-    )
-    yield (
-        lambda a: (torch.zeros_like(a), torch.ones_like(a), torch.full_like(a, 3), torch.empty_like(a)),
-        x(3),
-    )
     for activation in (F.elu, F.hardswish, F.hardsigmoid, F.hardtanh, F.leaky_relu, F.gelu, F.softplus):
         yield activation, x(3, 4)
     for activation in (F.mish, F.silu, F.softshrink, F.hardshrink, F.logsigmoid, torch.tanh, torch.frexp):
@@ -127,9 +117,7 @@ def views() -> Calls:
 
 
 def factories() -> Calls:
-    yield lambda s: (torch.zeros(s), torch.ones(s), torch.full(s, 2), torch.empty(s)), (3, 4)
-    yield lambda s: (torch.empty_strided(s, (1, 3)), torch.scalar_tensor(2)), (3, 4)
-    yield lambda a, s: (a.new_zeros(s), a.new_ones(s), a.new_full(s, 2), a.new_empty(s)), data(2), (3, 4)
+    yield torch.full, (3, 4), 2
     for bounds in ((5,), (2, 7), (9, -4, -3), (0.5, 2, 0.3)):
         yield torch.arange, *bounds
 
@@ -193,9 +181,6 @@ def norms() -> Calls:
     yield F.group_norm, x(3, 6, 2), 3, x(6), x(6)
     for training in (False, True):
         yield F.batch_norm, x(3, 4, 2), data(4), data(4), x(4), x(4), training
-    yield aten._native_batch_norm_legit_no_training, data(3, 4, 2), data(4), None, data(4), data(4), 0.1, 1e-5
-    yield aten._native_batch_norm_legit.no_stats, data(3, 4, 2), data(4), None, True, 0.1, 1e-5
-    yield aten._native_batch_norm_legit_functional, data(3, 4), None, None, data(4), data(4), True, 0.1, 1e-5
 
 
 def losses() -> Calls:
@@ -250,16 +235,9 @@ def attention() -> Calls:
         yield grouped, x(2, 6, 3, 4), x(2, heads, 3, 4), x(2, heads, 3, 4)
 
 
-def foreach() -> Calls:
-    for op in FOREACH:
-        kinds = {"List[Tensor]": lambda: [data(3, 2), data(4)], "Tensor": data, "number": lambda: 2.0}
-        required = (argument for argument in op._schema.arguments if not argument.has_default_value())
-        yield op, *(kinds[str(argument.type)]() for argument in required)
-
-
 FAMILIES: list[Callable[[], Calls]] = [
     *(pointwise, reductions, scans, products, views, factories, slices),
-    *(indexing, norms, losses, convolutions, attention, foreach),
+    *(indexing, norms, losses, convolutions, attention),
 ]
 
 

@@ -1,5 +1,6 @@
 """Strategies become options with concrete cuts, and options become one rank's call."""
 
+import itertools
 import math
 
 import pytest
@@ -15,7 +16,6 @@ from fshard.rules import (
     Strategy,
     compatible,
     describe,
-    expand,
     localize,
     options,
     rule_for,
@@ -54,8 +54,8 @@ def test_replicated_comes_first_and_unsuggested_cuts_are_fresh():
 
 
 def test_a_wanted_output_suggests_a_cut():
-    op, wanted = aten.ones.default, Split(0, Cut(2, (1, 2), outer=2))
-    assert Option((), (wanted,)) in options(unwrap(op, ([6],)), rule_for(op), 2, [[wanted]], contiguous=False)
+    op, wanted = aten.arange.default, Split(0, Cut(2, (1, 2), outer=2))
+    assert Option((), (wanted,)) in options(unwrap(op, (6,)), rule_for(op), 2, [[wanted]], contiguous=False)
 
 
 def test_a_split_survives_flattening_and_unflattening():
@@ -137,11 +137,11 @@ def test_negative_dims_are_accepted_and_empty_ones_skipped():
     assert [option.inputs for option in found] == [(WHOLE,), (halves(1, 6),)]
 
 
-def test_expansion_drops_infeasible_choices():
+def test_which_options_go_together():
     rows, columns = Option((halves(0, 4),), (SUM,)), Option((halves(1, 4),), (SUM,))
     handled, peak = Option(rows.inputs, (WHOLE,), print), Option(columns.inputs, (Pending("max"),))
     assert not compatible([handled, Option(columns.inputs, (WHOLE,), print)])
-    assert list(expand([[rows, handled], [rows, columns, peak]])) == [
+    assert list(filter(compatible, itertools.product([rows, handled], [rows, columns, peak]))) == [
         (rows, rows),
         (rows, columns),
         (handled, columns),

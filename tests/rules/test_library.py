@@ -12,7 +12,7 @@ from fshard.rules.__main__ import main
 from fshard.rules.call import leaves, output_specs, results, spec_of, tensors_of
 from fshard.rules.check import check_builtin
 from fshard.rules.library import FAMILIES, LOWERINGS, RULES
-from fshard.rules.library.factories import UNINITIALIZED
+from fshard.trace import is_replaced
 from rules.recording import Sample, record
 from rules.samples import samples
 
@@ -45,7 +45,7 @@ def test_lowered_calls_take_any_strides():
         return torch.stack([x, x]).permute(*(dim + 1 for dim in order), 0).contiguous()[..., 0].permute(order)
 
     wrong = set()
-    for op in RULES.keys() & samples().keys() - UNINITIALIZED:
+    for op in RULES.keys() & samples().keys():
         for sample in samples()[op]:
             tensors, result = tensors_of(sample.args, sample.kwargs), sample.run()
             info = describe(*sample, [spec_of(x) for x in tensors], output_specs(result))
@@ -75,9 +75,7 @@ def test_elementwise_ops_run_on_a_flat_range():
             torch.testing.assert_close(list(leaves(op(*args, **sample.kwargs))), want, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    "name", ["lerp.Scalar", "addcmul", "_to_copy", "silu_backward", "where.self", "copy"]
-)
+@pytest.mark.parametrize("name", ["lerp.Scalar", "addcmul", "_to_copy", "silu_backward", "where.self"])
 def test_is_elementwise(name):
     assert is_elementwise(find_op(name))
 
@@ -99,13 +97,18 @@ def test_every_lowering_belongs_to_a_rule():
     assert LOWERINGS.keys() <= RULES.keys()
 
 
+def test_no_rule_is_for_an_op_that_tracing_replaces():
+    assert not [op for op in RULES if is_replaced(op)]
+
+
 def test_the_command_lists_ops_by_family(capsys):
     main([])
     assert "addmm" in capsys.readouterr().out
-    main(["aten.addr", "mean.dim"])
-    assert capsys.readouterr().out.split("\n")[:2] == [
+    main(["aten.addr", "mean.dim", "_foreach_add.List"])
+    assert capsys.readouterr().out.split("\n")[:3] == [
         "aten.addr.default: decomposition",
         "aten.mean.dim: rule, rewrite",
+        "aten._foreach_add.List: traced as other ops",
     ]
 
 

@@ -6,6 +6,7 @@ import torch
 from fshard.rules import decomposition_for, rewrite_for, rule_for
 from fshard.rules.call import leaves
 from fshard.rules.rewrites import REWRITES
+from fshard.trace import is_replaced
 from rules.recording import Sample, record
 from rules.samples import samples
 
@@ -30,7 +31,7 @@ def test_rewrite_matches_its_op(op):
     for sample in applicable:
         assert_rewritten(sample)
         made = record(REWRITES[op], *sample.args, **sample.kwargs)
-        assert all(rule_for(call.op) or decomposition_for(call.op) for call in made)
+        assert all(rule_for(call.op) or decomposition_for(call.op) or is_replaced(call.op) for call in made)
         assert sample.signature() not in [call.signature() for call in made if call.op is op]
 
 

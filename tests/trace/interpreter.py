@@ -7,9 +7,8 @@ import optree
 import torch
 from torch import Tensor
 
-from fshard.graph import Value
+from fshard.graph import Value, leaves_of, map_call
 from fshard.trace import Leaf, Trace, trace
-from fshard.trace.values import leaves_of, map_call
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ strategy of the same op on another axis.
 
 from collections.abc import Mapping
 
-from fshard.compat.ops import Target
+from fshard.graph import Target
 from fshard.rules.base import Rule
 from fshard.rules.call import Lowering
 from fshard.rules.library import (
@@ -15,7 +15,6 @@ from fshard.rules.library import (
     convolution,
     embedding,
     factories,
-    foreach,
     indexing,
     joining,
     losses,
@@ -47,7 +46,6 @@ FAMILIES: Mapping[str, Mapping[Target, Rule]] = {
     "losses": losses.RULES,
     "convolution": convolution.RULES,
     "attention": attention.RULES,
-    "foreach": foreach.RULES,
 }
 
 RULES: Mapping[Target, Rule] = {op: rule for family in FAMILIES.values() for op, rule in family.items()}

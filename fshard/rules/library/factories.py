@@ -1,4 +1,7 @@
-"""Ops that make a tensor from nothing. Each rank makes only its own piece."""
+"""Ops that make a tensor from nothing. Each rank makes only its own piece.
+
+The trace spells `zeros`, `ones`, `empty` and their kin as `full`.
+"""
 
 from typing import Any
 
@@ -6,33 +9,16 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target, aten_op
+from fshard.compat.ops import aten_op
+from fshard.graph import Target
 from fshard.layout import Spans
-from fshard.rules.base import OpInfo
-from fshard.rules.build import REPLICATED, SUM, Strategies, is_whole, local_shape, sized, table, uniform
+from fshard.rules.base import OpInfo, Strategy
+from fshard.rules.build import Strategies, is_whole, sized, table
 from fshard.rules.call import Call, Lowering, changed, named, results
-
-UNINITIALIZED = frozenset(table({"empty.memory_format empty_strided empty_like new_empty": None}))
 
 
 def _any_piece(info: OpInfo) -> Strategies:
-    """An input, if there is one, gives only a dtype and a device, so any piece of it will do."""
-    for dim in range(results(info)[0].ndim):
-        yield uniform(info, REPLICATED, Shard(dim))
-    for spec in info.inputs:
-        yield from (uniform(info, Shard(dim), REPLICATED) for dim in range(spec.ndim))
-
-
-def _zeros(info: OpInfo) -> Strategies:
-    yield from _any_piece(info)
-    if results(info)[0].dtype != torch.bool:
-        yield uniform(info, REPLICATED, SUM)
-
-
-def _empty_strided(info: OpInfo) -> Call:
-    if is_whole(results(info)[0]):
-        return changed(info)
-    return aten_op("empty.memory_format"), (local_shape(info),), dict(info.kwargs)
+    return (Strategy((), (Shard(dim),)) for dim in range(results(info)[0].ndim))
 
 
 def arange_piece(spans: Spans, *args: Any, **kwargs: Any) -> Tensor:
@@ -53,11 +39,7 @@ def _arange(info: OpInfo) -> Call:
     return arange_piece, (spans, start, args["end"], step), {"dtype": output.dtype, "device": args["device"]}
 
 
-_FILLED = "ones full empty.memory_format new_zeros new_ones new_full new_empty"
 _RANGES = "arange arange.start arange.start_step"
 
-RULES = table({"zeros": _zeros, f"{_FILLED} {_RANGES} empty_strided scalar_tensor": _any_piece})
-
-LOWERINGS: dict[Target, Lowering] = table(
-    {f"zeros {_FILLED}": sized, "empty_strided": _empty_strided, _RANGES: _arange}
-)
+RULES = table({f"full {_RANGES}": _any_piece})
+LOWERINGS: dict[Target, Lowering] = table({"full": sized, _RANGES: _arange})

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target, aten_op
+from fshard.compat.ops import aten_op
+from fshard.graph import Target
 from fshard.rules.base import Entry, Factor, OpInfo, Spec, Strategy
 from fshard.rules.build import (
     REPLICATED,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target
+from fshard.graph import Target
 from fshard.rules.base import OpInfo, Strategy
 from fshard.rules.build import REPLICATED, SUM, Strategies, aligned, broadcast, strategy, table, unstrided
 from fshard.rules.call import Lowering, named, named_local, run_changed

@@ -2,7 +2,7 @@
 
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target
+from fshard.graph import Target
 from fshard.rules.base import OpInfo, Rule, Strategy
 from fshard.rules.build import REPLICATED, SUM, Strategies, aligned, table, unstrided, wrap
 from fshard.rules.call import Lowering, named, results

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target
+from fshard.graph import Target
 from fshard.rules.base import Entry, OpInfo, Spec, Strategy
 from fshard.rules.build import REPLICATED, SUM, Strategies, contiguous, strategy, table, unstrided
 from fshard.rules.call import Call, Lowering, changed, named, results
@@ -43,7 +43,7 @@ def _local_group_norm(info: OpInfo) -> Call:
     return contiguous(changed(info, N=batch, C=channels, group=groups))
 
 
-def _batch_norm(info: OpInfo) -> Strategies:
+def _batch_norm_backward(info: OpInfo) -> Strategies:
     """Tensors with one dimension are per channel, unless they are unused and so empty."""
     args, outputs = named(info), results(info)
 
@@ -51,10 +51,9 @@ def _batch_norm(info: OpInfo) -> Strategies:
         return tuple(data if s.ndim > 1 else per_channel if s.shape != (0,) else REPLICATED for s in specs)
 
     yield Strategy(entries(info.inputs, Shard(1), Shard(0)), entries(outputs, Shard(1), Shard(0)))
-    if not args.get("training", args.get("train")):
-        small = SUM if "grad_out" in args else REPLICATED
+    if not args["train"]:
         for dim in (0, *range(2, args["input"].ndim)):
-            yield Strategy(entries(info.inputs, Shard(dim), REPLICATED), entries(outputs, Shard(dim), small))
+            yield Strategy(entries(info.inputs, Shard(dim), REPLICATED), entries(outputs, Shard(dim), SUM))
 
 
 RULES = table(
@@ -63,8 +62,7 @@ RULES = table(
         "native_layer_norm_backward _fused_rms_norm_backward": _layer_norm_backward,
         "native_group_norm": _group_norm,
         "native_group_norm_backward": _group_norm_backward,
-        "native_batch_norm native_batch_norm_backward _native_batch_norm_legit_no_training": _batch_norm,
-        "_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional": _batch_norm,
+        "native_batch_norm_backward": _batch_norm_backward,
     }
 )
 

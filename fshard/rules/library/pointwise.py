@@ -3,9 +3,10 @@
 import torch
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target, has_tag
+from fshard.compat.ops import has_tag
+from fshard.graph import Target
 from fshard.rules.base import OpInfo, Rule, Strategy
-from fshard.rules.build import SUM, Strategies, aligned, linear, moves, strategy, table
+from fshard.rules.build import Strategies, aligned, linear, moves, table
 from fshard.rules.call import named, results
 
 
@@ -42,24 +43,15 @@ def _masked_fill(info: OpInfo) -> Strategies:
         yield from linear(info, "self")
 
 
-def _copy(info: OpInfo) -> Strategies:
-    yield from pointwise(info)
-    if any(linear(info, "src")):
-        yield strategy(info, SUM, src=SUM)
-        yield strategy(info, SUM, self=SUM, src=SUM)
-
-
 RULES = table(
     {
-        "clone alias detach lift_fresh_copy _to_copy": _identity,
+        "clone _to_copy": _identity,
         "add.Tensor sub.Tensor rsub.Tensor": _linear_in("self other"),
         "mul.Tensor": _linear_in("self", "other"),
         "neg mul.Scalar div.Scalar div.Tensor div.Tensor_mode _conj _conj_physical": _linear_in("self"),
         "where.self": _linear_in("self other"),
         "masked_fill.Scalar": _masked_fill,
-        "copy": _copy,
-        "masked_fill.Tensor fill.Scalar fill.Tensor zero complex polar floor_divide": pointwise,
-        "zeros_like ones_like full_like empty_like": pointwise,
+        "masked_fill.Tensor complex polar floor_divide": pointwise,
         "elu hardswish hardsigmoid hardtanh leaky_relu gelu softplus mish softshrink hardshrink": pointwise,
         "threshold _prelu_kernel _prelu_kernel_backward native_dropout_backward": pointwise,
         "elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward": pointwise,

@@ -2,7 +2,7 @@
 
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target
+from fshard.graph import Target
 from fshard.rules.base import OpInfo
 from fshard.rules.build import Strategies, along, linear, strategy, table, uniform, unstrided
 from fshard.rules.call import Lowering, named, results

@@ -4,7 +4,7 @@ import math
 
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target
+from fshard.graph import Target
 from fshard.rules.base import Entry, Factor, OpInfo, Spec, Strategy
 from fshard.rules.build import Strategies, local_shape, moves, other_dims, sized, table, wrap
 from fshard.rules.call import Call, Lowering, changed, named, results

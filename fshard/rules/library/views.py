@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target, aten_op
+from fshard.compat.ops import aten_op
+from fshard.graph import Target
 from fshard.layout import Shape
 from fshard.rules.base import Factor, OpInfo, Strategy
 from fshard.rules.build import (

@@ -5,7 +5,7 @@ A rewrite is traced at global shapes, so its counts are global and any number of
 
 from collections.abc import Mapping
 
-from fshard.compat.ops import Target
+from fshard.graph import Target
 from fshard.rules.rewrites import layers, losses, reductions
 
 REWRITES: Mapping[Target, Target] = {**reductions.REWRITES, **losses.REWRITES, **layers.REWRITES}

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.compat.ops import Target, aten_op, torch_decomposition
+from fshard.compat.ops import aten_op, torch_decomposition
+from fshard.graph import Target
 from fshard.rules.build import table
 
 
@@ -13,9 +14,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
     """With split input channels the product is pending, and the bias must be added only once."""
     if bias is None:
         return NotImplemented
-    return aten_op("convolution")(x, weight, None, *options) + bias.reshape(
-        len(bias), *(1,) * (weight.ndim - 2)
-    )
+    by_channel = bias.reshape(len(bias), *(1,) * (weight.ndim - 2))
+    return aten_op("convolution")(x, weight, None, *options) + by_channel
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *options: Any) -> Any:
@@ -37,7 +37,7 @@ def _decomposed(op: Target, *args: Any, **kwargs: Any) -> Any:
 
 _NORMS = (
     "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward "
-    "native_batch_norm_backward _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional"
+    "native_batch_norm_backward"
 )
 
 REWRITES: dict[Target, Target] = {

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.compat.ops import Target
-from fshard.graph import map_arguments
+from fshard.graph import Target, map_arguments
 from fshard.rules.build import table
 from fshard.rules.call import amend, by_name
 from fshard.rules.library.losses import (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.compat.ops import Target
+from fshard.graph import Target
 from fshard.rules.build import table
 from fshard.rules.precision import widened
 

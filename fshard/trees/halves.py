@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from fshard.containers import with_items
-from fshard.trees import Path, Structure, one_level
+from fshard.trees.containers import with_items
+from fshard.trees.structure import Path, Structure, one_level
 
 T = TypeVar("T")
 

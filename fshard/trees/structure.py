@@ -1,23 +1,17 @@
-"""Pytrees. Dicts keep their order, `None` is a leaf, and dataclasses and mappings are containers."""
+"""Taking trees apart, matching them by key, and rebuilding them."""
 
 import re
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeVar, cast
 
 import optree
-import torch
 
-from fshard.containers import NAMESPACE, adopt
+from fshard.trees.containers import NAMESPACE, adopt
 
 T = TypeVar("T")
 Path = tuple[str, ...]
 
-_SEARCH_LIMIT = 10_000
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -44,7 +38,12 @@ class Structure:
 
     def describe(self) -> str:
         """Text that is the same for equal structures in every process."""
-        return _ADDRESS.sub("", _describe(self.spec))
+        return without_addresses(_describe(self.spec))
+
+
+def without_addresses(text: str) -> str:
+    """A `repr` without the memory addresses, which differ between processes."""
+    return _ADDRESS.sub("", text)
 
 
 def flatten(tree: object, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
@@ -114,44 +113,6 @@ def broadcast_prefix(prefix: object, tree: object, is_leaf: Callable[[Any], bool
         ]
 
     return spread(prefix, flatten(tree)[1].spec, ())
-
-
-def holds_tensor(obj: object) -> bool:
-    """Whether a tensor is among the first few thousand items and attributes that `obj` leads to.
-
-    Classes, modules and plain functions are code, and are not searched.
-
-    >>> holds_tensor(torch.nn.Linear(1, 1)), holds_tensor(torch.nn.ReLU())
-    (True, False)
-    """
-    queue, seen = deque([obj]), {id(obj): obj}
-    while queue:
-        value = queue.popleft()
-        if isinstance(value, torch.Tensor):
-            return True
-        for part in islice(_parts(value), max(0, _SEARCH_LIMIT - len(seen))):
-            if id(part) not in seen:
-                seen[id(part)] = part
-                queue.append(part)
-    return False
-
-
-def _parts(value: object) -> Iterable[object]:
-    if isinstance(value, str | bytes | int | float | type | ModuleType | FunctionType):
-        return
-    if isinstance(value, Mapping):
-        yield from value.values()
-    elif isinstance(value, list | tuple | set | frozenset | deque):
-        yield from value
-    elif isinstance(value, MethodType):
-        yield value.__self__
-    elif isinstance(value, partial):
-        yield from (value.func, value.args, value.keywords)
-    yield from getattr(value, "__dict__", {}).values()
-    for cls in type(value).__mro__:
-        if "__slots__" in vars(cls):
-            slots = (name for name, slot in vars(cls).items() if isinstance(slot, MemberDescriptorType))
-            yield from (getattr(value, name, None) for name in slots)
 
 
 def _keys(spec: optree.PyTreeSpec) -> list[Hashable]:

@@ -1,0 +1,30 @@
+"""Pytrees. Dicts keep their order, `None` is a leaf, and dataclasses and mappings are containers."""
+
+from fshard.trees.halves import combine, partition
+from fshard.trees.opaque import holds_tensor
+from fshard.trees.structure import (
+    Path,
+    Structure,
+    broadcast_prefix,
+    flatten,
+    leaves_like,
+    one_level,
+    tree_leaves,
+    tree_map,
+    without_addresses,
+)
+
+__all__ = [
+    "Path",
+    "Structure",
+    "broadcast_prefix",
+    "combine",
+    "flatten",
+    "holds_tensor",
+    "leaves_like",
+    "one_level",
+    "partition",
+    "tree_leaves",
+    "tree_map",
+    "without_addresses",
+]
