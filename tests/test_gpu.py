@@ -125,7 +125,27 @@ def checkpoint(device):
     torch.testing.assert_close(fshard.gather(loaded), fshard.gather(params))
 
 
-CHECKS = [cases, llama, attention_masks, checkpoint]
+def recurrent(device):
+    mesh = fshard.make_mesh(device, dp=-1)
+    torch.manual_seed(0)
+    for kind in (torch.nn.LSTM, torch.nn.GRU):
+        model = kind(4, 4, batch_first=True).to(mesh_device(mesh), torch.float64)
+
+        def grads(params, x, model=model):
+            return torch.autograd.grad(functional_call(model, params, x)[0].sum(), list(params.values()))
+
+        arguments = dict(model.named_parameters()), torch.randn(8, 2, 4).to(model.weight_ih_l0)
+        got = fshard.shard(grads, mesh, lambda node: None)(*arguments)
+        torch.testing.assert_close(fshard.gather(got), grads(*arguments))
+
+
+def draws_on_the_host(device):
+    mesh = fshard.make_mesh(device, dp=-1)
+    step = fshard.shard(lambda p, x: x * torch.rand(()) + torch.rand(8).to(x), mesh, lambda node: None)
+    assert step({}, torch.ones(8)).device == mesh_device(mesh)
+
+
+CHECKS = [cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host]
 
 
 def without_values(device):

@@ -92,6 +92,14 @@ class RuleChooser:
             self._cache[key] = None if found is None else with_option(choice, axis, found)
         return self._cache[key]
 
+    def replaying(self, op: Op, forward: Choice) -> Choice:
+        """A fused attention's backward op, on the pieces for which `forward` drew its dropout mask."""
+        chosen = []
+        for axis, state in enumerate(forward.outputs[0].states):
+            found = self._options(op, axis, [_splits([state])])
+            chosen.append(next(option for option in found if option.inputs[0] == state))
+        return choice_of(chosen)
+
     def _options(self, op: Op, axis: int, cuts: Sequence[Sequence[Split]]) -> list[Option]:
         rule = self.rule(op)
         if rule is None:

@@ -19,7 +19,7 @@ from fshard.propagate.refine import refine
 from fshard.propagate.result import Choice, Fallback, Placed, Way
 from fshard.propagate.usage import FULL_REDUCTIONS, analyse
 from fshard.rules import Rule, decomposition_for, rewrite_for
-from fshard.trace import Trace, expand
+from fshard.trace import Trace, draws, expand
 
 aten = torch.ops.aten
 
@@ -61,6 +61,7 @@ class _Forward:
         self.weights = set(parameters)  # and their views and casts
         self.moved: defaultdict[Value, set[Layout]] = defaultdict(set)
         self.choices: dict[Op, Choice] = {}
+        self.drawn: dict[Value, Choice] = {}  # by the seeds of each attention with dropout
         self.fallbacks: dict[Fallback, None] = {}
         self.full_shard = {
             s for unit in assignment.units if unit.strategy == "full_shard" for s in unit.segments
@@ -73,6 +74,8 @@ class _Forward:
 
     def _record(self, op: Op, choice: Choice) -> None:
         self.choices[op] = choice
+        if draws(op):
+            self.drawn.update((seed, choice) for seed in op.results if not seed.dtype.is_floating_point)
         self.layouts.update(zip(op.results, choice.outputs, strict=True))
         for value, layout in zip(op.inputs, choice.inputs, strict=True):
             if layout.states != self.layouts[value].states and not layout.slot:
@@ -104,6 +107,8 @@ class _Forward:
             self.visit(Op(aten.mul.Tensor, (op.inputs[0], copies), {}, (scaled,), op.origin), depth)
             self._record(op.with_inputs([scaled]), choice)
             return None
+        if forward := next((self.drawn[value] for value in op.inputs if value in self.drawn), None):
+            return self.rules.replaying(op, forward)
         if (layout := self.flat.reduction_layout(op)) is not None:
             if op.target in FULL_REDUCTIONS:
                 return self.flat.reduction(op, layout)

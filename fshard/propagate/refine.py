@@ -17,7 +17,7 @@ from fshard.propagate.by_rule import RuleChooser, whole_option, with_option
 from fshard.propagate.flat import FlatChooser
 from fshard.propagate.result import Choice, Placed, Way
 from fshard.propagate.usage import aligned_inputs
-from fshard.trace import POSITIONS
+from fshard.trace import POSITIONS, draws
 
 Demands = Mapping[Value, Sequence[Layout]]
 
@@ -44,7 +44,7 @@ def refine(placed: Placed, rules: RuleChooser, flat: FlatChooser) -> Placed:
         if op.results and not any(value in demands for value in op.results):
             continue
         choice = placed.choices[op]
-        if choice.way is Way.RULE:
+        if choice.way is Way.RULE and not draws(op):
             choice = _flattened(op, demands, flat) or _narrowed(op, choice, demands, gathered, rules)
         choices[op] = choice
         for value, layout in zip(op.inputs, choice.inputs, strict=True):

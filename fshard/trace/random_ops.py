@@ -38,6 +38,7 @@ def _positions(size: Sequence[int], device: torch.device) -> Tensor:
 
 def _uniform(positions: Tensor, key: Tensor, salt: int, dtype: torch.dtype) -> Tensor:
     """Uniform in [0, 1), on the finest even grid that `dtype` holds exactly."""
+    key = key.to(positions.device)
     seed = _mix(key + _signed((salt + 1) * _GAMMA), torch.empty_like(key))
     bits = 1 - round(math.log2(torch.finfo(dtype).eps))
     flat = positions.reshape(-1)

@@ -26,7 +26,7 @@ CUDA_ONLY = {
     find_op(f"{name}{suffix}")
     for name in ("_fused_rms_norm", *(f"_scaled_dot_product_{kernel}_attention" for kernel in CUDA_ATTENTION))
     for suffix in ("", "_backward")
-}
+} | FAMILIES["recurrent"].keys()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

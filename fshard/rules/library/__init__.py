@@ -21,6 +21,7 @@ from fshard.rules.library import (
     matmul,
     norms,
     pointwise,
+    recurrent,
     reductions,
     scans,
     scatter,
@@ -46,6 +47,7 @@ FAMILIES: Mapping[str, Mapping[Target, Rule]] = {
     "losses": losses.RULES,
     "convolution": convolution.RULES,
     "attention": attention.RULES,
+    "recurrent": recurrent.RULES,
 }
 
 RULES: Mapping[Target, Rule] = {op: rule for family in FAMILIES.values() for op, rule in family.items()}
