@@ -23,7 +23,7 @@ import fshard
 from benchmarks.workloads import LEARNING_RATE, Batch, Step, Workload, free_weights
 from fshard import optim
 from fshard.compat.collectives import start_fake_world
-from fshard.run.mesh import mesh_device
+from fshard.run.ranks.mesh import mesh_device
 from llama import Config
 
 SIZES = {

@@ -45,15 +45,15 @@ from fshard.policy import (
     size_policy,
 )
 from fshard.rules import Factor, OpInfo, Rule, Strategy, check_rule, einsum_rule, unwrap
-from fshard.run.calibrate import calibrate
-from fshard.run.convert import as_dtensors, gather, to_local
-from fshard.run.distribute import distribute
-from fshard.run.flat_shard import FlatShard
-from fshard.run.from_local import from_local
-from fshard.run.launch import launch
-from fshard.run.mesh import make_mesh
-from fshard.run.shard_map import shard_map
-from fshard.run.sharded import Sharded, shard
+from fshard.run.calls.shard_map import shard_map
+from fshard.run.calls.sharded import Sharded, shard
+from fshard.run.ranks.calibrate import calibrate
+from fshard.run.ranks.launch import launch
+from fshard.run.ranks.mesh import make_mesh
+from fshard.run.tensors.convert import as_dtensors, gather, to_local
+from fshard.run.tensors.distribute import distribute
+from fshard.run.tensors.flat_shard import FlatShard
+from fshard.run.tensors.from_local import from_local
 from fshard.search import Auto, auto
 from fshard.trees import combine, partition
 

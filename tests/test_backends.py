@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fshard.run.backends import NativeGroup, PairwiseGroup
+from fshard.run.ranks.gloo import PairwiseGroup
+from fshard.run.ranks.nccl import NativeGroup
 
 MOVED = (torch.float8_e4m3fn, torch.uint64, torch.bool)
 SUMMED = (torch.float32, torch.bfloat16, torch.int16, torch.uint8, torch.int64, torch.complex64)

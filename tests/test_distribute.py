@@ -6,7 +6,7 @@ from torch.func import functional_call, grad
 
 import fshard
 from fshard import Place, Shard, Wrap
-from fshard.run import entry
+from fshard.run.calls import entry
 from support import mesh
 
 PLACES = {"0.weight": Place(tp=Shard(0)), "2.weight": Place(tp=Shard(1))}

@@ -45,7 +45,7 @@ def run(page, folder):
         sources += [("<given>", GIVEN.get(page.name, "")), *((page, block) for block in blocks(page))]
     names = {"__name__": "manual"}
     # These ranks have only Gloo, even on a machine with GPUs.
-    with contextlib.chdir(folder), mock.patch("fshard.run.mesh.default_device_type", lambda: "cpu"):
+    with contextlib.chdir(folder), mock.patch("fshard.run.ranks.mesh.default_device_type", lambda: "cpu"):
         for path, source in sources:
             exec(compile(source, path, "exec"), names)
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import fshard
 from fshard.checkpoint import saving
-from fshard.run.comm import communicator
+from fshard.run.ranks.comm import communicator
 from support import Pool, mesh
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fshard.run import entry
+from fshard.run.calls import entry
 from support import mesh
 
 pytest.importorskip("peft")

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fshard
 from fshard import optim
-from fshard.run.mesh import mesh_device
+from fshard.run.ranks.mesh import mesh_device
 from fshard.trees import flatten
 from support import null_gpu
 from support.cases import CASES

@@ -17,12 +17,18 @@ ORDER = [
     *("errors", "layout", "graph", "compat", "trees", "axes", "group"),
     *("trace", "manual", "optim", "accumulate"),
     *("rules", "policy", "propagate", "schedule", "lower", "staging", "plan", "search"),
-    *("weights", "run", "checkpoint", "__init__"),
+    *("weights", "run", "run.ranks", "run.tensors", "run.calls", "checkpoint", "__init__"),
 ]
 
 
+def stage_in(name):
+    """The stage of a dotted name inside fshard."""
+    parts = f"{name}.__init__".split(".")[1:]
+    return next((stage for stage in (".".join(parts[:2]), parts[0]) if stage in ORDER), parts[0])
+
+
 def stage_of(path):
-    return path.parts[1].removesuffix(".py")
+    return stage_in(".".join(path.with_suffix("").parts))
 
 
 def imports(path, tree):
@@ -52,7 +58,7 @@ def test_imports_run_one_way():
         for path, tree in TREES.items()
         for line, name in imports(path, tree)
         if name.partition(".")[0] == "fshard"
-        and f"{name}.__init__".split(".")[1] not in ORDER[: ORDER.index(stage_of(path)) + 1]
+        and stage_in(name) not in ORDER[: ORDER.index(stage_of(path)) + 1]
     ]
     assert not backwards
 

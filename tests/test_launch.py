@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from fshard.errors import MeshError
-from fshard.run.launch import launch
+from fshard.run.ranks.launch import launch
 
 pytestmark = pytest.mark.slow
 

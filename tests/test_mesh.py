@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from fshard.errors import MeshError
 from fshard.layout import MeshShape
-from fshard.run.comm import communicator
-from fshard.run.mesh import fit_axes, make_mesh, mesh_device, mesh_shape, mesh_timeout
-from fshard.run.world import select_device
+from fshard.run.ranks.comm import communicator
+from fshard.run.ranks.mesh import fit_axes, make_mesh, mesh_device, mesh_shape, mesh_timeout
+from fshard.run.ranks.world import select_device
 
 
 def describe_grid():

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from fshard.errors import CheckpointError
-from fshard.run.world import UNFINISHED
+from fshard.run.ranks.world import UNFINISHED
 
 
 class _Save(Future[None]):

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from fshard.compat.tensors import like_dtensor, storage_id
 from fshard.layout import Run
-from fshard.run.blocks import VIEWED
-from fshard.run.flat_shard import Block, FlatShard, Form, member_of
-from fshard.run.values import local_held
+from fshard.run.tensors.blocks import VIEWED
+from fshard.run.tensors.flat_shard import Block, FlatShard, Form, member_of
+from fshard.run.tensors.values import local_held
 
 
 def blanks_like(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fshard.checkpoint.index import Box
 from fshard.layout import Shape
 from fshard.layout.cut import Spans
-from fshard.run.values import form_held, local_held
+from fshard.run.tensors.values import form_held, local_held
 
 
 def boxes_held(x: Tensor) -> list[tuple[Box, Tensor]]:

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from fshard.checkpoint.index import Item
 from fshard.errors import CheckpointError
 from fshard.layout import spell
-from fshard.run.flat_shard import FlatShard, Form
-from fshard.run.values import form_held
+from fshard.run.tensors.flat_shard import FlatShard, Form
+from fshard.run.tensors.values import form_held
 from fshard.trees import Path, Structure, flatten, holds_tensor, one_level
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from fshard.checkpoint.index import Box, Record
 from fshard.checkpoint.pages import prefault
 from fshard.compat.checkpoint import elements_offset
-from fshard.run.raw import memory_of, on_host
+from fshard.run.tensors.raw import memory_of, on_host
 
 Payload = tuple[Box, Tensor] | bytes
 """A box with its elements, or a Python value from `pack`."""

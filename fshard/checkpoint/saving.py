@@ -20,8 +20,8 @@ from fshard.checkpoint.leaves import Leaf
 from fshard.checkpoint.records import DamageError, Payload, pack, unpack, write_file
 from fshard.checkpoint.team import Team
 from fshard.errors import CheckpointError
-from fshard.run.flat_shard import FlatShard, Form
-from fshard.run.raw import on_host
+from fshard.run.tensors.flat_shard import FlatShard, Form
+from fshard.run.tensors.raw import on_host
 
 Share = list[tuple[str, Payload]]
 """What one rank writes, by the name of the leaf."""

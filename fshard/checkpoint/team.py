@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from fshard.checkpoint.leaves import Leaf, named_leaves
 from fshard.errors import CheckpointError, FshardError
-from fshard.run.comm import world_host
-from fshard.run.flat_shard import FlatShard
-from fshard.run.host import Host
-from fshard.run.together import first_fault
+from fshard.run.ranks.comm import world_host
+from fshard.run.ranks.host import Host
+from fshard.run.ranks.together import first_fault
+from fshard.run.tensors.flat_shard import FlatShard
 from fshard.trees import Structure, flatten
 
 T = TypeVar("T")

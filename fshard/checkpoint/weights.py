@@ -16,8 +16,8 @@ from fshard.checkpoint.leaves import Leaf
 from fshard.checkpoint.saving import check_data
 from fshard.checkpoint.team import Team
 from fshard.errors import CheckpointError, MeshError
-from fshard.run.raw import memory_of, on_host
-from fshard.run.values import whole_of
+from fshard.run.tensors.raw import memory_of, on_host
+from fshard.run.tensors.values import whole_of
 from fshard.weights.files import DTYPES
 
 _MODEL, _ADAPTER = "model.safetensors", "adapter_model.safetensors"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.compat.attention import FOR_ANY_STRIDES
+from fshard.graph import packet_of
 
 _FUNCTIONS = torch._C._VariableFunctions
 
@@ -35,7 +36,7 @@ def takes_out(op: Callable[..., Any], args: Sequence[Any]) -> bool:
 
 def binding(op: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
     """What to call for `op` on tensors with dense rows."""
-    if hasattr(op, "overloadpacket") and op in FOR_ANY_STRIDES:
+    if packet_of(op) is not None and op in FOR_ANY_STRIDES:
         return FOR_ANY_STRIDES[op]
     name = _direct_name(op, args)
     fn: Callable[..., Any] = _DIRECT[name] if name else getattr(op, "_op", op)
@@ -45,14 +46,6 @@ def binding(op: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
 def returns_one_tensor(op: Callable[..., Any]) -> bool:
     schema = getattr(op, "_schema", None)
     return schema is not None and [str(result.type) for result in schema.returns] == ["Tensor"]
-
-
-def argument_named(op: Any, args: Sequence[Any], kwargs: Any, name: str) -> Any:
-    """The value of one of the op's arguments, however it was passed; None if it has no such argument."""
-    for position, argument in enumerate(op._schema.arguments if hasattr(op, "_schema") else ()):
-        if argument.name == name:
-            return args[position] if position < len(args) else kwargs.get(name, argument.default_value)
-    return None
 
 
 def fused_adamw(

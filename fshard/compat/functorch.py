@@ -25,6 +25,10 @@ def transform_level() -> int:
     return _functorch.maybe_current_level() or 0
 
 
+def in_transform() -> bool:
+    return _functorch.peek_interpreter_stack() is not None
+
+
 def is_transformed(x: Tensor) -> bool:
     """Whether an op on `x` may be differentiated or batched."""
     return (
@@ -77,10 +81,3 @@ def next_node_number() -> int:
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
-
-
-def unfoldable(x: Tensor) -> Tensor:
-    """`x`, such that the tracer won't run an op on it for real, as it does with small literals."""
-    if getattr(x, "constant", None) is None:
-        return x
-    return x * torch.ones((), dtype=x.dtype, device=x.device)

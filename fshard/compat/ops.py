@@ -1,17 +1,15 @@
 """Looking up ops, their schemas and torch's decompositions of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from fshard.graph import map_arguments
-
-Target = Callable[..., Any]
+from fshard.graph import Target, map_call
 
 
 def find_op(name: str) -> Target | None:
@@ -33,6 +31,14 @@ def aten_ops() -> list[Target]:
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     ops = (find_op(name.removeprefix("aten::")) for name in names)
     return [op for op in ops if isinstance(op, OpOverload) and not op._schema.is_mutable]
+
+
+def overload_of(op: Any) -> Target | None:
+    """The overload that this is, or is the only one of, or that `torch.library.custom_op` made for it."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, OpOverloadPacket) and op.overloads() == ["default"]:
+        op = op.default
+    return op if isinstance(op, OpOverload) else None
 
 
 def has_tag(op: Target, tag: torch.Tag) -> bool:
@@ -71,5 +77,5 @@ def run_without_data(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any])
         return torch.empty(tuple(x.shape), dtype=x.dtype, device=x.device)
 
     with FakeTensorMode():
-        keywords = {name: map_arguments(value, torch.Tensor, stand_in) for name, value in kwargs.items()}
-        return op(*map_arguments(tuple(args), torch.Tensor, stand_in), **keywords)
+        args, kwargs = map_call(args, kwargs, torch.Tensor, stand_in)
+        return op(*args, **kwargs)

@@ -50,6 +50,11 @@ def storage_id(x: Tensor) -> int:
     return int(_C._storage_id(x))
 
 
+def storage_users(x: Tensor) -> int:
+    """A count that is higher by one for each live view of `x`."""
+    return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
+
+
 def below_autograd() -> AbstractContextManager[Any]:
     """Skips autograd and view tracking, like inference mode, but makes ordinary tensors."""
     guard: AbstractContextManager[Any] = torch._C._AutoDispatchBelowADInplaceOrView()
@@ -59,11 +64,6 @@ def below_autograd() -> AbstractContextManager[Any]:
 def no_autocast() -> AbstractContextManager[Any]:
     guard: AbstractContextManager[Any] = torch._C._DisableAutocast()
     return guard
-
-
-def in_transform() -> bool:
-    """Whether a `torch.func` transform is running."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def profiling() -> bool:

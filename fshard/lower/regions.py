@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.compat.attention import with_dim_order
 from fshard.compat.bindings import fused_adamw
 from fshard.compat.inductor import compile_function
 from fshard.graph import freeze, map_arguments
@@ -18,7 +19,7 @@ from fshard.lower.codegen import to_python
 from fshard.lower.kernels import Tiled
 from fshard.lower.peephole import renamed
 from fshard.lower.program import Call, Program, Var
-from fshard.lower.strides import CONFORMERS, with_dim_order
+from fshard.lower.strides import CONFORMERS
 
 _SHORTEST, _LONGEST = 4, 200  # calls in a region
 _TRACEABLE = (*CONFORMERS, with_dim_order, torch.reshape, torch.narrow, torch.sum, torch.neg, Tensor.to)

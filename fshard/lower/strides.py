@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fshard.compat.attention import with_dim_order
 from fshard.graph import Op, Value, is_view, packet_of
 from fshard.lower.program import Builder, Program, Var
 from fshard.rules import is_elementwise
@@ -58,11 +59,6 @@ def conformed(code: Builder, op: Op, var: Var, value: Value) -> Var:
 
 def _with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def with_dim_order(x: Tensor, order: list[int]) -> Tensor:
-    permuted = x.permute(order)
-    return x if permuted.is_contiguous() else permuted.contiguous().movedim(list(range(x.ndim)), order)
 
 
 CONFORMERS = (Tensor.contiguous, _with_dense_rows)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fshard.compat.ops import overload_of
 from fshard.errors import PolicyError, RuleError, TraceError
 from fshard.layout import MeshShape
 from fshard.policy import Policy
@@ -104,10 +105,8 @@ class _Parameters:
 def _checked(rules: Mapping[Any, Rule]) -> dict[Callable[..., Any], Rule]:
     checked = {}
     for key, rule in rules.items():
-        op = getattr(key, "_opoverload", key)  # what torch.library.custom_op returns
-        if hasattr(op, "overloads") and op.overloads() == ["default"]:
-            op = op.default
-        if not hasattr(op, "overloadpacket"):
+        op = overload_of(key)
+        if op is None:
             raise RuleError(
                 f"The keys of rules= are op overloads, such as torch.ops.aten.mm.default, not {key!r}."
             )

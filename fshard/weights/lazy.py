@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.compat.storage import storage_users
-from fshard.compat.tensors import make_wrapper, no_torch_function
+from fshard.compat.tensors import make_wrapper, no_torch_function, storage_users
 from fshard.graph import find_in_call, map_call
 
 aten = torch.ops.aten

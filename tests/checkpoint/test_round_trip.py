@@ -15,8 +15,8 @@ from fshard import Replicate, Shard
 from fshard.checkpoint.boxes import range_boxes
 from fshard.checkpoint.index import Box
 from fshard.checkpoint.metadata import read_index
-from fshard.run import entry
-from fshard.run.values import form_held
+from fshard.run.calls import entry
+from fshard.run.tensors.values import form_held
 from fshard.trees import tree_leaves
 from support import mesh
 from support.checkpoints import LAYOUTS, assert_same, check_state, counting, save_state, state

@@ -6,8 +6,8 @@ import torch
 
 from fshard.layout import WHOLE, Cut, Layout, Pending, Split
 from fshard.layout.moves import moves_between
-from fshard.run.comm import communicator
-from fshard.run.relayout import relayout
+from fshard.run.ranks.comm import communicator
+from fshard.run.tensors.relayout import relayout
 from support import mesh
 
 ROWS, COLUMNS, RECUT = Split(0, Cut.even(6, 2)), Split(1, Cut.even(4, 2)), Split(0, Cut(2, (4, 2)))

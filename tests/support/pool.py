@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fshard.run.launch import Child, broadcast, collect, kill
-from fshard.run.mesh import make_mesh
-from fshard.run.rank import Failure, Success, join_ranks, report
+from fshard.run.ranks.launch import Child, broadcast, collect, kill
+from fshard.run.ranks.mesh import make_mesh
+from fshard.run.ranks.rank import Failure, Success, join_ranks, report
 
 R = TypeVar("R")
 

@@ -1,0 +1,106 @@
+"""The checks on a signature's first call: that every rank could trace it, and traced the same thing."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fshard.errors import RankMismatchError, TraceError
+from fshard.graph import Value, map_arguments, op_name
+from fshard.layout import spell
+from fshard.run.ranks.host import Host, digest
+from fshard.run.ranks.together import Fault
+from fshard.run.tensors.raw import checksum
+from fshard.run.tensors.values import form_held
+from fshard.schedule.steps import Compute, Kernel, Start, Step
+from fshard.staging import Options, Staged
+
+_DEVICE_INDEX = re.compile(r", index=\d+")
+
+
+def outline(staged: Staged) -> list[str]:
+    """The schedule in words, one line a step, with nothing that differs between ranks that agree."""
+    mesh = staged.schedule.mesh
+    numbers = {piece: i for i, piece in enumerate(staged.schedule.inputs)}
+
+    def line(step: Step) -> str:
+        action, text = step.action, type(step.action).__name__
+        if isinstance(action, Kernel):
+            return "; ".join(line(member) for chain in action.members for member in chain)
+        if isinstance(action, Compute):
+            arguments = map_arguments((action.op.args, tuple(action.op.kwargs.items())), Value, lambda _: ...)
+            text = op_name(action.op.target) + _DEVICE_INDEX.sub("", repr(arguments))
+        reads = [numbers[piece] for piece in step.inputs]
+        numbers.update((piece, len(numbers)) for piece in step.outputs)
+        results = () if isinstance(action, Start) else step.outputs
+        made = [spell(p.value.shape, p.value.dtype, p.layout, mesh) for p in results]
+        return f"{text} of values {reads} -> {', '.join(made)}"
+
+    units = [
+        f"unit {unit.path!r}: {unit.strategy}, {unit.reduce_dtype}, {unit.leaves}"
+        for unit in staged.assignment.units
+    ]
+    return [
+        *units,
+        *map(line, staged.schedule.steps),
+        f"results {[numbers[p] for p in staged.schedule.outputs]}",
+    ]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What one rank says of its attempt."""
+
+    fault: Fault | None = None
+    plan: int = 0
+    checksums: tuple[tuple[str, int], ...] = ()
+
+
+def checksums(staged: Staged, options: Options, tensors: Sequence[Tensor]) -> tuple[tuple[str, int], ...]:
+    traced = staged.traced
+    named: list[tuple[str, Any]] = [
+        (f"The argument {options.name(leaf.arg, leaf.keys)}", x)
+        for leaf, x in zip(traced.signature.leaves, tensors, strict=True)
+    ]
+    named += [
+        (f"The closed-over tensor {c.name} (number {i})", c.read())
+        for i, c in enumerate(traced.trace.captured)
+    ]
+    named += [
+        (f"Constant number {i} that the step builds from Python data", x)
+        for i, x in enumerate(traced.trace.literals)
+    ]
+    return tuple((name, checksum(x)) for name, x in named if form_held(x) is None)
+
+
+def compare(host: Host, what: str, mine: Report, staged: Staged | None) -> None:
+    """Raise on every rank if any failed or they differ. A rank that failed raises its own error instead."""
+    reports = host.share(mine, what)
+    if staged is None:
+        return
+    if fault := next((report.fault for report in reports if report.fault), None):
+        raise (fault.kind or TraceError)(f"Rank {fault.rank} failed while preparing {what}. {fault.text}")
+    for rank, report in enumerate(reports):
+        if report.plan != reports[0].plan:
+            outlines = host.share(outline(staged), what)
+            pairs = zip((*outlines[0], "nothing"), (*outlines[rank], "nothing"), strict=False)
+            first, other = next(pair for pair in pairs if pair[0] != pair[1])
+            raise RankMismatchError(
+                f"The ranks made different plans for {what}: rank 0 has {first[:300]} where rank {rank} has "
+                f"{other[:300]}. The policy, the modules' modes, and the Python values that the step reads "
+                "must not depend on the rank."
+            )
+    for rank, report in enumerate(reports):
+        for (name, value), expected in zip(report.checksums, reports[0].checksums, strict=True):
+            if value != expected[1]:
+                raise RankMismatchError(
+                    f"{name} differs between rank 0 and rank {rank} in {what}. A plain tensor is the whole "
+                    "value, the same on every rank. Join each rank's own batch with fshard.from_local, and "
+                    "give parameters rank 0's values with fshard.distribute."
+                )
+
+
+def plan_code(staged: Staged) -> int:
+    return digest("\n".join(outline(staged)))

@@ -1,0 +1,1 @@
+"""Processes, meshes, and the groups through which they talk."""

@@ -1,0 +1,123 @@
+"""A rank's connections to the rest of its mesh."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from fshard.axes import Axis
+from fshard.compat.process import group_timeout
+from fshard.errors import MeshError
+from fshard.group import Group
+from fshard.layout import Coords
+from fshard.run.ranks.axis import MeshAxis
+from fshard.run.ranks.gloo import PairwiseGroup
+from fshard.run.ranks.groups import SoloGroup
+from fshard.run.ranks.host import Host
+from fshard.run.ranks.mesh import group_along, mesh_device, mesh_shape, mesh_timeout
+from fshard.run.ranks.nccl import NativeGroup
+from fshard.run.ranks.world import DEFAULT_TIMEOUT, channel
+
+
+class Communicator:
+    """The groups of one mesh. Get it from `communicator`."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        coords = mesh.get_coordinate()
+        if coords is None:
+            raise MeshError(f"Rank {dist.get_rank()} is not in {mesh}. Use a mesh that holds this rank.")
+        self.mesh = mesh
+        self.shape = mesh_shape(mesh)
+        self.device = mesh_device(mesh)
+        self.timeout = mesh_timeout(mesh)
+        self.coords: Coords = tuple(coords)
+        self._grid = mesh.mesh.clone()
+        self.holds_first = 0 in self.ranks(range(self.shape.ndim))  # of the whole process group
+        self._groups: dict[tuple[int, ...], Group] = {}
+
+    def ranks(self, axes: Sequence[int]) -> list[int]:
+        """The global ranks that differ from this one only along `axes`, in row-major order."""
+        index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coords))
+        ranks: list[int] = self._grid[index].flatten().tolist()
+        return ranks
+
+    def group(self, axes: tuple[int, ...]) -> Group:
+        """The ranks along `axes`, which ascend. On NCCL, the first use of several axes is a collective."""
+        if axes not in self._groups:
+            self._groups[axes] = self._connect(axes)
+        return self._groups[axes]
+
+    def _connect(self, axes: tuple[int, ...]) -> Group:
+        ranks = self.ranks(axes)
+        if len(ranks) == 1:
+            return SoloGroup()
+        if self.device.type == "cpu" and dist.get_backend() != "fake":
+            return self._on_gloo(ranks)
+        return NativeGroup(self._process_group(axes, ranks))
+
+    def _process_group(self, axes: tuple[int, ...], ranks: list[int]) -> dist.ProcessGroup:
+        if ranks != sorted(ranks):
+            raise MeshError(
+                f"The ranks of {self.mesh} must ascend along every axis. Build it with make_mesh."
+            )
+        # Each NCCL communicator takes device memory and seconds to start, so use one that exists.
+        wide = [axis for axis in axes if self.shape.sizes[axis] > 1]
+        if len(wide) == 1:
+            return self.mesh.get_group(wide[0])
+        if self._grid.numel() == dist.get_world_size():
+            return group_along(self._grid, axes, self.timeout)
+        group: dist.ProcessGroup = dist.new_group(ranks, self.timeout, use_local_synchronization=True)
+        return group
+
+    @cached_property
+    def _gloo(self) -> dist.ProcessGroup:
+        ranks = sorted(self._grid.flatten().tolist())
+        if "gloo" in dist.get_backend_config() or len(ranks) == dist.get_world_size():
+            return channel() or _gloo_world(dist.group.WORLD)
+        group: dist.ProcessGroup = dist.new_group(ranks, self.timeout, "gloo", use_local_synchronization=True)
+        return group
+
+    def _on_gloo(self, ranks: Sequence[int]) -> PairwiseGroup:
+        return PairwiseGroup(self._gloo, [dist.get_group_rank(self._gloo, r) for r in ranks], self.timeout)
+
+    @cached_property
+    def host(self) -> Host:
+        """The whole mesh, on the CPU: for agreeing before any tensor moves."""
+        ranks = self.ranks(range(self.shape.ndim))
+        return Host(None if len(ranks) == 1 or dist.get_backend() == "fake" else self._on_gloo(ranks))
+
+    @cached_property
+    def axes(self) -> Mapping[str, Axis]:
+        return {name: MeshAxis(self.group((axis,)), name) for axis, name in enumerate(self.shape.names)}
+
+
+_COMMUNICATORS: dict[int, Communicator] = {}
+
+
+def communicator(mesh: DeviceMesh) -> Communicator:
+    """The one communicator of `mesh`."""
+    if not isinstance(mesh, DeviceMesh):
+        raise MeshError(
+            f"Expected a DeviceMesh from make_mesh, but got {mesh!r}, which has no ranks to run on."
+        )
+    if id(mesh) not in _COMMUNICATORS:
+        _COMMUNICATORS[id(mesh)] = Communicator(mesh)
+    return _COMMUNICATORS[id(mesh)]
+
+
+def world_host(mesh: DeviceMesh | None) -> Host:
+    """Every rank of the process group, if there is one. It waits as long as `mesh` does."""
+    world = dist.group.WORLD
+    if world is None or world.size() == 1 or dist.get_backend() == "fake":
+        return Host(None)
+    timeout = (group_timeout(world) or DEFAULT_TIMEOUT) if mesh is None else mesh_timeout(mesh)
+    return Host(PairwiseGroup(channel() or _gloo_world(world), range(world.size()), timeout))
+
+
+@cache
+def _gloo_world(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    if "gloo" in dist.get_backend_config():
+        return world
+    group: dist.ProcessGroup = dist.new_group(timeout=DEFAULT_TIMEOUT, backend="gloo")
+    return group

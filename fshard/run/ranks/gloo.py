@@ -1,0 +1,119 @@
+"""Collectives on the CPU."""
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fshard.errors import MeshError
+from fshard.group import Wait
+from fshard.layout.cut import chunk_sizes
+from fshard.run.ranks.groups import ranges_of, reduce_gathered, then
+
+_TAG = 0x66736864  # keeps our messages apart from the user's own on the same process group
+_GRACE = timedelta(seconds=0.1)
+_SMALL_BYTES = 1 << 16
+
+Messages = Iterable[tuple[int, Tensor]]
+
+
+class PairwiseGroup:
+    """Gloo: direct sends between ranks, which beat its own collectives and show who didn't answer.
+
+    `ranks` are ranks of `process_group`, so one process group serves every subset of the mesh.
+    """
+
+    def __init__(
+        self, process_group: dist.ProcessGroup, ranks: Sequence[int], timeout: timedelta, tag: int = _TAG
+    ) -> None:
+        self._process_group, self._ranks, self._timeout, self._tag = process_group, tuple(ranks), timeout, tag
+        self._names = [dist.get_global_rank(process_group, rank) for rank in ranks]
+        self.size = len(ranks)
+        self.index = self._ranks.index(process_group.rank())
+        self._peers = [(self.index + step) % self.size for step in range(1, self.size)]
+
+    def aside(self) -> "PairwiseGroup":
+        """The same ranks, for another thread: its messages never pair with this group's."""
+        return PairwiseGroup(self._process_group, self._ranks, self._timeout, self._tag + 1)
+
+    def exchange(self, receives: Messages, sends: Messages, what: str) -> Wait:
+        works = []
+        for post, messages in ((self._process_group.recv, receives), (self._process_group.send, sends)):
+            for peer, tensor in messages:
+                if tensor.numel():
+                    try:
+                        works.append((peer, post([tensor], self._ranks[peer], self._tag)))
+                    except RuntimeError as error:
+                        raise self._lost(peer, what, error) from error
+
+        def wait() -> None:
+            start = time.monotonic()
+            for peer, work in works:
+                waited = time.monotonic() - start  # a late peer doesn't earn a stalled one more time
+                left = self._timeout if waited < 0.1 else max(self._timeout - timedelta(0, waited), _GRACE)
+                try:
+                    work.wait(left)
+                except RuntimeError as error:
+                    raise self._lost(peer, what, error) from error
+            works.clear()
+
+        return wait
+
+    def _lost(self, peer: int, what: str, error: RuntimeError) -> MeshError:
+        rank = self._names[peer]
+        if "timed out" in str(error).lower():
+            cause = f"it didn't answer within the mesh's timeout of {self._timeout.total_seconds():g} s"
+        else:
+            cause = "the connection closed: it has exited, or given up waiting for another rank"
+        return MeshError(
+            f"Rank {self._names[self.index]} was waiting for rank {rank} in {what}, but {cause}. "
+            f"Look for the first error in the output of rank {rank}."
+        )
+
+    def all_gather(self, whole: Tensor, part: Tensor, sizes: Sequence[int], what: str) -> Wait:
+        ranges = ranges_of(whole, sizes)
+        wait = self.exchange([(p, ranges[p]) for p in self._peers], [(p, part) for p in self._peers], what)
+        if ranges[self.index].data_ptr() != part.data_ptr():
+            ranges[self.index].copy_(part)
+        return wait
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor, sizes: Sequence[int], what: str) -> Wait:
+        ranges = ranges_of(whole, sizes)
+        inboxes = [part, *(torch.empty_like(part) for _ in self._peers[1:])]
+
+        def finish() -> None:
+            for addend in (ranges[self.index], *inboxes[1:]):
+                part.add_(addend)
+
+        sends = [(p, ranges[p]) for p in self._peers]
+        return then(self.exchange(zip(self._peers, inboxes, strict=True), sends, what), finish)
+
+    def all_reduce(self, out: Tensor, x: Tensor, kind: str, what: str) -> Wait:
+        if kind == "sum" and self.size == 2:  # a + b and b + a are equal to the bit
+
+            def add() -> None:
+                out.add_(x)
+
+            return then(self.exchange([(1 - self.index, out)], [(1 - self.index, x)], what), add)
+        if kind != "sum" or x.nbytes <= _SMALL_BYTES:
+            return reduce_gathered(self, out, x, kind, what)
+        sizes = chunk_sizes(len(x), self.size)
+        part = ranges_of(out, sizes)[self.index]
+
+        def spread() -> None:
+            self.all_gather(out, part, sizes, what)()
+
+        return then(self.reduce_scatter(part, x, sizes, what), spread)
+
+    def all_to_all(
+        self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int], what: str
+    ) -> Wait:
+        inboxes, outboxes = ranges_of(out, receive), ranges_of(x, send)
+        wait = self.exchange(
+            [(p, inboxes[p]) for p in self._peers], [(p, outboxes[p]) for p in self._peers], what
+        )
+        inboxes[self.index].copy_(outboxes[self.index])
+        return wait

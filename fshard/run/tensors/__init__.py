@@ -1,0 +1,1 @@
+"""The sharded tensors that users hold, and their moves outside a step."""

@@ -1,0 +1,185 @@
+"""`distribute`: parameters, laid out as a policy says."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fshard.layout import Layout, Run, Segment
+from fshard.policy import Policy, assign_parameters, modules_of
+from fshard.run.ranks.comm import Communicator, communicator
+from fshard.run.ranks.together import all_or_none
+from fshard.run.tensors.blocks import empty_block
+from fshard.run.tensors.filling import WHAT, Target, fill_from_files, fill_from_init, fill_from_memory
+from fshard.run.tensors.flat_shard import Block, Form, form_of, member_of
+from fshard.run.tensors.values import form_held, local_held, wrap_member
+from fshard.staging.signature import refuse_opaque
+from fshard.trace.result import Leaf, Modules
+from fshard.trees import flatten
+from fshard.weights.initialise import assign
+from fshard.weights.matching import Wanted, match
+
+T = TypeVar("T")
+
+
+@overload
+def distribute(
+    model_or_tree: nn.Module,
+    mesh: DeviceMesh,
+    policy: Policy,
+    *,
+    data_axes: str | tuple[str, ...] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    init: Callable[[nn.Module], object] | None = None,
+    seed: int = 0,
+    strict: bool = True,
+) -> dict[str, Tensor]: ...
+@overload
+def distribute(
+    model_or_tree: T,
+    mesh: DeviceMesh,
+    policy: Policy,
+    *,
+    data_axes: str | tuple[str, ...] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    strict: bool = True,
+) -> T: ...
+def distribute(
+    model_or_tree: object,
+    mesh: DeviceMesh,
+    policy: Policy,
+    *,
+    data_axes: str | tuple[str, ...] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    init: Callable[[nn.Module], object] | None = None,
+    seed: int = 0,
+    strict: bool = True,
+) -> Any:
+    """Parameters in new memory, laid out as `shard` wants them under the same policy.
+
+    A module gives a dict by name, and its buffers are filled in, on the mesh's device. A leaf's values
+    come from `weights`, else from rank 0's memory, else, if it is on the meta device, from `init`.
+    Every rank must call it.
+
+    Args:
+        weights: A safetensors file or a Hugging Face folder. Each rank reads only its own pieces. They
+            may lack adapters, the head of another architecture, and whatever a given `init` writes.
+        init: Fills a module's leaves in place. It is called on each module, children first, as by
+            `model.apply`. By default, the model's own initialisation.
+        seed: Decides the values that `init` draws, which are the same on every mesh and policy.
+        strict: Whether missing and extra weights are errors.
+
+    >>> import fshard
+    >>> model, mesh = nn.LayerNorm(2, device="meta"), fshard.make_mesh("cpu", dp=-1)
+    >>> params = fshard.gather(distribute(model, mesh, lambda node: None))
+    >>> {name: x.tolist() for name, x in params.items()}
+    {'weight': [1.0, 1.0], 'bias': [0.0, 0.0]}
+    """
+    comm = communicator(mesh)
+    model = model_or_tree if isinstance(model_or_tree, nn.Module) else None
+    with all_or_none(comm.host, WHAT):
+        if init is not None and (model is None or not callable(init)):
+            raise TypeError("distribute's init is a function of one module, and needs the model itself.")
+        if not isinstance(weights, str | os.PathLike | None):
+            raise TypeError("distribute's weights is a path. Load a state dict into the model instead.")
+        items, structure = flatten(model_or_tree if model is None else dict(model.named_parameters()))
+        paths = _tensor_paths(items, structure.paths())
+        leaves = [
+            Leaf(0, path, tuple(items[i].shape), items[i].dtype, items[i].requires_grad)
+            for i, path in paths.items()
+        ]
+        modules = Modules() if model is None else modules_of(model)[1]
+        assignment = assign_parameters(leaves, modules, comm.shape, policy, data_axes)
+        forms = [
+            form_of(x.shape, x.dtype, layout, comm)
+            for x, layout in zip(leaves, assignment.inputs, strict=True)
+        ]
+        blocks = _allocate(forms, assignment.roles)
+        parameters = [
+            Target(
+                Wanted((leaves[k].path, *modules.aliases.get(k, ())), items[i]),
+                forms[k],
+                member_of(blocks[k], forms[k]),
+            )
+            for k, i in enumerate(paths)
+        ]
+        buffers = [] if model is None else _buffers(model, comm)
+        targets = [*parameters, *buffers]
+        stored = {}
+        if weights is not None:
+            wanted, lenient = [target.leaf for target in targets], init is not None or not strict
+            stored = match(
+                Path(weights).expanduser(), wanted, model, allow_missing=lenient, allow_extra=not strict
+            )
+
+    lines = [_describe(target, index in stored) for index, target in enumerate(targets)]
+    comm.host.agree(WHAT, [*lines, f"seed={seed}", f"{'no' if init is None else 'an'} init"])
+    absent = {index for index, target in enumerate(targets) if target.leaf.tensor.is_meta}
+    blank = comm.host.share(absent, WHAT)[0] - stored.keys()
+    fill_from_files(targets, stored, comm)
+    for index, target in enumerate(targets):
+        if index not in stored and index not in blank:
+            fill_from_memory(target)
+    fill_from_init(
+        targets, {index for index in blank if targets[index].leaf.tensor.numel()}, model, init, seed, comm
+    )
+
+    if model is not None:
+        for buffer in buffers:
+            assign(model, buffer.leaf.names, buffer.local.view(buffer.form.shape))
+    for i, leaf, form, block in zip(paths, leaves, forms, blocks, strict=True):
+        items[i] = wrap_member(block, form, leaf.requires_grad)
+    return structure.unflatten(items)
+
+
+def _tensor_paths(items: Sequence[object], paths: Sequence[tuple[str, ...]]) -> dict[int, tuple[str, ...]]:
+    for item, path in zip(items, paths, strict=True):
+        if isinstance(item, Tensor):
+            local_held(item)  # a donated leaf raises before anything moves
+        else:
+            refuse_opaque(item, f"distribute's leaf {'.'.join(path)}".rstrip())
+    return {i: path for i, path in enumerate(paths) if isinstance(items[i], Tensor)}
+
+
+def _allocate(forms: Sequence[Form], roles: Sequence[str | None]) -> list[Block]:
+    """For each leaf, the buffer that it shares with the rest of its segment."""
+    groups: dict[tuple[Segment, str | None], dict[int, int]] = {}
+    for leaf, (form, role) in enumerate(zip(forms, roles, strict=True)):
+        slot = form.layout.slot
+        assert slot is not None
+        groups.setdefault((slot.segment, role), {})[leaf] = slot.index
+    blocks: dict[int, Block] = {}
+    for (segment, _), members in groups.items():
+        run = Run(segment, min(members.values()), max(members.values()) + 1)
+        blocks |= dict.fromkeys(members, empty_block(run, [forms[leaf] for leaf in members]))
+    return [blocks[leaf] for leaf in range(len(forms))]
+
+
+def _buffers(model: nn.Module, comm: Communicator) -> list[Target]:
+    names: dict[Tensor, list[str]] = {}
+    for name, x in model.named_buffers(remove_duplicate=False):
+        names.setdefault(x, []).append(name)
+    saved = model.state_dict(keep_vars=True).keys() if names else ()
+    return [
+        Target(
+            Wanted(tuple(aliases), x, any(name in saved for name in aliases)),
+            form_of(tuple(x.shape), x.dtype, Layout.whole(comm.shape), comm),
+            torch.empty(x.numel(), dtype=x.dtype, device=comm.device),
+        )
+        for x, aliases in names.items()
+    ]
+
+
+def _describe(target: Target, from_file: bool) -> str:
+    """What the ranks must agree on about one leaf."""
+    x, slot = target.leaf.tensor, target.form.layout.slot
+    source = "the weights" if from_file else form_held(x) or "a plain tensor"
+    place = (
+        f" in a {slot.segment.kind} buffer that starts with {slot.segment.members[0].path}" if slot else ""
+    )
+    label = " that requires grad" * x.requires_grad
+    return f"{target.leaf.names[0]}: {target.form}{label}{place}, from {source}"
