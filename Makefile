@@ -32,5 +32,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/pip
+	@echo "Installing torch $(TORCH) and the $* extras. The first time takes a minute or more."
 	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[$*]"
 	touch $@

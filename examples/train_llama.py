@@ -8,6 +8,7 @@ It uses GPUs where there are some.
 """
 
 import argparse
+import sys
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -67,7 +68,8 @@ def train(steps: int, checkpoint: str | None, save_every: int) -> None:
     if leader and losses:
         print(f"resuming after step {len(losses)}", flush=True)
 
-    with tqdm(range(len(losses), steps), disable=not leader) as progress:
+    interval = 0.1 if sys.stderr.isatty() else 10  # a log file keeps every update
+    with tqdm(range(len(losses), steps), disable=not leader, mininterval=interval) as progress:
         for index in progress:
             params, state, loss = step(params, state, sample(text, index))
             losses.append(loss.item())

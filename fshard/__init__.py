@@ -1,9 +1,11 @@
 """JAX-style functional sharding for PyTorch."""
 
 # ruff: noqa: E402
-from fshard.compat.version import import_torch as _import_torch
+import torch as _torch
 
-_import_torch()
+from fshard.compat.version import check_version as _check_version
+
+_check_version(_torch.__version__)
 
 from torch.distributed.tensor import Partial, Replicate, Shard
 
@@ -11,6 +13,7 @@ from fshard import optim
 from fshard.accumulate import accumulate
 from fshard.checkpoint import has_checkpoint, load, save, save_safetensors
 from fshard.errors import (
+    ArgumentError,
     CheckpointError,
     FshardError,
     FshardWarning,
@@ -59,6 +62,7 @@ from fshard.trees import combine, partition
 
 __all__ = [
     "AbstractMesh",
+    "ArgumentError",
     "Auto",
     "CheckpointError",
     "Factor",

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from fshard.errors import ArgumentError
 from fshard.manual.markers import SETTLE, mark
 from fshard.optim.leaves import Scalar, is_float
 from fshard.trees import Path, flatten, leaves_like
@@ -33,7 +34,9 @@ def accumulate(
     tensor(6.)
     """
     if isinstance(n, bool) or not isinstance(n, int) or n < 1:
-        raise ValueError(f"accumulate's n is the number of microbatches, an int from 1 up, but it is {n!r}.")
+        raise ArgumentError(
+            f"accumulate's n is the number of microbatches, an int from 1 up, but it is {n!r}."
+        )
 
     def accumulated(params: Params, batch: Batch) -> Result:
         microbatches, rows = _split(batch, n)
@@ -67,7 +70,7 @@ def _split(batch: Batch, n: int) -> tuple[list[Batch], list[int]]:
     if len(set(lengths.values())) != 1:
         paths = structure.paths()
         found = ", ".join(f"{'.'.join(('batch', *paths[i]))} has {rows}" for i, rows in lengths.items())
-        raise ValueError(
+        raise ArgumentError(
             f"accumulate splits the batch's tensors on dim 0, so they need the same rows, but "
             f"{found or 'there are none'}. Close over the tensors that are not to be split."
         )
@@ -84,7 +87,7 @@ def _shares(weights: Sequence[Tensor | float]) -> list[_Share]:
     for weight in weights:
         if not (weight.ndim == 0 if isinstance(weight, Tensor) else isinstance(weight, int | float)):
             found = f"shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)
-            raise ValueError(f"accumulate's weight must return a number or a 0-d tensor, not {found}.")
+            raise ArgumentError(f"accumulate's weight must return a number or a 0-d tensor, not {found}.")
     tensors = [weight for weight in weights if isinstance(weight, Tensor)]
     if not tensors:
         total = sum(weights) or 1
@@ -115,7 +118,7 @@ def _add(total: Any, term: Any, path: Path) -> Any:
         return total + term
     elif type(total) is type(term) and total == term:
         return total
-    raise ValueError(
+    raise ArgumentError(
         f"accumulate can't average {'.'.join(('result', *path))}, which is {total} for one microbatch and "
         f"{term} for another. Return tensors that are means over the microbatch."
     )

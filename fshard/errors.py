@@ -32,8 +32,12 @@ class CheckpointError(FshardError):
     """A checkpoint can't be written or read."""
 
 
+class ArgumentError(FshardError, ValueError, TypeError):
+    """A value doesn't suit the optimizer, tree function or loader that it was given to."""
+
+
 class FshardWarning(UserWarning):
-    """The result is right, but costs more time or memory than it needs to."""
+    """The step runs, but costs more than it needs to, or is unlikely to do what was meant."""
 
 
 def warn(message: str) -> None:

@@ -87,6 +87,7 @@ join_schedules(schedules, boundaries)
 """.strip().splitlines()
 
 ERRORS = {"MeshError", "PolicyError", "TraceError", "RuleError", "RankMismatchError", "CheckpointError"}
+ERRORS |= {"ArgumentError"}
 PLACEMENTS = {"Shard", "Replicate", "Partial"}
 TYPES = {
     "AbstractMesh",
@@ -124,6 +125,12 @@ def test_the_api_page_has_every_name():
     page = (Path(__file__).parent.parent / "docs/api.md").read_text(encoding="utf-8")
     documented = set(re.findall(r"^(\w+)\(", page, re.MULTILINE)) | set(re.findall(r"`(\w+)[`(]", page))
     assert not {*fshard.__all__, *fshard.optim.__all__} - documented
+
+
+@pytest.mark.parametrize("module", PINNED, ids=lambda module: module.__name__)
+def test_every_function_has_an_example(module):
+    functions = (item for name in module.__all__ if inspect.isfunction(item := getattr(module, name)))
+    assert not [fn.__name__ for fn in functions if ">>>" not in fn.__doc__]
 
 
 def test_base_classes():

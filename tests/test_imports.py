@@ -99,12 +99,3 @@ def test_an_older_torch_is_refused_before_any_of_it_is_used(version):
     stub = f"import sys, types; sys.modules['torch'] = types.SimpleNamespace(__version__={version!r})"
     message = f"ImportError: fshard supports torch 2.11 to 2.14, but this is torch {version}."
     assert message in python(f"{stub}; import fshard").stderr
-
-
-@pytest.mark.slow
-def test_importing_without_numpy_is_silent():
-    done = python(
-        "import sys, warnings; sys.modules['numpy'] = None; import fshard; "
-        "assert 'initialize NumPy' not in str(warnings.filters)"
-    )
-    assert (done.returncode, done.stderr) == (0, "")

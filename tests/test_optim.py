@@ -78,7 +78,7 @@ def test_muon_matches_torch(options):
 
 
 def test_muon_names_a_leaf_that_is_not_a_matrix():
-    with pytest.raises(ValueError, match=r"b is .* \(3,\).*partitioned"):
+    with pytest.raises(ValueError, match=r"b is f64\[3\].*partitioned"):
         optim.muon().init(draw(0))
 
 

@@ -42,6 +42,12 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     Leaves are found by name, so `like` may be on any mesh and policy, and may be a part of what was
     saved. It is not changed. A meta tensor in it comes back on the CPU. Checkpoints that
     `torch.distributed.checkpoint` wrote load too. Data is verified, and no code from a file is run.
+
+    >>> import fshard, tempfile, torch
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fshard.save(folder, {"w": torch.ones(2), "step": 7})
+    ...     load(folder, like={"step": 0})
+    {'step': 7}
     """
     folder = as_path(path)
     team = Team.of(like, f"load({os.fspath(path)!r})")

@@ -36,6 +36,12 @@ def save_safetensors(path: str | os.PathLike[str], params: object) -> None:
     `path` is a `.safetensors` file, or a folder for `model.safetensors`. A PEFT model's adapters
     alone go to `adapter_model.safetensors`, under the names that PEFT expects. The file is replaced
     atomically. Write the config beside it with `config.save_pretrained`.
+
+    >>> import tempfile, torch
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save_safetensors(folder, {"w": torch.ones(2)})
+    ...     os.listdir(folder)
+    ['model.safetensors']
     """
     target = as_path(path)
     team = Team.of(params, f"save_safetensors({os.fspath(path)!r})")

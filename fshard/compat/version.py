@@ -1,24 +1,9 @@
-"""The first import of torch, and the check of its version. Nothing else of torch may load before it."""
+"""The check of torch's version, which comes before anything else of torch is used."""
 
 import re
 import warnings
-from typing import cast
 
 OLDEST, NEWEST = (2, 11), (2, 14)
-
-
-def import_torch() -> None:
-    """Import torch and check it. fshard doesn't use NumPy, so torch needn't warn that it is absent."""
-    # Not `catch_warnings`, which would also drop the filters that torch adds while it loads.
-    filters = cast(list[object], warnings.filters)
-    before = list(filters)
-    warnings.filterwarnings("ignore", "Failed to initialize NumPy", UserWarning)
-    ours = [entry for entry in filters if entry not in before]
-    try:
-        import torch
-    finally:
-        filters[:] = [entry for entry in filters if entry not in ours]
-    check_version(torch.__version__)
 
 
 def check_version(version: str) -> None:
@@ -34,5 +19,5 @@ def check_version(version: str) -> None:
             f"{supported} It relies on private parts of torch, which may have changed. "
             f"If anything fails, upgrade fshard, or go back: {remedy}",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=2,
         )

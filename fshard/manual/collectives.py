@@ -23,7 +23,12 @@ AxisName = str | tuple[str, ...]
 
 
 def psum(x: T, axis_name: AxisName) -> T:
-    """The sum of the ranks' values. Booleans are counted, and `psum(1, name)` is the axis's size."""
+    """The sum of the ranks' values. Booleans are counted, and `psum(1, name)` is the axis's size.
+
+    >>> from fshard.rules.threads import on_threads
+    >>> on_threads(lambda x: psum(x, "axis"), [1, 2])
+    [3, 3]
+    """
     axes = _axes(axis_name)
 
     def total(x: Tensor) -> Tensor:
@@ -36,18 +41,33 @@ def psum(x: T, axis_name: AxisName) -> T:
 
 
 def pmean(x: T, axis_name: AxisName) -> T:
-    """The mean of the ranks' values."""
+    """The mean of the ranks' values.
+
+    >>> from fshard.rules.threads import on_threads
+    >>> on_threads(lambda x: pmean(x, "axis"), [1, 2])
+    [1.5, 1.5]
+    """
     size = _size(_axes(axis_name))
     return _each(x, lambda x: psum(x, axis_name) / size, lambda number: number)
 
 
 def pmax(x: T, axis_name: AxisName) -> T:
-    """The elementwise maximum of the ranks' values. Ranks that tie share the gradient."""
+    """The elementwise maximum of the ranks' values. Ranks that tie share the gradient.
+
+    >>> from fshard.rules.threads import on_threads
+    >>> on_threads(lambda x: pmax(x, "axis"), [1, 2])
+    [2, 2]
+    """
     return _each(x, Maximum(_axes(axis_name)), lambda number: number)
 
 
 def all_gather(x: T, axis_name: AxisName, *, axis: int = 0, tiled: bool = False) -> T:
-    """The ranks' values, stacked on a new dimension `axis`, or joined along it if `tiled`."""
+    """The ranks' values, stacked on a new dimension `axis`, or joined along it if `tiled`.
+
+    >>> from fshard.rules.threads import on_threads
+    >>> on_threads(lambda x: all_gather(x, "axis"), [1, 2])
+    [[1, 2], [1, 2]]
+    """
     axes = _axes(axis_name)
 
     def gather(x: Tensor) -> Tensor:
@@ -60,7 +80,12 @@ def all_gather(x: T, axis_name: AxisName, *, axis: int = 0, tiled: bool = False)
 
 
 def psum_scatter(x: T, axis_name: AxisName, *, scatter_dimension: int = 0, tiled: bool = False) -> T:
-    """This rank's part of the sum: one entry of `scatter_dimension`, or one chunk of it if `tiled`."""
+    """This rank's part of the sum: one entry of `scatter_dimension`, or one chunk of it if `tiled`.
+
+    >>> from fshard.rules.threads import on_threads
+    >>> on_threads(lambda x: psum_scatter(x, "axis"), [[1, 2], [10, 20]])
+    [11, 22]
+    """
     axes = _axes(axis_name)
 
     def scatter(x: Tensor) -> Tensor:
@@ -77,6 +102,10 @@ def all_to_all(x: T, axis_name: AxisName, split_axis: int, concat_axis: int, *, 
     """Send each rank its entry of `split_axis`, and stack what arrives at `concat_axis`.
 
     If `tiled`, send chunks and join them, so that the number of dimensions never changes on the way.
+
+    >>> from fshard.rules.threads import on_threads
+    >>> on_threads(lambda x: all_to_all(x, "axis", 0, 0), [[1, 2], [3, 4]])
+    [[1, 3], [2, 4]]
     """
     axes = _axes(axis_name)
 
@@ -91,7 +120,12 @@ def all_to_all(x: T, axis_name: AxisName, split_axis: int, concat_axis: int, *, 
 
 
 def ppermute(x: T, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> T:
-    """Send values along the `(source, destination)` pairs. A rank that is sent nothing gets zeros."""
+    """Send values along the `(source, destination)` pairs. A rank that is sent nothing gets zeros.
+
+    >>> from fshard.rules.threads import on_threads
+    >>> on_threads(lambda x: ppermute(x, "axis", [(0, 1)]), [1, 2])
+    [0, 1]
+    """
     axes, pairs = _axes(axis_name), tuple((source, target) for source, target in perm)
     size = _size(axes)
     for ranks in zip(*pairs, strict=True):
@@ -114,7 +148,12 @@ def ppermute(x: T, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> T:
 
 
 def axis_index(axis_name: AxisName) -> Tensor:
-    """This rank's position on the axis, as a 0-d int64 tensor."""
+    """This rank's position on the axis, as a 0-d int64 tensor.
+
+    >>> from fshard.rules.threads import on_threads
+    >>> on_threads(lambda x: x * axis_index("axis"), [1, 2])
+    [0, 2]
+    """
     region = current_region()
     index: Tensor | None = None
     for name, axis in zip(_names(axis_name), _axes(axis_name), strict=True):

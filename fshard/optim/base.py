@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
+from fshard.errors import ArgumentError
 from fshard.optim.leaves import map_floats
 from fshard.trees import Path, combine, flatten, leaves_like, partition
 
@@ -86,7 +87,7 @@ def partitioned(
 
     def update(updates: T, state: tuple[S, S2], params: Any = None) -> tuple[T, tuple[S, S2]]:
         if params is None:
-            raise ValueError("partitioned needs the parameters: call update(grads, state, params).")
+            raise ArgumentError("partitioned needs the parameters: call update(grads, state, params).")
         leaves, structure = flatten(updates)
         grads = dict(zip(structure.paths(), leaves, strict=True))
         own, rest = partition(params, predicate)

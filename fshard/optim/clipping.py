@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.errors import ArgumentError
 from fshard.optim.base import Transform, stateless
 from fshard.optim.leaves import as_real, is_float
 from fshard.optim.scaling import scale
@@ -30,7 +31,7 @@ def clip_by_global_norm(max_norm: float) -> Transform[tuple[()]]:
     [tensor([0.6000, 0.8000])]
     """
     if not max_norm >= 0:
-        raise ValueError(f"max_norm must not be negative, but is {max_norm}.")
+        raise ArgumentError(f"max_norm must not be negative, but is {max_norm}.")
 
     def clip(updates: Any, params: Any) -> Any:
         factor = (max_norm / (global_norm(updates) + 1e-6)).clamp(max=1.0)

@@ -6,6 +6,7 @@ from typing import Any, TypeGuard, TypeVar
 import torch
 from torch import Tensor
 
+from fshard.errors import ArgumentError
 from fshard.trees import tree_leaves, tree_map
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ def zero_count(params: object) -> Tensor:
     """A step count, on the parameters' device so that no step waits for a copy from the host."""
     leaves = tree_leaves(params)
     if any(isinstance(leaf, torch.nn.Module | Iterator) for leaf in leaves):
-        raise TypeError(
+        raise ArgumentError(
             "An optimizer's init takes a tree of tensors, not a module or an iterator. "
             "Pass what fshard.distribute returned, or dict(model.named_parameters())."
         )
@@ -67,4 +68,4 @@ class Scalar:
 
 def require_range(name: str, value: float, below: float = float("inf")) -> None:
     if not 0 <= value < below:
-        raise ValueError(f"{name} must be in [0, {below}), but is {value}.")
+        raise ArgumentError(f"{name} must be in [0, {below}), but is {value}.")

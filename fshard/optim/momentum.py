@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fshard.errors import ArgumentError
 from fshard.optim.base import Transform
 from fshard.optim.leaves import Scalar, advance, map_floats, require_range, zero_count, zeros_like
 from fshard.optim.scaling import LearningRate, Mask, add_decayed_weights, descend
@@ -28,7 +29,7 @@ def trace(momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Tr
     """
     require_range("momentum", momentum)
     if nesterov and (momentum == 0 or dampening != 0):
-        raise ValueError("Nesterov momentum needs a momentum above zero, and no dampening.")
+        raise ArgumentError("Nesterov momentum needs a momentum above zero, and no dampening.")
 
     def init(params: Any) -> MomentumState:
         return MomentumState(zero_count(params), zeros_like(params) if momentum else None)

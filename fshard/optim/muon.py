@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from fshard.errors import ArgumentError
 from fshard.layout import spell
 from fshard.manual.markers import SPREAD, mark
 from fshard.optim.base import Transform
@@ -66,7 +67,7 @@ def scale_by_muon(
     require_range("momentum", momentum)
     gain = _GAINS.get(adjust_lr_fn or "original")
     if gain is None:
-        raise ValueError(f"adjust_lr_fn must be one of {list(_GAINS)}, not {adjust_lr_fn!r}.")
+        raise ArgumentError(f"adjust_lr_fn must be one of {list(_GAINS)}, not {adjust_lr_fn!r}.")
 
     def init(params: Any) -> MomentumState:
         _require_matrices(params)
@@ -122,7 +123,7 @@ def _require_matrices(params: object) -> None:
     for path, leaf in zip(structure.paths(), leaves, strict=True):
         if is_float(leaf) and (leaf.ndim != 2 or leaf.is_complex()):
             found = spell(tuple(leaf.shape), leaf.dtype)
-            raise ValueError(
+            raise ArgumentError(
                 f"muon takes only real matrices, but {'.'.join(path)} is {found}. "
                 "Use partitioned(lambda path, p: p.ndim == 2, muon(), adamw())."
             )

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
+from fshard.errors import ArgumentError
 from fshard.optim.base import Predicate, Transform, stateless
 from fshard.optim.leaves import Scalar, is_float, map_floats, require_range, zero_count
 from fshard.optim.schedules import Schedule
@@ -57,7 +58,7 @@ def add_decayed_weights(weight_decay: float, mask: Mask = None) -> Transform[tup
         if weight_decay == 0:
             return updates
         if params is None:
-            raise ValueError("Weight decay needs the parameters: call update(grads, state, params).")
+            raise ArgumentError("Weight decay needs the parameters: call update(grads, state, params).")
         chosen = _choose(mask, params)
         return map_floats(lambda u, p, on: u.add(p, alpha=weight_decay) if on else u, updates, params, chosen)
 
@@ -81,6 +82,11 @@ def descend(
     decay = add_decayed_weights(weight_decay, mask)
 
     def update(updates: T, state: C, params: Any = None) -> tuple[T, C]:
+        if isinstance(updates, Tensor) and not isinstance(params, Tensor | None):
+            raise ArgumentError(
+                "update takes a gradient for each parameter, but got one tensor. Unlike JAX's "
+                "value_and_grad, torch.func.grad_and_value returns the gradients first, then the loss."
+            )
         rate = lr if isinstance(lr, int | float | Tensor) else lr(state.step)
         updates, state = direction.update(updates, state, params)
         updates, _ = decay.update(updates, (), params)
@@ -108,7 +114,7 @@ def require_rate(lr: object) -> None:
     if isinstance(lr, int | float):
         require_range("lr", lr)
     elif isinstance(lr, nn.Module) or not (isinstance(lr, Tensor) or callable(lr)):
-        raise TypeError(
+        raise ArgumentError(
             f"lr must be a number, a 0-d tensor or a schedule, but is a {type(lr).__name__}. "
             "Unlike torch.optim's, this optimizer gets the parameters later, in init(params)."
         )

@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from fshard.errors import ArgumentError
+
 Schedule = Callable[[Tensor], Tensor]
 """The number of steps already taken, to a 0-d float64 tensor."""
 
@@ -66,7 +68,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     [1.0, 0.5]
     """
     if len(schedules) != len(boundaries) + 1 or any(a > b for a, b in pairwise(boundaries)):
-        raise ValueError(
+        raise ArgumentError(
             f"{len(schedules)} schedules need {len(schedules) - 1} rising boundaries, not {list(boundaries)}."
         )
 
@@ -88,7 +90,7 @@ def warmup_cosine_decay_schedule(
     [0.5, 1.0, 0.5, 0.0]
     """
     if not 0 <= warmup_steps < decay_steps:
-        raise ValueError(f"warmup_steps must be in [0, decay_steps={decay_steps}), but is {warmup_steps}.")
+        raise ArgumentError(f"warmup_steps must be in [0, decay_steps={decay_steps}), but is {warmup_steps}.")
     warmup = linear_schedule(init_value, peak_value, max(warmup_steps, 1))
     decay = cosine_decay_schedule(peak_value, decay_steps - warmup_steps, end_value)
     return join_schedules([warmup, decay], [warmup_steps])
@@ -104,4 +106,4 @@ def _progress(count: Tensor, total: int) -> Tensor:
 
 def _require_steps(name: str, steps: int) -> None:
     if steps < 1:
-        raise ValueError(f"{name} must be at least 1, but is {steps}.")
+        raise ArgumentError(f"{name} must be at least 1, but is {steps}.")

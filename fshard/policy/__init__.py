@@ -4,7 +4,14 @@ from fshard.policy.assignment import assign, assign_parameters
 from fshard.policy.decisions import Decision, Node, Policy, Wrap, check_policy
 from fshard.policy.huggingface import hf_tp_policy
 from fshard.policy.modules import modules_of
-from fshard.policy.presets import ModuleWrapPolicy, and_policy, or_policy, path_policy, size_policy
+from fshard.policy.presets import (
+    ModuleWrapPolicy,
+    also_within,
+    and_policy,
+    or_policy,
+    path_policy,
+    size_policy,
+)
 from fshard.policy.result import Assignment, Unit, as_policy
 
 __all__ = [
@@ -15,6 +22,7 @@ __all__ = [
     "Policy",
     "Unit",
     "Wrap",
+    "also_within",
     "and_policy",
     "as_policy",
     "assign",

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Replicate, Shard
 from fshard.layout import Layout, MeshShape, Place, Segment, Slot, from_placements
 from fshard.policy.dataflow import Dataflow
 from fshard.policy.decisions import Policy, Wrap, check_policy, find_axes
-from fshard.policy.mirrors import Evidence, Mirror, find_mirrors
+from fshard.policy.mirrors import Evidence, Mirror, find_mirrors, model_keys
 from fshard.policy.result import Assignment, Unit
 from fshard.policy.segments import Need, find_slots
 from fshard.policy.successors import find_successors
@@ -98,7 +98,18 @@ def _store(
     """An assignment of the leaves alone."""
     check_policy(policy)
     inside = [index for index, leaf in enumerate(leaves) if leaf.arg in params]
-    parameters = [index for index in inside if index not in mirrors and specs[index] is None]
+    model = model_keys(
+        [leaves[index] for index in inside if index not in mirrors], not mirrors.keys().isdisjoint(inside)
+    )
+    # The counters and rates beside the model in a train state are no parameters: users read them.
+    beside = {
+        i
+        for i in inside
+        if i not in mirrors and not leaves[i].shape and leaves[i].keys[: len(model)] != model
+    }
+    parameters = [
+        index for index in inside if index not in mirrors and index not in beside and specs[index] is None
+    ]
     with warn_unmatched(*existing_names(leaves, inside, modules)):
         groups, places = form_units(leaves, parameters, modules, mesh, policy)
     named = {name for place in places.values() for name in place.axes}
@@ -139,6 +150,7 @@ def _store(
         outputs=(),
         successors=(),
         decisions=tuple(decisions.items()),
+        model_path=".".join(model),
     )
 
 

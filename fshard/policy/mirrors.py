@@ -86,6 +86,12 @@ def parameter_names(leaves: Sequence[Leaf], parameters: Sequence[int]) -> Iterat
         yield from ((index, parts[start:]) for start in range(1, depth + 1))
 
 
+def model_keys(parameters: Sequence[Leaf], beside_mirrors: bool) -> Parts:
+    """The keys under which a train state holds the model. Empty where the parameters come alone."""
+    keys = common_prefix(leaf.keys[:-1] for leaf in parameters if leaf.shape)[:1]
+    return keys if beside_mirrors or _MODEL_KEYS.intersection(keys) else ()
+
+
 def is_distinctive(name: Parts, leaf: Leaf) -> bool:
     """Whether something else is unlikely to be called `name` by chance, as it might "", "0" or "weight"."""
     return len(name) > 1 or (name == (leaf.path,) and not leaf.path.isdigit())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from fshard.errors import PolicyError
 from fshard.layout import Place
 from fshard.policy.decisions import DECISIONS, Decision, Node, Policy, Wrap, check_policy, is_decision
-from fshard.policy.paths import matches
+from fshard.policy.paths import matches, split
 from fshard.policy.unmatched import Sought, announce
 
 _WRAP = Wrap()
@@ -125,6 +125,21 @@ def path_policy(decisions: Mapping[str, Wrap | Place | bool | None]) -> Policy:
         if not is_decision(decision):
             raise PolicyError(f"path_policy maps {pattern!r} to {decision!r}. Give it {DECISIONS}.")
     return _PathPolicy(decisions)
+
+
+class _WithinPolicy(_PathPolicy):
+    def __init__(self, decisions: Mapping[str, Decision], prefix: str) -> None:
+        super().__init__(decisions)
+        self.prefix, self.sought = prefix, frozenset()
+
+    def _lookup(self, path: str) -> Decision:
+        inner = super()._lookup(".".join(split(self.prefix, path)))
+        return super()._lookup(path) if inner is None else inner
+
+
+def also_within(policy: Policy, prefix: str) -> Policy:
+    """A path policy that also serves the subtree at `prefix` on its own, as `distribute` gets a model."""
+    return _WithinPolicy(policy.decisions, prefix) if prefix and isinstance(policy, _PathPolicy) else policy
 
 
 class _Combination(_Preset):

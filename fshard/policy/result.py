@@ -36,6 +36,7 @@ class Assignment:
         outputs: A layout for each result. None leaves it to propagation.
         successors: For each result, the leaf whose path and shape it has.
         decisions: What made each unit and placed each leaf, by path.
+        model_path: Where the parameters lie in a train state that is passed as one tree.
     """
 
     units: tuple[Unit, ...]
@@ -45,6 +46,7 @@ class Assignment:
     outputs: tuple[Layout | None, ...]
     successors: tuple[int | None, ...]
     decisions: tuple[tuple[str, Wrap | Place], ...] = ()
+    model_path: str = ""
 
 
 def as_policy(assignment: Assignment) -> Policy:

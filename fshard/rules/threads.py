@@ -101,3 +101,10 @@ def run_ranks(body: Callable[[Coords], T], ranks: Sequence[Coords], axis: int) -
     if errors:
         raise min(errors, key=lambda error: isinstance(error, _AbandonedError))
     return done
+
+
+def on_threads(fn: Callable[[Tensor], Tensor], values: Sequence[object]) -> list[object]:
+    """What `fn` gives on each rank of `AXIS`, for its own one of `values`. For examples."""
+    ranks = [(rank,) for rank in range(len(values))]
+    results = run_ranks(lambda coords: fn(torch.tensor(values[coords[0]])), ranks, 0)
+    return [results[coords].tolist() for coords in ranks]

@@ -44,6 +44,11 @@ def auto(memory: float | None = None, hardware: Hardware | None = None, *, time_
         memory: By default nine tenths of the hardware's capacity, or no limit if that is unknown.
         hardware: By default a real mesh is calibrated, and an abstract one has H100s or nominal CPUs.
         time_limit: Seconds after which the search settles for the best plan so far that fits.
+
+    >>> import fshard, torch
+    >>> step = fshard.shard(lambda p, x: x @ p["w"], fshard.abstract_mesh(dp=2), auto(memory=1e6))
+    >>> step.plan({"w": torch.empty(8, 8)}, torch.empty(4, 8)).policy
+    path_policy({'': Wrap(strategy='no_shard')})
     """
     if memory is not None and not (_is_number(memory) and 1 <= memory < math.inf):
         raise PolicyError(

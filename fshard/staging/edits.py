@@ -1,10 +1,12 @@
 """A step's changes to its arguments' containers, such as `state["n"] = ...`, replayed on each call."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fshard.errors import TraceError
 from fshard.trees import one_level
 
 Address = tuple[Hashable, ...]
@@ -43,6 +45,18 @@ class EditWatcher:
                     k: Kept((*address, k)) if k in kept else child for k, child in level[0].items()
                 }
         return edits
+
+
+def refuse_shared_edits(tree: object, addresses: Sequence[Address]) -> None:
+    """The trace saw a container that was passed twice as two, so one would miss the other's edits."""
+    objects = {address: found for address, found, _ in _walk(tree)}
+    counts = Counter(map(id, objects.values()))
+    for address in addresses:
+        if counts[id(objects[address])] > 1:
+            raise TraceError(
+                f"The step edits the {type(objects[address]).__name__} in argument "
+                f"{'.'.join(map(str, address[1:]))}, which it is also given in another place. Pass a copy."
+            )
 
 
 def replay(tree: object, addresses: Sequence[Address], edits: Sequence[Mapping[Hashable, Any]]) -> None:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fshard.compat.ops import overload_of
-from fshard.errors import PolicyError, RuleError, TraceError
+from fshard.compat.schemas import definition
+from fshard.errors import PolicyError, RuleError, TraceError, warn
 from fshard.layout import MeshShape
 from fshard.policy import Policy
 from fshard.rules import Rule
+from fshard.trace import is_replaced
 
 Argument = int | str
 """An argument's position, even if it is passed by name; or the name of one that has no position."""
@@ -112,5 +114,10 @@ def _checked(rules: Mapping[Any, Rule]) -> dict[Callable[..., Any], Rule]:
             )
         if not callable(rule):
             raise RuleError(f"The rule for {op} must be a function of an OpInfo, but it is {rule!r}.")
+        if is_replaced(op) or all(definition(op, device) for device in ("cpu", "cuda")):
+            warn(
+                f"The rule for {op} is never used, because that op is traced as the ops that it is made of. "
+                "Give rules for those, or wrap it in torch.library.custom_op."
+            )
         checked[op] = rule
     return checked

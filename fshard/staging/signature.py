@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fshard.errors import TraceError
 from fshard.layout import spell
 from fshard.staging.options import Argument, Options
 from fshard.staging.statics import snapshot, spell_static
 from fshard.trace import Leaf
-from fshard.trees import Structure, holds_tensor
+from fshard.trees import Structure, refuse_opaque
+
+MODES = "(grad mode, autocast, default dtype, attention kernels)"
 
 
 def ambient_modes(device: str) -> tuple[Hashable, ...]:
@@ -57,7 +58,7 @@ class Signature:
                 statics.append(snapshot(item))
                 facts[name] = spell_static(item)
         modes = ambient_modes(device)
-        facts["(grad mode, autocast, default dtype, attention kernels)"] = str(modes)
+        facts[MODES] = str(modes)
         facts["the containers"] = structure.describe()
         return Signature(structure, tuple(positions), tuple(leaves), tuple(statics), modes, facts)
 
@@ -70,15 +71,3 @@ def strides_of(x: Tensor) -> tuple[int, ...] | None:
 def _spell_leaf(leaf: Leaf) -> str:
     strides = f" with strides {leaf.strides}" if leaf.strides else ""
     return spell(leaf.shape, leaf.dtype) + strides + " that requires grad" * leaf.requires_grad
-
-
-def refuse_opaque(item: object, what: str) -> None:
-    if holds_tensor(item):
-        advice = (
-            "Pass dict(module.named_parameters()) and close over the module."
-            if isinstance(item, torch.nn.Module)
-            else "Use a dict, a tuple or a dataclass, or register its class with optree."
-        )
-        raise TraceError(
-            f"{what} is a {type(item).__name__} that holds tensors, but is not a pytree. {advice}"
-        )

@@ -18,6 +18,11 @@ def is_immutable(value: object) -> bool:
     return type(value) in (*_ATOMS, float, complex) or isinstance(value, _BY_IDENTITY)
 
 
+def is_mutable_data(value: object) -> bool:
+    """Whether it is a set or an array, of which each call must return a copy of its own."""
+    return isinstance(value, (set, bytearray)) or hasattr(value, "__array_interface__")
+
+
 def snapshot(value: object, depth: int = 6) -> Hashable:
     """A key that differs when the type or the contents do, also after a change in place."""
     kind: Any = type(value)

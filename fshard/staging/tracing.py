@@ -9,15 +9,17 @@ from torch import Tensor
 
 from fshard.compat.functorch import innermost
 from fshard.compat.tensors import storage_id
+from fshard.compat.tracing import is_fake
+from fshard.errors import TraceError
 from fshard.layout import Place
 from fshard.manual.specs import spread
 from fshard.staging.edits import Address, EditWatcher
 from fshard.staging.options import Argument, Options
-from fshard.staging.signature import Signature, refuse_opaque
-from fshard.staging.statics import is_immutable
+from fshard.staging.signature import Signature
+from fshard.staging.statics import is_immutable, is_mutable_data
 from fshard.trace import Trace, trace
 from fshard.trace.strided import geometry_of
-from fshard.trees import Structure, flatten
+from fshard.trees import Structure, flatten, refuse_opaque, tensors_in
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Traced:
     paths: tuple[tuple[str, ...], ...]  # of each tensor, as its successor in the arguments would have it
     same: tuple[int | None, ...]  # for each tensor, the argument leaf that it is
     echoed: tuple[tuple[int, int], ...]  # a leaf of this tree and one of the call that are one Python object
+    copied: tuple[int, ...]  # leaves of the template that the caller could change
     edited: tuple[Address, ...]
     in_specs: tuple[Place | None, ...]
     out_specs: tuple[Place | None, ...]
@@ -55,7 +58,7 @@ def trace_call(options: Options, signature: Signature, items: Sequence[Any], dev
         specs = spread(options.out_specs, returned, "out_specs")
         for result, path in zip(results, paths, strict=True):
             if not isinstance(result, Tensor):
-                refuse_opaque(result, f"The result {'.'.join(path)}".strip())
+                _check_result(result, f"The result {'.'.join(path)}".strip())
         found.update(
             structure=structure,
             template=tuple(None if isinstance(result, Tensor) else result for result in results),
@@ -63,6 +66,7 @@ def trace_call(options: Options, signature: Signature, items: Sequence[Any], dev
             paths=tuple(paths[i] for i in positions),
             same=_same([innermost(results[i]) for i in positions], fakes),
             echoed=_echoed(results, items),
+            copied=tuple(i for i, result in enumerate(results) if is_mutable_data(result)),
             edited=tuple(edits),
             out_specs=tuple(specs[i] if i < len(specs) else None for i in positions),
         )
@@ -71,6 +75,12 @@ def trace_call(options: Options, signature: Signature, items: Sequence[Any], dev
     statics = [item for item in items if not isinstance(item, Tensor)]
     traced = trace(flat, signature.leaves, device, [options.fn, *statics])
     return Traced(signature, traced, in_specs=in_specs, **found)
+
+
+def _check_result(result: object, what: str) -> None:
+    refuse_opaque(result, what)
+    if any(map(is_fake, tensors_in(result, closures=True))):
+        raise TraceError(f"{what} is a function that closes over the step's tensors. Return the tensors.")
 
 
 def _result_path(path: tuple[str, ...], edited: Sequence[Address]) -> tuple[str, ...]:

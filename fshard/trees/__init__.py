@@ -1,7 +1,7 @@
 """Pytrees. Dicts keep their order, `None` is a leaf, and dataclasses and mappings are containers."""
 
 from fshard.trees.halves import combine, partition
-from fshard.trees.opaque import holds_tensor
+from fshard.trees.opaque import holds_tensor, refuse_opaque, tensors_in
 from fshard.trees.structure import (
     Path,
     Structure,
@@ -24,6 +24,8 @@ __all__ = [
     "leaves_like",
     "one_level",
     "partition",
+    "refuse_opaque",
+    "tensors_in",
     "tree_leaves",
     "tree_map",
     "without_addresses",

@@ -1,25 +1,21 @@
 """Teaches optree the containers that nobody registered: dataclasses and mappings of any class."""
 
 import dataclasses
-import enum
-from collections import UserDict, defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from threading import Lock
 from typing import Any, cast
 
 import optree
-import torch
 
 from fshard.compat.registry import Flatten, Unflatten, registered_container
+from fshard.trees.mappings import OPAQUE, SCALARS, flatten_mapping, unflatten_mapping
 
 NAMESPACE = "fshard"
 
-_SCALARS = (type(None), bool, int, float, complex, str, bytes)
-_OPAQUE = (torch.Tensor, torch.Size, torch.nn.Module, enum.Enum, type)
 
-_settled: set[type] = set(_SCALARS)
+_settled: set[type] = set(SCALARS)
 _lock = Lock()
 
 # optree offers insertion order only as a context manager. This one is never left.
@@ -31,7 +27,7 @@ def adopt(leaves: Iterable[object]) -> bool:
     """Registers the types among `leaves` that are containers after all, and says if there were any."""
     found = False
     for cls in set(map(type, leaves)) - _settled:
-        if issubclass(cls, _OPAQUE):
+        if issubclass(cls, OPAQUE):
             _settled.add(cls)
         elif (recipe := _recipe(cls)) is not None:
             found = True
@@ -43,11 +39,6 @@ def adopt(leaves: Iterable[object]) -> bool:
     return found
 
 
-def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """A mapping of the same class as `mapping` that holds `items`."""
-    return _build_mapping(type(mapping), _settings(mapping), items)
-
-
 def _recipe(cls: type) -> tuple[Flatten, Unflatten] | None:
     is_mapping, is_dataclass = issubclass(cls, Mapping), dataclasses.is_dataclass(cls)
     # A ModelOutput is both. Its own registration runs __post_init__, which reinterprets some values.
@@ -57,10 +48,10 @@ def _recipe(cls: type) -> tuple[Flatten, Unflatten] | None:
         if (entry := optree.register_pytree_node.get(cls, namespace="torch")) is not None:
             return entry.flatten_func, entry.unflatten_func
     elif is_mapping:
-        return _flatten_mapping, partial(_unflatten_mapping, cls)
+        return flatten_mapping, partial(unflatten_mapping, cls)
     if is_dataclass:
         return _flatten_dataclass, partial(_unflatten_dataclass, cls)
-    return (_flatten_mapping, partial(_unflatten_mapping, cls)) if is_mapping else None
+    return (flatten_mapping, partial(unflatten_mapping, cls)) if is_mapping else None
 
 
 def _flatten_dataclass(value: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
@@ -76,60 +67,3 @@ def _unflatten_dataclass(cls: type, names: tuple[str, ...], children: Iterable[A
     for name, child in zip(names, children, strict=True):
         object.__setattr__(value, name, child)
     return value
-
-
-def _settings(mapping: Mapping[Any, Any]) -> dict[str, object]:
-    """The public scalar attributes. Others, such as a tokenizer's offsets, change with each batch."""
-    settings: dict[str, object] = {
-        name: value
-        for name, value in getattr(mapping, "__dict__", {}).items()
-        if isinstance(value, _SCALARS) and not name.startswith("_") and name not in mapping.keys()  # noqa: SIM118
-    }
-    if isinstance(mapping, defaultdict):
-        settings["default_factory"] = mapping.default_factory
-    return settings
-
-
-def _flatten_mapping(mapping: Mapping[Any, Any]) -> tuple[list[Any], object, tuple[Any, ...]]:
-    keys = tuple(mapping.keys())
-    return list(mapping.values()), (keys, _settings(mapping)), keys
-
-
-def _unflatten_mapping(
-    cls: type, static: tuple[tuple[Any, ...], dict[str, object]], children: Iterable[Any]
-) -> object:
-    keys, settings = static
-    return _build_mapping(cls, settings, dict(zip(keys, children, strict=True)))
-
-
-def _build_mapping(cls: type, settings: dict[str, object], items: dict[Any, Any]) -> object:
-    mapping = _construct(cls, items)
-    if isinstance(mapping, cls):
-        for name, value in settings.items():
-            object.__setattr__(mapping, name, value)
-    return mapping
-
-
-def _construct(cls: Any, items: dict[Any, Any]) -> object:
-    """Tries the usual constructors, then fills in a bare instance, then settles for a plain dict."""
-    if not dataclasses.is_dataclass(cls):
-        for args, kwargs in (((dict(items),), {}), ((), items)):
-            with suppress(TypeError, ValueError, AttributeError):
-                mapping = cls(*args, **kwargs)
-                if len(mapping) == len(items) and all(mapping.get(k) is v for k, v in items.items()):
-                    return mapping
-    return _fill(cls, items)
-
-
-def _fill(cls: Any, items: dict[Any, Any]) -> object:
-    mapping = cls.__new__(cls)
-    if isinstance(mapping, UserDict):
-        mapping.data = items
-    elif isinstance(mapping, dict):
-        for field in getattr(cls, "__dataclass_fields__", ()):
-            object.__setattr__(mapping, field, None)
-        for key, value in items.items():
-            mapping[key] = value
-    else:
-        return items
-    return mapping

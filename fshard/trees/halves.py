@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from fshard.trees.containers import with_items
+from fshard.errors import ArgumentError
+from fshard.trees.mappings import with_items
 from fshard.trees.structure import Path, Structure, one_level
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ def _join(nodes: list[Any], path: Path) -> object:
     keys = dict.fromkeys(key for children, _ in levels for key in children)
     alike = all(map(_is_open, nodes)) or all(children.keys() == keys.keys() for children, _ in levels)
     if len(levels) < len(nodes) or not alike:
-        raise ValueError(f"The trees can't be combined: they differ at {'.'.join(path) or 'the root'}.")
+        raise ArgumentError(f"The trees can't be combined: they differ at {'.'.join(path) or 'the root'}.")
     joined = {key: _join([children.get(key) for children, _ in levels], (*path, str(key))) for key in keys}
     return _rebuild(nodes[0], levels[0][1], joined)
 

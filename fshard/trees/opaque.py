@@ -1,34 +1,69 @@
 """Finding tensors in objects that are not pytrees."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 
-import torch
+from torch import Tensor, nn
+
+from fshard.errors import TraceError
 
 _SEARCH_LIMIT = 10_000
 
 
-def holds_tensor(obj: object) -> bool:
-    """Whether a tensor is among the first few thousand items and attributes that `obj` leads to.
+def tensors_in(obj: object, *, closures: bool = False) -> Iterator[Tensor]:
+    """The tensors among the first few thousand items and attributes that `obj` leads to.
 
-    Classes, modules and plain functions are code, and are not searched.
-
-    >>> holds_tensor(torch.nn.Linear(1, 1)), holds_tensor(torch.nn.ReLU())
-    (True, False)
+    Classes and modules are code, and are not searched. Nor are functions, but for their `closures`.
     """
     queue, seen = deque([obj]), {id(obj): obj}
     while queue:
         value = queue.popleft()
-        if isinstance(value, torch.Tensor):
-            return True
-        for part in islice(_parts(value), max(0, _SEARCH_LIMIT - len(seen))):
+        if isinstance(value, Tensor):
+            yield value
+            continue
+        parts = _enclosed(value) if closures and isinstance(value, FunctionType) else _parts(value)
+        for part in islice(parts, max(0, _SEARCH_LIMIT - len(seen))):
             if id(part) not in seen:
                 seen[id(part)] = part
                 queue.append(part)
-    return False
+
+
+def holds_tensor(obj: object) -> bool:
+    """
+    >>> holds_tensor(nn.Linear(1, 1)), holds_tensor(nn.ReLU())
+    (True, False)
+    """
+    return next(tensors_in(obj), None) is not None
+
+
+def refuse_opaque(leaf: object, what: str) -> None:
+    """Raise if a leaf that is no tensor may hide some. Errors call it `what`."""
+    kind = type(leaf).__name__
+    if isinstance(leaf, Iterator):
+        raise TraceError(
+            f"{what} is a {kind}, which can be read only once. "
+            "Use a list, or for a model's parameters, dict(model.named_parameters())."
+        )
+    if not holds_tensor(leaf):
+        return
+    if isinstance(leaf, nn.Module):
+        advice = "Pass dict(module.named_parameters()) and close over the module."
+    elif kind.endswith("Cache"):
+        advice = "Call a Hugging Face model with use_cache=False, or return only the fields that you need."
+    else:
+        advice = "Use a dict, a tuple or a dataclass, or register its class with optree."
+    raise TraceError(f"{what} is a {kind} that holds tensors, but is not a pytree. {advice}")
+
+
+def _enclosed(function: FunctionType) -> Iterator[object]:
+    yield function.__defaults__, function.__kwdefaults__
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            yield cell.cell_contents
 
 
 def _parts(value: object) -> Iterable[object]:
@@ -36,7 +71,7 @@ def _parts(value: object) -> Iterable[object]:
         return
     if isinstance(value, Mapping):
         yield from value.values()
-    elif isinstance(value, list | tuple | set | frozenset | deque):
+    elif isinstance(value, list | tuple | set | frozenset | deque | ValuesView | ItemsView):
         yield from value
     elif isinstance(value, MethodType):
         yield value.__self__

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import optree
 
+from fshard.errors import ArgumentError
 from fshard.trees.containers import NAMESPACE, adopt
 
 T = TypeVar("T")
@@ -105,7 +106,7 @@ def broadcast_prefix(prefix: object, tree: object, is_leaf: Callable[[Any], bool
         if level is None:
             return [above] * spec.num_leaves
         if spec.is_leaf():
-            raise ValueError(f"At {_where(path)}, the prefix has a container where the tree has a leaf.")
+            raise ArgumentError(f"At {_where(path)}, the prefix has a container where the tree has a leaf.")
         return [
             leaf
             for key, child in _paired(spec, level[0], path, "the prefix")
@@ -152,7 +153,7 @@ def _match(spec: optree.PyTreeSpec, tree: object, path: Path) -> list[Any]:
         return [tree] * spec.num_leaves
     level = one_level(tree)
     if level is None:
-        raise ValueError(f"At {_where(path)}, one tree has a container where the other has a leaf.")
+        raise ArgumentError(f"At {_where(path)}, one tree has a container where the other has a leaf.")
     return [
         leaf
         for key, child in _paired(spec, level[0], path, "the other tree")
@@ -169,7 +170,7 @@ def _paired(
         missing = [key for key in branches if key not in children]
         extra = [key for key in children if key not in branches]
         faults = [f"{verb} {keys}" for verb, keys in (("lacks", missing), ("has extra", extra)) if keys]
-        raise ValueError(f"At {_where(path)}, {owner} {' and '.join(faults)}.")
+        raise ArgumentError(f"At {_where(path)}, {owner} {' and '.join(faults)}.")
     return list(branches.items())
 
 

@@ -7,7 +7,12 @@ _T = TypeVar("_T")
 
 class tqdm(Generic[_T]):
     def __init__(
-        self, iterable: Iterable[_T], desc: str | None = None, *, disable: bool | None = False
+        self,
+        iterable: Iterable[_T],
+        desc: str | None = None,
+        *,
+        disable: bool | None = False,
+        mininterval: float = 0.1,
     ) -> None: ...
     def __iter__(self) -> Iterator[_T]: ...
     def __enter__(self) -> Self: ...

@@ -9,7 +9,7 @@ import torch
 from fshard.plan.foreign import as_on
 from fshard.policy import Assignment
 from fshard.run.calls.choosing import Chooser
-from fshard.run.calls.costs import Retraces
+from fshard.run.calls.notices import Retraces
 from fshard.run.tensors.blocks import layout_held
 from fshard.search import Chosen
 from fshard.staging import Options, Signature, Staged, Traced, assign_call, stage, trace_call

@@ -16,9 +16,9 @@ from fshard.lower import lower
 from fshard.lower.regions import Cache
 from fshard.run.calls import agreement
 from fshard.run.calls.cache import TraceCache
-from fshard.run.calls.costs import warn_of_costs
 from fshard.run.calls.entry import Entry
 from fshard.run.calls.executable import Arena, Executable
+from fshard.run.calls.notices import give_notices
 from fshard.run.ranks.comm import Communicator
 from fshard.run.ranks.host import digest
 from fshard.run.ranks.together import Fault
@@ -159,7 +159,7 @@ class Dispatcher:
         self, comm: Communicator, staged: Staged, lines: list[str], tensors: Sequence[Tensor]
     ) -> _Known:
         if staged not in self._built:
-            warn_of_costs(staged)
+            give_notices(staged)
             program = lower(staged.schedule, comm.coords, functional=self._compiled is not None)
             self._built[staged] = (
                 Executable(program, comm, self._arena, self._compiled, self._check_ranks),

@@ -162,7 +162,7 @@ class Entry:
         kept = {id(tensors[i]) for i in self._kept}
         for i in self._marked:
             if not kept or id(tensors[i]) not in kept:
-                tensors[i].give_up()
+                tensors[i].give_up(kept)
 
     def _wrap(self, raw: list[Tensor]) -> list[Tensor]:
         outputs: list[Any] = [None] * len(self._out_forms)

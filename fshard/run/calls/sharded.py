@@ -1,5 +1,6 @@
 """`shard`, and the step that it returns."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fshard.compat.functorch import in_transform
 from fshard.errors import MeshError, TraceError
 from fshard.plan import AbstractMesh, Hardware, Plan, plan_of
-from fshard.policy import Policy, check_policy
+from fshard.policy import Policy, also_within, check_policy
 from fshard.rules import Rule
 from fshard.run.calls.cache import TraceCache
 from fshard.run.calls.choosing import Chooser
@@ -21,7 +22,7 @@ from fshard.run.ranks.comm import communicator
 from fshard.run.ranks.mesh import mesh_device, mesh_shape
 from fshard.search import Auto
 from fshard.staging import Options
-from fshard.staging.edits import replay
+from fshard.staging.edits import refuse_shared_edits, replay
 from fshard.trace import is_tracing
 from fshard.trees import flatten
 
@@ -97,10 +98,12 @@ class Sharded(Generic[P, R]):
         with outside_inference_mode():
             staged = self._traces.staged(*flatten((args, kwargs)))
         if chosen := self._traces.chosen(staged):
-            return replace(
+            plan = replace(
                 plan_of(staged, self._device, chosen.hardware), policy=chosen.policy, search=chosen.search
             )
-        return plan_of(staged, self._device, calibrated(self._mesh) or Hardware.nominal(self._device))
+        else:
+            plan = plan_of(staged, self._device, calibrated(self._mesh) or Hardware.nominal(self._device))
+        return replace(plan, policy=also_within(plan.policy, staged.assignment.model_path))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         _refuse_nesting()
@@ -110,7 +113,12 @@ class Sharded(Generic[P, R]):
             )
         with outside_inference_mode():
             entry, items, tensors, seed = self._dispatcher.prepare(communicator(self._mesh), (args, kwargs))
-        traced, results = entry.staged.traced, entry(tensors, seed)
+        traced = entry.staged.traced
+        if traced.edited:
+            refuse_shared_edits((args, kwargs), traced.edited)
+        results = entry(tensors, seed)
+        for position in traced.copied:
+            results[position] = copy.copy(results[position])
         for position, item in traced.echoed:
             results[position] = items[item]
         returned, edits = traced.structure.unflatten(results)

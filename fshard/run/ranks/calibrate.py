@@ -21,6 +21,10 @@ def calibrate(mesh: DeviceMesh) -> Hardware:
     """Time the mesh's devices and each of its axes. Every rank calls it, and gets the same figures.
 
     From then on, plans on this mesh use them.
+
+    >>> import fshard
+    >>> calibrate(fshard.make_mesh("cpu", dp=-1)).name
+    'this mesh, as calibrated'
     """
     comm = communicator(mesh)
     comm.host.agree(_WHAT, [str(comm.shape)])

@@ -12,7 +12,7 @@ from fshard.run.tensors.blocks import is_viewed
 from fshard.run.tensors.flat_shard import FlatShard, Form
 from fshard.run.tensors.relayout import copied_into
 from fshard.run.tensors.values import form_held, local_held
-from fshard.trees import flatten
+from fshard.trees import flatten, refuse_opaque, tensors_in
 
 T = TypeVar("T")
 
@@ -24,8 +24,11 @@ def _map_sharded(tree: T, what: str, change: Callable[[Tensor, Form], Tensor]) -
         i: form for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and (form := form_held(leaf))
     }
     paths = structure.paths()
-    for i in forms:
-        local_held(leaves[i])  # a donated leaf raises before anything moves
+    for i, leaf in enumerate(leaves):
+        if i in forms:
+            local_held(leaf)  # a donated leaf raises before anything moves
+        elif any(map(form_held, tensors_in(leaf))):
+            refuse_opaque(leaf, f"In {what}, {'.'.join(paths[i]) or 'the tree'}")
     for comm in dict.fromkeys(form.comm for form in forms.values()):
         comm.host.agree(
             what, [f"{'.'.join(paths[i])}: {form}" for i, form in forms.items() if form.comm is comm]
@@ -43,6 +46,12 @@ def gather(tree: T) -> T:
     """The tree with whole, plain tensors, on every rank. Every rank must call it.
 
     Donating `tree` later leaves the result as it is.
+
+    >>> import fshard, torch
+    >>> mesh = fshard.make_mesh("cpu", dp=-1)
+    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
+    >>> gather(params)["w"].tolist()
+    [[1.0, 1.0], [1.0, 1.0]]
     """
 
     def whole(x: Tensor, form: Form) -> Tensor:
@@ -54,7 +63,14 @@ def gather(tree: T) -> T:
 
 
 def to_local(tree: T) -> T:
-    """This rank's pieces, as plain tensors that share their memory. A `FlatShard`'s is 1-D."""
+    """This rank's pieces, as plain tensors that share their memory. A `FlatShard`'s is 1-D.
+
+    >>> import fshard, torch
+    >>> mesh = fshard.make_mesh("cpu", dp=-1)
+    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
+    >>> to_local(params)
+    {'w': tensor([1., 1., 1., 1.])}
+    """
     leaves, structure = flatten(tree)
     result: T = structure.unflatten(
         [local_held(x) if isinstance(x, (FlatShard, DTensor)) else x for x in leaves]
@@ -63,7 +79,16 @@ def to_local(tree: T) -> T:
 
 
 def as_dtensors(tree: T) -> T:
-    """The tree with each `FlatShard` as a `DTensor`, split on a dimension by the unit's axes."""
+    """The tree with each `FlatShard` as a `DTensor`, split on a dimension by the unit's axes.
+
+    Other leaves are not copied, so donating `tree` gives up their memory too.
+
+    >>> import fshard, torch
+    >>> mesh = fshard.make_mesh("cpu", dp=-1)
+    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
+    >>> as_dtensors(params)["w"].placements
+    (Shard(dim=0),)
+    """
 
     def convert(x: Tensor, form: Form) -> Tensor:
         if form.layout.slot is None:

@@ -1,6 +1,7 @@
 """`distribute`: parameters, laid out as a policy says."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -9,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fshard.errors import ArgumentError
 from fshard.layout import Layout, Run, Segment
 from fshard.policy import Policy, assign_parameters, modules_of
 from fshard.run.ranks.comm import Communicator, communicator
 from fshard.run.ranks.together import all_or_none
 from fshard.run.tensors.blocks import empty_block
 from fshard.run.tensors.filling import WHAT, Target, fill_from_files, fill_from_init, fill_from_memory
-from fshard.run.tensors.flat_shard import Block, Form, form_of, member_of
-from fshard.run.tensors.values import form_held, local_held, wrap_member
-from fshard.staging.signature import refuse_opaque
+from fshard.run.tensors.flat_shard import Form, form_of
+from fshard.run.tensors.values import form_held, local_held, wrap, wrap_member
 from fshard.trace.result import Leaf, Modules
-from fshard.trees import flatten
+from fshard.trees import flatten, refuse_opaque
 from fshard.weights.initialise import assign
 from fshard.weights.matching import Wanted, match
 
@@ -83,9 +84,9 @@ def distribute(
     model = model_or_tree if isinstance(model_or_tree, nn.Module) else None
     with all_or_none(comm.host, WHAT):
         if init is not None and (model is None or not callable(init)):
-            raise TypeError("distribute's init is a function of one module, and needs the model itself.")
+            raise ArgumentError("distribute's init is a function of one module, and needs the model itself.")
         if not isinstance(weights, str | os.PathLike | None):
-            raise TypeError("distribute's weights is a path. Load a state dict into the model instead.")
+            raise ArgumentError("distribute's weights is a path. Load a state dict into the model instead.")
         items, structure = flatten(model_or_tree if model is None else dict(model.named_parameters()))
         paths = _tensor_paths(items, structure.paths())
         leaves = [
@@ -98,14 +99,10 @@ def distribute(
             form_of(x.shape, x.dtype, layout, comm)
             for x, layout in zip(leaves, assignment.inputs, strict=True)
         ]
-        blocks = _allocate(forms, assignment.roles)
+        results = _allocate(forms, assignment.roles, leaves)
         parameters = [
-            Target(
-                Wanted((leaves[k].path, *modules.aliases.get(k, ())), items[i]),
-                forms[k],
-                member_of(blocks[k], forms[k]),
-            )
-            for k, i in enumerate(paths)
+            Target(Wanted((leaf.path, *modules.aliases.get(k, ())), items[i]), form, local_held(new).view(-1))
+            for k, (i, leaf, form, new) in enumerate(zip(paths, leaves, forms, results, strict=True))
         ]
         buffers = [] if model is None else _buffers(model, comm)
         targets = [*parameters, *buffers]
@@ -131,8 +128,8 @@ def distribute(
     if model is not None:
         for buffer in buffers:
             assign(model, buffer.leaf.names, buffer.local.view(buffer.form.shape))
-    for i, leaf, form, block in zip(paths, leaves, forms, blocks, strict=True):
-        items[i] = wrap_member(block, form, leaf.requires_grad)
+    for i, result in zip(paths, results, strict=True):
+        items[i] = result
     return structure.unflatten(items)
 
 
@@ -145,18 +142,22 @@ def _tensor_paths(items: Sequence[object], paths: Sequence[tuple[str, ...]]) -> 
     return {i: path for i, path in enumerate(paths) if isinstance(items[i], Tensor)}
 
 
-def _allocate(forms: Sequence[Form], roles: Sequence[str | None]) -> list[Block]:
-    """For each leaf, the buffer that it shares with the rest of its segment."""
-    groups: dict[tuple[Segment, str | None], dict[int, int]] = {}
-    for leaf, (form, role) in enumerate(zip(forms, roles, strict=True)):
-        slot = form.layout.slot
-        assert slot is not None
-        groups.setdefault((slot.segment, role), {})[leaf] = slot.index
-    blocks: dict[int, Block] = {}
+def _allocate(forms: Sequence[Form], roles: Sequence[str | None], leaves: Sequence[Leaf]) -> list[Tensor]:
+    """The tensors to fill. Those of one segment and role share a buffer."""
+    groups: defaultdict[tuple[Segment, str | None], dict[int, int]] = defaultdict(dict)
+    made: dict[int, Tensor] = {}
+    for k, (form, role, leaf) in enumerate(zip(forms, roles, leaves, strict=True)):
+        if (slot := form.layout.slot) is not None:
+            groups[slot.segment, role][k] = slot.index
+        else:
+            made[k] = wrap(
+                torch.zeros(form.shape, dtype=form.dtype, device=form.comm.device), form, leaf.requires_grad
+            )
     for (segment, _), members in groups.items():
         run = Run(segment, min(members.values()), max(members.values()) + 1)
-        blocks |= dict.fromkeys(members, empty_block(run, [forms[leaf] for leaf in members]))
-    return [blocks[leaf] for leaf in range(len(forms))]
+        block = empty_block(run, [forms[k] for k in members])
+        made |= {k: wrap_member(block, forms[k], leaves[k].requires_grad) for k in members}
+    return [made[k] for k in range(len(forms))]
 
 
 def _buffers(model: nn.Module, comm: Communicator) -> list[Target]:

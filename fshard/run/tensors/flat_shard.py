@@ -1,6 +1,8 @@
 """`FlatShard`: a tensor of which this rank holds one range of a unit's flat buffer."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Container, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -68,6 +70,7 @@ class FlatShard(Tensor):
     form: Form
     block: Block | None = None  # the buffer that it shares with its neighbours, if any
     _local: Tensor | None = None  # made on first use; a donated shard has neither
+    _aliases: "weakref.WeakValueDictionary[int, FlatShard] | None" = None  # itself among them
 
     __torch_function__ = no_torch_function
 
@@ -87,9 +90,22 @@ class FlatShard(Tensor):
     def donated(self) -> bool:
         return self.block is None and self._local is None
 
-    def give_up(self) -> None:
-        """Let go of the memory, because a step has taken it over."""
+    def give_up(self, kept: Container[int] | None = None) -> None:
+        """Let go of the memory, because a step has taken it over.
+
+        Given the ids of the arguments that were `kept`, its aliases do too, unless one of those is among
+        them: the step has then worked on a copy.
+        """
         self.block = self._local = None
+        if self._aliases and kept is not None and not any(alias in kept for alias in self._aliases):
+            for alias in list(self._aliases.values()):
+                alias.give_up()
+
+    def _alias(self, view: "FlatShard") -> "FlatShard":
+        if self._aliases is None:
+            self._aliases = weakref.WeakValueDictionary({id(self): self})
+        self._aliases[id(view)], view._aliases = view, self._aliases  # noqa: SLF001
+        return view
 
     def to_local(self) -> Tensor:
         """This rank's range, as a 1-D view of the buffer."""
@@ -109,7 +125,7 @@ class FlatShard(Tensor):
         return FlatShard.of(self.form, self.to_local().clone(), self.requires_grad)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        _refuse("Pickling", self)
+        _refuse("Pickling", self, "Save it with fshard.save or fshard.save_safetensors")
 
     def tolist(self) -> NoReturn:
         _refuse("tolist()", self)
@@ -136,14 +152,15 @@ class FlatShard(Tensor):
         if written is not None:
             return written
 
-        def wrap(local: Tensor) -> Tensor:
+        def wrap(local: Tensor) -> FlatShard:
             form = first.form
             return FlatShard.of(form_of(form.shape, local.dtype, form.layout, form.comm), local)
 
-        if op.is_view and torch.is_inference_mode_enabled() != first.is_inference():
-            with torch.inference_mode(first.is_inference()):  # a view is of the same kind as its base
-                return wrap(result)
-        return map_arguments(result, Tensor, wrap)
+        if not op.is_view:
+            return map_arguments(result, Tensor, wrap)
+        same_kind = torch.is_inference_mode_enabled() == first.is_inference()
+        with nullcontext() if same_kind else torch.inference_mode(first.is_inference()):  # as its base is
+            return first._alias(wrap(result))  # noqa: SLF001
 
 
 def members_of(block: Block, forms: Sequence[Form], requires_grad: Sequence[bool]) -> list[FlatShard]:
@@ -188,9 +205,9 @@ def _localizer(first: FlatShard, op: str) -> Callable[[Tensor], Tensor]:
     return localize
 
 
-def _refuse(action: str, shard: FlatShard) -> NoReturn:
+def _refuse(action: str, shard: FlatShard, remedy: str = "Do it inside a sharded step") -> NoReturn:
     shard.to_local()  # a donated shard has the more useful error
     raise FshardError(
         f"{action} needs more of this FlatShard ({shard.form}) than the range that this rank holds. "
-        "Do it inside a sharded step, or call fshard.gather on every rank first."
+        f"{remedy}, or call fshard.gather on every rank first."
     )

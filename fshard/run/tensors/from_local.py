@@ -16,7 +16,7 @@ from fshard.run.ranks.comm import Communicator, communicator
 from fshard.run.tensors.flat_shard import form_of
 from fshard.run.tensors.raw import checksum
 from fshard.run.tensors.values import form_held, wrap
-from fshard.trees import flatten
+from fshard.trees import flatten, refuse_opaque
 
 T = TypeVar("T")
 
@@ -34,12 +34,20 @@ def from_local(tree: T, mesh: DeviceMesh, axes: str | Sequence[str] | None = Non
 
     Sizes may differ on dim 0, in which case rows move so that the pieces are `DTensor`'s. Ranks that
     differ only along other axes must pass the same values, as must all ranks for a 0-d tensor.
+
+    >>> import fshard, torch
+    >>> mesh = fshard.make_mesh("cpu", dp=-1)
+    >>> len(from_local(torch.ones(4, 16), mesh)) == 4 * mesh.size()
+    True
     """
     comm = communicator(mesh)
     joined = _joined_axes(comm, axes)
     leaves, structure = flatten(tree)
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     paths = [".".join(path) or "the batch" for path in structure.paths()]
+    for i in range(len(leaves)):
+        if i not in tensors:
+            refuse_opaque(leaves[i], f"In from_local, {paths[i]}")
     lines = [f"{paths[i]}: a {x.ndim}-d tensor of {x.dtype}" for i, x in tensors.items()]
     comm.host.agree("from_local()", [f"axes {comm.shape.named(joined)}", *lines])
     replicas = comm.shape.count(joined) < comm.host.size

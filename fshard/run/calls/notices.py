@@ -1,0 +1,88 @@
+"""The warnings about a step that costs more than it needs to, or may not do what was meant."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from fshard.errors import warn
+from fshard.layout import spell
+from fshard.policy.dataflow import Dataflow
+from fshard.staging import Options, Signature, Staged
+from fshard.staging.signature import MODES
+
+_LARGE_CLOSURE = 1 << 22  # bytes
+_SHAPE_RETRACES, _VALUE_RETRACES = 8, 3  # caused by one argument, before a warning
+
+
+def give_notices(staged: Staged) -> None:
+    if staged.fallbacks:
+        warn(
+            "These ops have no sharding rule, so their inputs are gathered and they run replicated: "
+            f"{'; '.join(map(str, staged.fallbacks))}. "
+            "The results are right. To keep them split, pass rules={op: rule} to shard."
+        )
+    if large := _large_closures(staged):
+        warn(
+            f"The step closes over large tensors, which every rank keeps whole: {_some(large)}. "
+            "To shard them, pass them in an argument in params_argnums."
+        )
+    if thawed := _thawed(staged):
+        warn(
+            f"The step trains parameters whose requires_grad is False: {_some(thawed)}. torch.func.grad "
+            "ignores that flag. To freeze them, split them off with "
+            "fshard.partition(params, lambda path, p: p.requires_grad), and differentiate the first half."
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + ", and more" * (len(names) > 3)
+
+
+def _large_closures(staged: Staged) -> list[str]:
+    trace = staged.traced.trace
+    pairs = zip(trace.captured, trace.graph.inputs[len(staged.traced.signature.leaves) :], strict=False)
+    return [f"{c.name} ({spell(v.shape, v.dtype)})" for c, v in pairs if v.nbytes >= _LARGE_CLOSURE]
+
+
+def _thawed(staged: Staged) -> list[str]:
+    """A module's frozen parameters that the step moves by a gradient, other than by averaging in others."""
+    trace, leaves, graph = staged.traced.trace, staged.traced.signature.leaves, staged.traced.trace.graph
+    owned = {i for i in trace.modules.owned if staged.assignment.roles[i] == ""}
+    flagged = {i for i in owned if leaves[i].requires_grad}
+    frozen = owned - flagged
+    if not (flagged and frozen):
+        return []
+    flow = Dataflow(graph)
+    trainable = {flow.family(graph.inputs[i]) for i in flagged}
+    return [
+        leaves[i].path
+        for i, value in zip(staged.assignment.successors, graph.outputs, strict=False)
+        if i is not None and i in frozen and value in flow.from_gradient
+        if flow.family(value) is flow.family(graph.inputs[i]) and flow.family(value) not in trainable
+    ]
+
+
+class Retraces:
+    """Counts a step's new traces by the argument that caused them."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._causes: Counter[str] = Counter()
+
+    def note(self, before: Signature, now: Signature) -> None:
+        changed = [
+            name for name, fact in now.facts.items() if before.facts.get(name) != fact and name != MODES
+        ]
+        if not changed and before.statics == now.statics:
+            return
+        tensors = {self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves}
+        name = changed[0] if changed else "an argument that is a new object on each call"
+        self._causes[name] += 1
+        if self._causes[name] == (_SHAPE_RETRACES if name in tensors else _VALUE_RETRACES):
+            remedy = (
+                "Pad it to a few fixed shapes."
+                if name in tensors
+                else "Python values are fixed when the step is traced: "
+                "pass a number that changes as a 0-d tensor."
+            )
+            change = f" from {before.facts.get(name)} to {now.facts[name]}" if changed else ""
+            warn(f"The step keeps retracing because {name} changes, this time{change}. {remedy}")
