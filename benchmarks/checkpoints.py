@@ -6,12 +6,14 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
 import fshard
@@ -23,14 +25,17 @@ Samples = dict[tuple[str, str], list[list[float]]]
 """For each call and system: each round's wall and CPU seconds, the largest over the ranks."""
 
 
+def _adam_state(params: Mapping[str, Tensor]) -> dict[str, Any]:
+    moments = {part: {name: x.clone() for name, x in params.items()} for part in ("mu", "nu")}
+    return {**moments, "params": params}
+
+
 def with_dcp(workload: Workload, path: Path) -> Calls:
     model, mesh = workload.model(), fshard.make_mesh("cpu", dp=-1)
     for module in (*(part for part in model.modules() if isinstance(part, Block)), model):
         fully_shard(module, mesh=mesh)
     params = model.state_dict()
-    state = {part: {name: x.clone() for name, x in params.items()} for part in ("mu", "nu")} | {
-        "params": params
-    }
+    state = _adam_state(params)
     return {
         "save": lambda: dcp.save(state, checkpoint_id=path),
         "load": lambda: dcp.load(state, checkpoint_id=path),
@@ -41,9 +46,7 @@ def with_fshard(workload: Workload, path: Path) -> Calls:
     params = fshard.distribute(
         workload.model(), fshard.make_mesh("cpu", dp=-1), fshard.ModuleWrapPolicy({Block})
     )
-    state = {part: {name: x.clone() for name, x in params.items()} for part in ("mu", "nu")} | {
-        "params": params
-    }
+    state = _adam_state(params)
     return {"save": lambda: fshard.save(path, state), "load": lambda: fshard.load(path, state)}
 
 

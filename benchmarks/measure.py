@@ -3,7 +3,7 @@
 import gc
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from benchmarks.ours import OURS
 from benchmarks.peers import PEERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Step, Workload
 
 SYSTEMS = PEERS | OURS
 MIB = 2**20
@@ -28,12 +28,16 @@ class Record:
 
 def speed(workload: str, systems: Sequence[str], warmup: int, steps: int) -> dict[str, Record]:
     """Milliseconds a step."""
-    return _take_turns(workload, systems, warmup, steps, lambda: time.perf_counter() * 1e3)
+    return take_turns(
+        _built(workload, systems), WORKLOADS[workload], warmup, steps, lambda: time.perf_counter() * 1e3
+    )
 
 
 def traffic(workload: str, systems: Sequence[str], warmup: int, steps: int) -> dict[str, Record]:
     """MiB that a rank writes in a step."""
-    return _take_turns(workload, systems, warmup, steps, lambda: _read_proc("io", "wchar") / MIB)
+    return take_turns(
+        _built(workload, systems), WORKLOADS[workload], warmup, steps, lambda: _read_proc("io", "wchar") / MIB
+    )
 
 
 def memory(
@@ -56,15 +60,19 @@ def memory(
     return {system: _join_ranks([peak], losses)}
 
 
-def _take_turns(
-    workload: str, systems: Sequence[str], warmup: int, steps: int, meter: Callable[[], float]
+def _built(workload: str, systems: Sequence[str]) -> dict[str, Step]:
+    return {name: SYSTEMS[name](WORKLOADS[workload]) for name in systems}
+
+
+def take_turns(
+    built: Mapping[str, Step], workload: Workload, warmup: int, steps: int, meter: Callable[[], float]
 ) -> dict[str, Record]:
     """How far `meter` moves in each step. The systems alternate, so that noise falls on all alike."""
-    built = {name: SYSTEMS[name](WORKLOADS[workload]) for name in systems}
+    systems = list(built)
     samples: dict[str, list[float]] = {name: [] for name in systems}
     losses: dict[str, list[float]] = {name: [] for name in systems}
     for index in range(warmup + steps):
-        batch, first = WORKLOADS[workload].batch(index), index % len(systems)
+        batch, first = workload.batch(index), index % len(systems)
         for name in (*systems[first:], *systems[:first]):
             dist.barrier()
             start = meter()

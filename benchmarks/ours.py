@@ -4,6 +4,7 @@ from functools import partial
 from typing import Literal
 from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.func import functional_call, grad_and_value
@@ -35,7 +36,7 @@ def data_parallel(
         fshard.path_policy({workload.block_pattern: wrap}),
         lambda node: node.path == "" and fshard.Wrap(strategy),
     )
-    return _trainer(workload, fshard.make_mesh("cpu", dp=-1), policy, compile)
+    return _started(workload, fshard.make_mesh("cpu", dp=-1), policy, compile)
 
 
 def without_overlap(workload: Workload) -> Step:
@@ -44,38 +45,62 @@ def without_overlap(workload: Workload) -> Step:
         return data_parallel(workload)
 
 
-def tensor_parallel(workload: Workload) -> Step:
-    places = {
-        f"blocks.*.{name}.weight": fshard.Place(tp=fshard.Shard(dim))
+def megatron(axis: str) -> dict[str, fshard.Place]:
+    """The blocks' projections, split by columns and then by rows."""
+    return {
+        f"blocks.*.{name}.weight": fshard.Place(**{axis: fshard.Shard(dim)})
         for dim, names in enumerate((COLUMN_SPLIT, ROW_SPLIT))
         for name in names
     }
-    policy = fshard.or_policy(fshard.path_policy(places), fshard.path_policy({workload.block_pattern: True}))
-    return _trainer(workload, fshard.make_mesh("cpu", tp=-1), policy)
 
 
-def _trainer(workload: Workload, mesh: DeviceMesh, policy: fshard.Policy, compile: bool = False) -> Step:
-    model, optimizer = workload.model(), optim.adamw(LEARNING_RATE)
+def tensor_parallel(workload: Workload) -> Step:
+    policy = fshard.or_policy(
+        fshard.path_policy(megatron("tp")), fshard.path_policy({workload.block_pattern: True})
+    )
+    return _started(workload, fshard.make_mesh("cpu", tp=-1), policy)
 
-    def train_step(
-        params: Params, state: optim.AdamState, batch: Batch
-    ) -> tuple[Params, optim.AdamState, Tensor]:
-        grads, loss = grad_and_value(lambda p: functional_call(model, p, batch))(params)
-        updates, state = optimizer.update(grads, state, params)
-        return optim.apply_updates(params, updates), state, loss
 
-    sharded = fshard.shard(train_step, mesh, policy, donate_argnums=(0, 1), compile=compile)
-    params = fshard.distribute(model, mesh, policy)
-    free_weights(model)
-    state = optimizer.init(params)
-    if fallbacks := sharded.plan(params, state, workload.batch(0)).fallbacks:
-        raise AssertionError(f"Some ops have no rule, and would run replicated: {fallbacks}")
+class Trainer:
+    """Plans a workload's step. `start` then makes its state."""
 
-    def step(batch: Batch) -> Tensor:
-        nonlocal params, state
-        params, state, loss = sharded(params, state, batch)
-        return loss
+    def __init__(
+        self, workload: Workload, mesh: DeviceMesh, policy: fshard.Policy, compile: bool = False
+    ) -> None:
+        model, optimizer = workload.model(), optim.adamw(LEARNING_RATE)
 
+        def train_step(
+            params: Params, state: optim.AdamState, batch: Batch
+        ) -> tuple[Params, optim.AdamState, Tensor]:
+            grads, loss = grad_and_value(lambda p: functional_call(model, p, batch))(params)
+            updates, state = optimizer.update(grads, state, params)
+            return optim.apply_updates(params, updates), state, loss
+
+        self.model, self._optimizer, self._mesh = model, optimizer, mesh
+        self._step = fshard.shard(train_step, mesh, policy, donate_argnums=(0, 1), compile=compile)
+        shapes = {
+            name: torch.empty_like(p, device="meta").requires_grad_() for name, p in model.named_parameters()
+        }
+        self.plan = self._step.plan(shapes, optimizer.init(shapes), workload.batch(0))
+        if self.plan.fallbacks:
+            raise AssertionError(f"Some ops have no rule, and would run replicated: {self.plan.fallbacks}")
+
+    def start(self) -> Step:
+        params = fshard.distribute(self.model, self._mesh, self.plan.policy)
+        state = self._optimizer.init(params)
+
+        def step(batch: Batch) -> Tensor:
+            nonlocal params, state
+            params, state, loss = self._step(params, state, batch)
+            return loss
+
+        return step
+
+
+def _started(workload: Workload, mesh: DeviceMesh, policy: fshard.Policy, compile: bool = False) -> Step:
+    trainer = Trainer(workload, mesh, policy, compile)
+    step = trainer.start()
+    free_weights(trainer.model)
     return step
 
 

@@ -48,25 +48,19 @@ def first_calls() -> list[float]:
     """Seconds to shard a model, trace, plan and take the first step. One layer goes first, to warm up."""
     seconds = []
     for layers in (1, *DEPTHS):
-        workload, start = (
-            Workload(Config(width=64, layers=layers, vocab=256), rows=2, length=8),
-            time.perf_counter(),
-        )
+        workload = Workload(Config(width=64, layers=layers, vocab=256), rows=2, length=8)
+        start = time.perf_counter()
         data_parallel(workload)(workload.batch(0))
         seconds.append(time.perf_counter() - start)
     return seconds[1:]
 
 
 def main() -> None:
-    print(
-        f"A call with {LEAVES:,} leaves spends {max(fshard.launch(call_overhead, 2)):.2f} ms outside the "
-        "graph."
-    )
+    outside = max(fshard.launch(call_overhead, 2))
+    print(f"A call with {LEAVES:,} leaves spends {outside:.2f} ms outside the graph.")
     for layers, seconds in zip(DEPTHS, fshard.launch(first_calls, 2)[0], strict=True):
-        print(
-            f"The first call with {layers} layers takes {seconds:.1f} s: {1e3 * seconds / layers:.0f} ms a "
-            "layer."
-        )
+        each = 1e3 * seconds / layers
+        print(f"The first call with {layers} layers takes {seconds:.1f} s: {each:.0f} ms a layer.")
 
 
 if __name__ == "__main__":

@@ -21,15 +21,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.func import functional_call, grad_and_value
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import fshard
 import plan_llama
+from benchmarks.measure import take_turns
+from benchmarks.ours import Trainer, megatron
 from benchmarks.peers import PEERS
-from benchmarks.workloads import COLUMN_SPLIT, LEARNING_RATE, ROW_SPLIT, WORKLOADS, Batch, Step, Workload
-from fshard import Place, Shard, Wrap, optim
+from benchmarks.workloads import WORKLOADS, Step, Workload
+from fshard import Wrap
 
 MIB = 2**20
 Row = list[str]
@@ -40,42 +40,10 @@ def hand_written(remat: bool = False) -> dict[str, fshard.Policy]:
         strategy: fshard.path_policy({"": Wrap(strategy), "blocks.*": Wrap(strategy, remat=remat)})
         for strategy in ("full_shard", "shard_grad_op", "no_shard")
     }
-    places = {
-        f"blocks.*.{name}.weight": Place(dp=Shard(dim))
-        for dim, names in enumerate((COLUMN_SPLIT, ROW_SPLIT))
-        for name in names
+    return {
+        **policies,
+        "tensor parallel": fshard.path_policy({"blocks.*": Wrap(remat=remat), **megatron("dp")}),
     }
-    return {**policies, "tensor parallel": fshard.path_policy({"blocks.*": Wrap(remat=remat), **places})}
-
-
-class Trainer:
-    """Plans a workload's step. `start` then makes its state."""
-
-    def __init__(self, workload: Workload, mesh: DeviceMesh, policy: fshard.Policy) -> None:
-        model, optimizer = workload.model(), optim.adamw(LEARNING_RATE)
-
-        def train_step(params: Any, state: Any, batch: Batch) -> tuple[Any, Any, Tensor]:
-            grads, loss = grad_and_value(lambda p: functional_call(model, p, batch))(params)
-            updates, state = optimizer.update(grads, state, params)
-            return optim.apply_updates(params, updates), state, loss
-
-        self._model, self._optimizer, self._mesh = model, optimizer, mesh
-        self._step = fshard.shard(train_step, mesh, policy, donate_argnums=(0, 1))
-        shapes = {
-            name: torch.empty_like(p, device="meta").requires_grad_() for name, p in model.named_parameters()
-        }
-        self.plan = self._step.plan(shapes, optimizer.init(shapes), workload.batch(0))
-
-    def start(self) -> Step:
-        params = fshard.distribute(self._model, self._mesh, self.plan.policy)
-        state = self._optimizer.init(params)
-
-        def step(batch: Batch) -> Tensor:
-            nonlocal params, state
-            params, state, loss = self._step(params, state, batch)
-            return loss
-
-        return step
 
 
 def allocator_peak(start: Callable[[], Callable[[], object]]) -> int:
@@ -106,19 +74,9 @@ def measured_peak(trainer: Trainer, workload: Workload) -> int:
 
 
 def step_times(steps: Mapping[str, Step], workload: Workload, count: int) -> dict[str, list[float]]:
-    """Seconds, on the slower rank. The systems take turns, so that noise falls on all alike."""
-    names, warmup = list(steps), 3
-    samples = torch.zeros(len(names), warmup + count, dtype=torch.float64)
-    for index in range(warmup + count):
-        batch = workload.batch(index)
-        for turn in range(len(names)):
-            k = (index + turn) % len(names)
-            dist.barrier()
-            start = time.perf_counter()
-            steps[names[k]](batch).item()
-            samples[k, index] = time.perf_counter() - start
-    dist.all_reduce(samples, dist.ReduceOp.MAX)
-    return dict(zip(names, samples[:, warmup:].tolist(), strict=True))
+    """Seconds, on the slower rank."""
+    records = take_turns(steps, workload, 3, count, time.perf_counter)
+    return {name: record.samples for name, record in records.items()}
 
 
 def memory_rows(name: str, count: int) -> list[Row]:

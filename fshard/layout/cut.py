@@ -50,9 +50,8 @@ class Cut:
                 merged.append((owner, size))
         if len(merged) <= 1:
             merged, outer = [(owner, size * outer) for owner, size in merged], 1
-        elif (
-            merged[0][0] == merged[-1][0]
-        ):  # so each repeat's last piece has merged with the next one's first
+        elif merged[0][0] == merged[-1][0]:
+            # Each repeat's last piece has merged with the next one's first.
             ring = [(merged[0][0], merged[0][1] + merged[-1][1]), *merged[1:-1]]
             period = _period(ring)
             merged, outer = [*merged[:period], merged[-1]], outer * (len(ring) // period)

@@ -50,11 +50,8 @@ def moves_between(source: Layout, target: Layout) -> tuple[Move, ...]:
     while any(todo):
         kind = min((hops[0][0] for hops in todo if hops), key=_ORDER.index)
         axes = [axis for axis, hops in enumerate(todo) if hops and hops[0][0] == kind]
-        axes = (
-            [a for a in axes if source.states[a] == source.states[axes[0]]]
-            if kind == "all_reduce"
-            else axes[:1]
-        )
+        alike = [axis for axis in axes if source.states[axis] == source.states[axes[0]]]
+        axes = alike if kind == "all_reduce" else axes[:1]
         after = source
         for axis in axes:
             after = after.on(axis, todo[axis].pop(0)[1])

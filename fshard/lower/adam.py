@@ -14,6 +14,7 @@ Pattern = str | int | tuple[Any, ...]
 """A name that captures, a literal, or an op's name followed by its arguments and keyword values."""
 
 _PRECISE = (torch.float32, torch.float64)
+_KERNEL_DTYPES = {"cpu": _PRECISE, "cuda": (torch.float32, torch.bfloat16)}
 _MU = ("lerp", "mu", "grad", "1-b1")
 _NU = ("addcmul", ("mul", "nu", "b2"), "grad", "grad", "1-b2")
 _ROOT = ("sqrt", ("rsub", ("pow", "b2", "steps"), 1))
@@ -86,9 +87,7 @@ def _checked(match: _Match, last: Step, chain: Sequence[Step], exported: Collect
     if len(set(tensors)) != 7 or not all(isinstance(p, Piece) and p.layout.slot for p in tensors):
         return None
     value = last.outputs[0].value
-    dtypes = {"cpu": (torch.float32, torch.float64), "cuda": (torch.float32, torch.bfloat16)}.get(
-        value.device.type, ()
-    )
+    dtypes = _KERNEL_DTYPES.get(value.device.type, ())
     if value.dtype not in dtypes or any(p.value.dtype != value.dtype for p in tensors):
         return None
     b1, b2, rest1, rest2, eps, weight_decay = numbers
@@ -100,9 +99,7 @@ def _checked(match: _Match, last: Step, chain: Sequence[Step], exported: Collect
         unavailable = inner if k < position else inner.difference(new).union(old)
         if step not in steps and not unavailable.isdisjoint(step.inputs):
             return None
-    if any(piece in exported for piece in inner.difference(new)) or not all(
-        piece in exported for piece in new
-    ):
+    if inner.intersection(exported) != set(new):
         return None
     if count.layout.slot or (isinstance(lr, Piece) and lr.layout.slot):  # the kernel takes one of each
         return None

@@ -45,6 +45,11 @@ def pack_arena(spans: Mapping[Var, tuple[int, int]]) -> tuple[dict[Var, int], in
                 break
             offset = max(offset, stop)
         placed[var] = offset, offset + nbytes
-    return {var: start for var, (start, _) in placed.items()}, max(
-        (stop for _, stop in placed.values()), default=0
-    )
+    size = max((stop for _, stop in placed.values()), default=0)
+    return {var: start for var, (start, _) in placed.items()}, size
+
+
+def arena_spans(program: Program) -> dict[Var, tuple[int, int]]:
+    """The lifetimes of the buffers that never leave the program."""
+    scratch = {call.outs[0] for call in program.calls if call.effect == "scratch"}
+    return {var: span for var, span in lifetimes(program).items() if var in scratch}

@@ -1,4 +1,7 @@
-"""A rank's program: a list of calls on variables."""
+"""A rank's program: a list of calls on variables.
+
+A pass makes new calls, but updates the `bases` of the variables that it keeps: don't reuse its input.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -131,15 +134,8 @@ class Builder:
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device, *, scratch: bool) -> Var:
         """A 1-D buffer. A scratch one never leaves the program, so its memory can serve every call."""
         out = Var((numel,), dtype)
-        effect = "scratch" if scratch else "other"
-        self.emit(
-            torch.empty,
-            (numel,),
-            (out,),
-            kwargs={"dtype": dtype, "device": device},
-            effect=effect,
-            dense=True,
-        )
+        effect, options = "scratch" if scratch else "other", {"dtype": dtype, "device": device}
+        self.emit(torch.empty, (numel,), (out,), kwargs=options, effect=effect, dense=True)
         return out
 
 

@@ -71,18 +71,8 @@ def compiled(program: Program, cache: Cache) -> Program:
         later.update(inputs)
         if sum(not _is_view(call) for call in group) >= _SHORTEST:
             region = Region(Program(inputs, tuple(group), results), cache)
-            calls.append(
-                Call(
-                    region,
-                    inputs,
-                    {},
-                    results,
-                    "pure",
-                    single=False,
-                    origin=group[0].origin,
-                    label=group[-1].label,
-                )
-            )
+            origin, label = group[0].origin, group[-1].label
+            calls.append(Call(region, inputs, {}, results, "pure", single=False, origin=origin, label=label))
         else:
             calls += [_kernel(call, cache) for call in reversed(group)]
     return replace(program, calls=tuple(reversed(calls)), outputs=outputs)
@@ -123,9 +113,8 @@ class _Grouper:
         if _is_view(call):
             self._views[call.outs[0]] = call
         elif _compilable(call):
-            if len(self._open) >= _LONGEST or any(
-                not self._written.isdisjoint(v.roots()) for v in call.reads
-            ):
+            reads_a_write = any(not self._written.isdisjoint(var.roots()) for var in call.reads)
+            if reads_a_write or len(self._open) >= _LONGEST:
                 self._close()
             self._open += self._with_views(call, self._made)
         elif call.effect == "view" or call.fn is torch.empty:

@@ -31,10 +31,8 @@ def in_place(program: Program) -> Program:
                     for root in roots
                 )
                 if last and all(other is var or roots.isdisjoint(other.roots()) for other in reads):
-                    new, reused[call.outs[0]] = (
-                        replace(call, kwargs={**call.kwargs, "out": var}, effect="other"),
-                        var,
-                    )
+                    new = replace(call, kwargs={**call.kwargs, "out": var}, effect="other")
+                    reused[call.outs[0]] = var
                     break
         calls.append(new)
     for out, var in reused.items():

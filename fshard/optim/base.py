@@ -93,10 +93,8 @@ def partitioned(
         own, rest = partition(params, predicate)
         first, first_state = matching.update(_pick(grads, own), state[0], own)
         second, second_state = other.update(_pick(grads, rest), state[1], rest)
-        return structure.unflatten(leaves_like(structure, combine(first, second))), (
-            first_state,
-            second_state,
-        )
+        joined = structure.unflatten(leaves_like(structure, combine(first, second)))
+        return joined, (first_state, second_state)
 
     return Transform(init, update)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from fshard.lower.memory import lifetimes, pack_arena
+from fshard.lower.memory import arena_spans, lifetimes, pack_arena
 from fshard.lower.program import Program, Var
 from fshard.plan.words import size
 from fshard.plan.work import launches
@@ -58,8 +58,7 @@ def memory_of(staged: Staged, program: Program, device: torch.device) -> tuple[M
     for var, span in spans.items():
         hold(kinds.get(var, _ACTIVATIONS), var.nbytes, *span)
     if device.type == "cpu":  # the arena is there throughout, and the scratch buffers lie within it
-        scratch = {call.outs[0] for call in program.calls if call.effect == "scratch"}
-        packed = {var: span for var, span in spans.items() if var in scratch}
+        packed = arena_spans(program)
         hold(_BUFFERS, pack_arena(packed)[1], 0, end)
         for var, span in packed.items():
             hold(_BUFFERS, -var.nbytes, *span)

@@ -59,9 +59,8 @@ def existing_names(
         for path in (leaves[index].path, *modules.aliases.get(index, ()))
         for parts in prefixes(split(path))
     }
-    return {"", *(path for _, path in nodes)}, {
-        modules.types[node] for node in nodes if node in modules.types
-    }
+    types = {modules.types[node] for node in nodes if node in modules.types}
+    return {"", *(path for _, path in nodes)}, types
 
 
 class _Walk:

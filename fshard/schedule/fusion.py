@@ -24,12 +24,13 @@ def fuse_updates(
     def exported(step: Step, chain: Sequence[Step]) -> bool:
         return step.outputs[0] in returned or any(reader not in chain for reader in readers[step.outputs[0]])
 
+    def signature(chain: Sequence[Step]) -> object:
+        return [(labels[step.outputs[0]], exported(step, chain)) for step in chain]
+
     kernels: dict[Step, Step] = {}
     groups = []
     for by_member in chains.values():
-        for run in _alike(
-            by_member, lambda chain: [(labels[s.outputs[0]], exported(s, chain)) for s in chain]
-        ):
+        for run in _alike(by_member, signature):
             group = [step for chain in run for step in chain]
             made = tuple(step.outputs[0] for chain in run for step in chain if exported(step, chain))
             inner = {step.outputs[0] for step in group}

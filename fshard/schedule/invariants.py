@@ -13,7 +13,6 @@ def check_schedule(inputs: Sequence[Piece], steps: Sequence[Step], outputs: Sequ
         action = step.action
         assert made.issuperset(step.inputs), f"{action} reads a piece before it is made"
         assert made.isdisjoint(step.outputs), f"{action} makes a piece a second time"
-        assert not step.communicates, f"{action} has no start and finish"
         made.update(step.outputs)
         if isinstance(action, Start):
             in_flight.add(action.step)

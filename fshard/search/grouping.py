@@ -33,9 +33,8 @@ def short_policy(decisions: Mapping[str, Wrap | Place], leaves: Collection[str])
         wildcard = pattern(paths[0])
         common, count = Counter(decisions[path] for path in paths).most_common(1)[0]
         if count > 1 and {node for node in nodes if matches(wildcard, node)} == set(paths):
-            folded |= {path: decisions[path] for path in paths if decisions[path] != common} | {
-                wildcard: common
-            }
+            folded |= {path: decisions[path] for path in paths if decisions[path] != common}
+            folded[wildcard] = common
         else:
             folded |= {path: decisions[path] for path in paths}
     return path_policy(folded)

@@ -29,9 +29,8 @@ class Prices:
         touched = [value.nbytes * share for value, share in zip(values, shares, strict=True)]
         if packet_of(op.target) in LOOKUPS:
             touched[0] = touched[-1]
-        work = flops(op.target, op.args, op.kwargs, op.results[0].numel) * min(
-            filter(None, shares), default=0
-        )
+        own = min(filter(None, shares), default=0)
+        work = own * flops(op.target, op.args, op.kwargs, op.results[0].numel)
         return overhead + self.hardware.compute(work, values[0].dtype.itemsize, sum(touched))
 
     def exchange(self, kind: str, nbytes: float, axes: Sequence[int]) -> float:

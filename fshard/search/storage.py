@@ -131,9 +131,8 @@ class Storage:
             *itertools.product(strategies, overs),
             ("no_shard", ()),
         ]
-        for (strategy, over), remat in itertools.product(
-            choices, [False, True][: 1 + bool(unit.path and unit.saved)]
-        ):
+        remats = (False, True) if unit.path and unit.saved else (False,)
+        for (strategy, over), remat in itertools.product(choices, remats):
             names = None if len(over) in (0, len(wide)) else mesh.named(over)
             wrap = Wrap(strategy, names[0] if names and len(names) == 1 else names, remat=remat)
             yield _Way(wrap, self._seconds(unit, wrap, over), self._nbytes(unit, wrap, over))

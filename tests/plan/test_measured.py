@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fshard
-from benchmarks.planning import Trainer, hand_written, measured_peak
+from benchmarks.ours import Trainer
+from benchmarks.planning import hand_written, measured_peak
 from benchmarks.workloads import Config, Workload
 from support.pool import mesh
 

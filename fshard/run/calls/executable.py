@@ -13,7 +13,7 @@ from fshard.errors import MeshError
 from fshard.graph import find
 from fshard.lower.codegen import interrupted, to_python
 from fshard.lower.labels import labelled
-from fshard.lower.memory import lifetimes, pack_arena
+from fshard.lower.memory import arena_spans, pack_arena
 from fshard.lower.program import Call, GroupOf, Program, Var
 from fshard.lower.regions import Cache, compiled
 from fshard.run.calls.modes import outside_inference_mode
@@ -91,10 +91,7 @@ class Executable:
             group: comm.group(group.axes) for call in program.calls for group in find(call.args, GroupOf)
         }
         if comm.device.type == "cpu":
-            scratch = {call.outs[0] for call in program.calls if call.effect == "scratch"}
-            offsets, size = pack_arena(
-                {var: span for var, span in lifetimes(program).items() if var in scratch}
-            )
+            offsets, size = pack_arena(arena_spans(program))
             memory = self._arena.reserve(size, self)
             for var, offset in offsets.items():
                 assert var.dtype is not None

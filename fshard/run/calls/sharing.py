@@ -14,9 +14,8 @@ def _extent(x: Tensor) -> tuple[int, int]:
     start = x.data_ptr()
     if x.is_contiguous():
         return start, start + x.nbytes
-    return start, start + x.itemsize * (
-        1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-    )
+    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    return start, start + x.itemsize * (last + 1)
 
 
 class Claims:
