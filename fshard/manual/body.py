@@ -46,14 +46,16 @@ def run_body(
         results, structure = flatten(returned)
         results = [region.localize(x) if isinstance(x, Tensor) else x for x in results]
 
-    exits = {}
+    exits, others = {}, {}
     places = spread(out_specs, returned, "shard_map's out_specs")
     for index, (x, place, path) in enumerate(zip(results, places, structure.paths(), strict=True)):
+        what = _describe("result", path)
         if isinstance(x, Tensor):
-            what = _describe("result", path)
             exits[index] = what, x, checked_dims(x, place or Place(), mesh, what)
+        else:
+            others[what] = x
     region.check_closed(x for _, x, _ in exits.values())
-    boundary.check_results(list(exits.values()))
+    boundary.check_results(list(exits.values()), others)
     for index, (_, x, dims) in exits.items():
         results[index] = Leave(boundary, dims, dtensors and max(dims) >= 0)(x)
     return structure.unflatten(results)

@@ -41,8 +41,13 @@ class Boundary(ABC):
         Along an axis that splits nothing they are `summed`, or else are all the same.
         """
 
-    def check_results(self, results: Sequence[tuple[str, Tensor, Dims]]) -> None:
-        """Raise if named results can't leave as their specs say. In a trace, propagation does this."""
+    def check_results(
+        self, results: Sequence[tuple[str, Tensor, Dims]], others: Mapping[str, object]
+    ) -> None:
+        """Raise if named tensors can't leave as their specs say, or the `others` differ between ranks.
+
+        In a trace, propagation does this.
+        """
         return
 
 

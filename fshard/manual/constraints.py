@@ -13,6 +13,7 @@ from fshard.manual.linear import LinearMap
 from fshard.manual.region import current_region
 from fshard.manual.specs import Dims, split_dims, spread, under_batch
 from fshard.trace import is_tracing
+from fshard.trace.aliases import tie
 from fshard.trees import Path, flatten
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ def constrain(x: T, place: object) -> T:
 
     Data axes that `place` doesn't name stay as they are, and other axes don't split the value. `x` may
     be a tree, and `place` a `Place` or a tree prefix of them, with None for what is to be left alone.
+    In a step the result is a copy, so after a write in place to it or to `x`, using the other is refused.
 
     >>> import torch
     >>> constrain(torch.ones(2), Place(tp=Shard(0)))
@@ -47,7 +49,9 @@ def _pin(x: Tensor, place: Place, path: Path) -> Tensor:
             f"It has {x.ndim} dimension(s): shard one of those, or use Replicate()."
         )
     names = tuple(place.axes)
-    return _Constrain(names, split_dims(x, place, names))(x)
+    pinned = _Constrain(names, split_dims(x, place, names))(x)
+    tie(pinned, x, "constrain")
+    return pinned
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -10,11 +12,17 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from fshard.compat.assertions import ASSERT, VERDICTS, complaint
 from fshard.compat.functorch import innermost
 from fshard.compat.tracing import active_transforms, is_fake, no_vendor_kernels, plain_dispatch
 from fshard.graph import map_arguments
+from fshard.trace.ctc import with_tensor_lengths
 from fshard.trace.origins import refuse
-from fshard.trace.recorder import READS_DATA, Recorder
+from fshard.trace.recorder import PLAIN_OPS, READS_DATA, Recorder
+from fshard.trace.scalars import FORMS
+from fshard.trace.subscripts import Subscripts
+
+PLACEHOLDER = "<traced tensor>"  # what a number that has no value yet is formatted as
 
 _READS = frozenset(
     {
@@ -28,27 +36,56 @@ _READS = frozenset(
     }
 )
 _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
+_CTC = frozenset({F.ctc_loss, torch.ctc_loss})
+_CONTROL_FLOW = frozenset({"cond", "while_loop", "scan", "associative_scan", "map_impl"})
 _SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 _CONSTRUCTORS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 _SPLITS = frozenset({torch.tensor_split, Tensor.tensor_split})
 _ATTENTION = frozenset({F.scaled_dot_product_attention, F.multi_head_attention_forward})
 
 
-def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
-    """Without the check of the classes' range, which reads data."""
+def _is_relay(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("__torch_function__", "_verdict")
+
+
+def _one_hot(recorder: Recorder, input: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         raise refuse("The shape of the result of one_hot depends on data", "Give it num_classes.")
+    if input.dtype != torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    in_range = (input >= 0) & (input < num_classes)
+    recorder.checks.require(in_range, f"one_hot expects classes from 0 to {num_classes - 1}")
     return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
 
 
 class Calls(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        subscripts = Subscripts(recorder)
+        self._instead: dict[object, Callable[..., Any]] = {
+            Tensor.__getitem__: subscripts.get,
+            Tensor.__setitem__: subscripts.set,
+            Tensor.select: subscripts.select,
+            torch.select: subscripts.select,
+            Tensor.__format__: self._format,
+            F.one_hot: partial(_one_hot, recorder),
+            ASSERT: self._assert,
+            **{func: partial(self._verdict, func) for func in VERDICTS},
+        }
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in self._instead:
+            return self._instead[func](*args, **kwargs)
+        if (
+            func in FORMS
+            and (result := FORMS[func](self._recorder, func, *args, **kwargs)) is not NotImplemented
+        ):
+            return result
+        if getattr(func, "namespace", None) == "higher_order" and func.__name__ in _CONTROL_FLOW:
+            raise refuse(f"{func} can't be traced", PLAIN_OPS)
         if func in _READS:
             problem = f"The step reads a tensor's values into Python with {func.__name__}()"
             real = self._recorder.contents(innermost(args[0]), problem, READS_DATA)
@@ -66,16 +103,38 @@ class Calls(TorchFunctionMode):
             }
         if func is Tensor.__deepcopy__:
             return args[0].detach().clone().requires_grad_(args[0].requires_grad)
-        if func in _RECURRENT:
+        if func in _CTC:
+            args, kwargs = with_tensor_lengths(args, kwargs)
+        if func in _RECURRENT or func in _CTC:
             with no_vendor_kernels():  # their workspaces have no known size
                 return func(*args, **kwargs)
-        if func is F.one_hot:
-            return _one_hot(*args, **kwargs)
         if func in _ATTENTION and active_transforms() not in ([], ["Grad"]):
             # Fused kernels have no batching rule, forward derivative or second derivative.
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _format(self, tensor: Tensor, spec: str) -> str:
+        if tensor.ndim:
+            return format(tensor, spec)
+        real = self._recorder.known(innermost(tensor))
+        with plain_dispatch():
+            return PLACEHOLDER if real is None or real.ndim else format(real, spec)
+
+    def _assert(self, condition: Any, message: object) -> None:
+        if isinstance(condition, Tensor) and condition.numel() == 1:
+            self._recorder.checks.require(condition.bool(), str(message))
+        else:
+            ASSERT(condition, message)
+
+    def _verdict(self, func: Callable[[Tensor], Any], holds: Tensor) -> Any:
+        """Where a false one only leads to an error, it is taken as true, and checked as the step runs."""
+        with self:  # a message may format tensors
+            message = complaint(_is_relay)
+        if message is None:
+            return func(holds)
+        self._recorder.checks.require(holds, message)
+        return True if func is Tensor.__bool__ else torch.ones((), dtype=torch.bool, device="cpu")
 
     def _as_sections(self, sections: Any) -> Any:
         """`tensor_split` reads a tensor of indices without the dispatcher seeing it."""

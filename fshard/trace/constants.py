@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.compat.ops import aten_op, has_tag
 from fshard.compat.tracing import plain_dispatch
 from fshard.graph import Op, Value, leaves_of, map_call
 from fshard.trace.builder import Builder
+from fshard.trace.simplify import RESHAPES
 
 aten = torch.ops.aten
+
+_DEEPEST_FILLING = 8
 
 
 class Constants:
@@ -38,6 +42,24 @@ class Constants:
                     results = zip(op.outputs, leaves_of(_run(op, known)), strict=False)
                     known.update((output, result) for output, result in results if output)
         return known[value]
+
+    def filling(self, value: Value, depth: int = _DEEPEST_FILLING) -> Tensor | None:
+        """One element of a value that is known to be the same everywhere. Call it under `plain_dispatch`."""
+        op, shape = self._builder.producers.get(value), [1] * len(value.shape)
+        if op is None or not depth:
+            return None
+        if op.target is aten.full.default:
+            return torch.full(shape, op.args[1], dtype=value.dtype, device="cpu")
+        moves = op.target in (*RESHAPES, aten.expand.default, aten_op("_to_copy.default"))
+        if not (moves or (has_tag(op.target, torch.Tag.pointwise) and len(op.outputs) == 1)):
+            return None
+        known = {}
+        for x in op.inputs:
+            if (element := self.filling(x, depth - 1)) is None:
+                return None
+            known[x] = element
+        result: Tensor = known[op.inputs[0]] if moves else _run(op, known)
+        return result.to(value.dtype).reshape(shape)
 
     def _certain(self, op: Op) -> bool | None:
         """The outcome of comparing a uniform draw with 0 or 1, as layer drop does when it is off."""

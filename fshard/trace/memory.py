@@ -28,6 +28,14 @@ class View:
 
 
 @dataclass(eq=False, slots=True)
+class Tie:
+    """Shared by storages that eager torch would make one. A write to one leaves the others behind."""
+
+    maker: str
+    writes: int = 0
+
+
+@dataclass(eq=False, slots=True)
 class Cell:
     """One storage."""
 
@@ -35,6 +43,8 @@ class Cell:
     device: torch.device
     views: dict[Geometry, View] = field(default_factory=dict)
     version: int = 0
+    tie: Tie | None = None
+    seen: int = 0  # how many of the tie's writes it reflects
 
     @property
     def base(self) -> View:
@@ -72,7 +82,20 @@ class Memory:
             view = cell.views[geometry] = self._from_base(cell, geometry)
         return view
 
+    def tie(self, copy: Tensor, source: Tensor, maker: str) -> None:
+        """Notes that the new tensor `copy` stands for an alias of `source`."""
+        new, old = self.find(copy).cell, self.find(source).cell
+        old.tie = old.tie or Tie(maker)
+        new.tie, new.seen = old.tie, old.seen
+
+    def excuse(self, source: Tensor, copy: Tensor) -> None:
+        """Lets `source` be read again, since the writes to `copy` are about to be made to it too."""
+        old, new = self.find(source).cell, self.find(copy).cell
+        if new.tie is old.tie:
+            old.seen = new.seen
+
     def read(self, view: View) -> Value:
+        _check_current(view.cell)
         stale = []
         while view.parent is not None and (view.value is None or view.version != view.cell.version):
             stale.append(view)
@@ -87,6 +110,7 @@ class Memory:
 
     def write(self, view: View, value: Value) -> None:
         cell, updates = view.cell, []
+        _check_current(cell)
         if not self._invertible(view):
             view = self._from_base(cell, view.geometry)
         while view.parent is not None:
@@ -98,6 +122,8 @@ class Memory:
                 value = step.undo(self._builder, base, value)
             view = view.parent
         cell.version += 1
+        if cell.tie:
+            cell.seen = cell.tie.writes = cell.seen + 1
         for changed, new in (*updates, (view, value)):
             changed.value, changed.version = new, cell.version
 
@@ -115,3 +141,12 @@ class Memory:
             if any(step.target is torch.ops.aten.index.Tensor for step in view.steps):
                 return False
         return True
+
+
+def _check_current(cell: Cell) -> None:
+    if cell.tie and cell.seen != cell.tie.writes:
+        raise refuse(
+            f"In a step, {cell.tie.maker} makes a copy where eager torch makes an alias. One of the two "
+            "tensors is written in place, and the other is then used, returned or kept",
+            "Use an op that returns a new tensor, or assign as in x[i] = value. For a copy, call clone().",
+        )

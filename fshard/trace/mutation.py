@@ -43,6 +43,8 @@ def record(recorder: "Recorder", op: Target, args: tuple[Any, ...], kwargs: dict
         if "dtype" in accepted[len(args) :] and options.get("dtype") is None and "norm" not in schema.name:
             options["dtype"] = written[0].dtype
         results = leaves_of(recorder.inline(functional, *args, **options))
+        if torch.Tag.pointwise in schema_of(functional).tags:
+            _check_casts(results[0], written[0])
     else:
         results = [recorder.inline(functional, *args, **kwargs)]
         if (results[0].shape, results[0].dtype) != (args[0].shape, args[0].dtype):
@@ -65,6 +67,10 @@ def _check_fits(result: Tensor, destination: Tensor) -> None:
     if result.shape != destination.shape:
         shapes = list(destination.shape), list(result.shape)
         raise RuntimeError("output with shape {} doesn't match the broadcast shape {}".format(*shapes))
+    _check_casts(result, destination)
+
+
+def _check_casts(result: Tensor, destination: Tensor) -> None:
     if not torch.can_cast(result.dtype, destination.dtype):
         raise RuntimeError(f"result type {result.dtype} can't be cast to the output type {destination.dtype}")
 

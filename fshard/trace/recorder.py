@@ -11,7 +11,9 @@ from fshard.compat import tracing
 from fshard.compat.schemas import Schema, definition, is_op, schema_of
 from fshard.graph import Target, Value, find, leaves_of, map_arguments, map_call
 from fshard.trace import mutation
+from fshard.trace.advice import remedy_for_read
 from fshard.trace.builder import DATA_CHECKS, Builder
+from fshard.trace.checks import Checks
 from fshard.trace.constants import Constants
 from fshard.trace.inputs import Inputs
 from fshard.trace.memory import Memory
@@ -26,8 +28,9 @@ aten = torch.ops.aten
 
 READS_DATA = (
     "Tensors have no data while the step is traced. Branch with torch.where(condition, a, b), keep numbers "
-    "as 0-d tensors, index with x[i[None]][0], or return the tensor and read it outside the step."
+    "as 0-d tensors, or return the tensor and read it outside the step."
 )
+PLAIN_OPS = "Use plain ops: torch.where to branch, a Python loop to repeat."
 _STATIC_SHAPES = (
     "Every shape must be known before the step runs. Keep the full shape and mask instead, as in "
     "torch.where(mask, x, 0).sum() / mask.sum(), or use an op of fixed size such as topk or scatter_add."
@@ -44,6 +47,7 @@ class Recorder:
         self.memory = Memory(self.builder)
         self.inputs = Inputs(device, self.fakes, self.builder, self.memory)
         self.constants = Constants(self.builder, self.inputs.literals)
+        self.checks = Checks(self.builder, self.constants, self.inputs, self.memory)
         self.variance = Variance()
         self._shapes = Shapes(self.fakes)
         self._origins = origins
@@ -67,9 +71,7 @@ class Recorder:
         if op is torch.ops.prim.device.default:
             return tracing.fake_device(args[0])
         if not is_op(op):
-            raise refuse(
-                f"{op} can't be traced", "Use plain ops: torch.where to branch, a Python loop to repeat."
-            )
+            raise refuse(f"{op} can't be traced", PLAIN_OPS)
         schema = schema_of(op)
         if schema.namespace in ("c10d", "_c10d_functional"):
             raise refuse(f"The step calls {op}", "Write it as single-device code, or use fshard.shard_map.")
@@ -145,11 +147,15 @@ class Recorder:
                 self.memory.derive(tensor, parent, step, value)
         return result
 
+    def known(self, tensor: Tensor) -> Tensor | None:
+        """The real contents of a tensor, if it depends only on Python data."""
+        return self.constants.evaluate(self.value_of(tensor))
+
     def contents(self, tensor: Tensor, problem: str, remedy: str) -> Tensor:
-        """The real contents of a tensor that depends only on Python data."""
-        real = self.constants.evaluate(self.value_of(tensor))
+        """Like `known`, but refuses any other tensor."""
+        real = self.known(tensor)
         if real is None:
-            raise refuse(problem, remedy)
+            raise refuse(problem, remedy_for_read() or remedy)
         return real
 
     def _evaluate(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fshard.compat.schemas import schema_of
 from fshard.compat.tracing import plain_dispatch
 from fshard.graph import Target
-from fshard.trace import batch_norm, embeddings, indexing, random
+from fshard.trace import aliases, batch_norm, ctc, embeddings, indexing, masked_scatter, random
 from fshard.trace.origins import refuse
 from fshard.trace.simplify import becomes_full
 
@@ -28,6 +28,8 @@ def rewrite_for(op: Target) -> Rewrite | None:
     schema = schema_of(op)
     if random.is_random(schema):
         return random.rewrite
+    if op is aliases.TIE:
+        return aliases.record
     if schema.namespace != "aten" or schema.outs:
         return None
     if schema.name.startswith("_foreach_"):
@@ -42,7 +44,8 @@ def rewrite_for(op: Target) -> Rewrite | None:
 def is_replaced(op: Target) -> bool:
     """Whether every call of the op is recorded as other ops, so that it needs no rule."""
     always = (random.rewrite, _foreach, batch_norm.forward, batch_norm.backward)
-    return rewrite_for(op) in always or becomes_full(op)
+    families = (masked_scatter.forward, masked_scatter.backward, ctc.forward, ctc.backward)
+    return rewrite_for(op) in (*always, *families) or becomes_full(op)
 
 
 def _foreach(recorder: "Recorder", op: Target, named: dict[str, Any]) -> Any:
@@ -117,6 +120,10 @@ _BY_NAME: dict[str, Rewrite] = {
     ),
     "embedding": embeddings.forward,
     "embedding_dense_backward": embeddings.backward,
+    "masked_scatter": masked_scatter.forward,
+    "masked_scatter_backward": masked_scatter.backward,
+    "_ctc_loss": ctc.forward,
+    "_ctc_loss_backward": ctc.backward,
     "copy": _copy,
     "_to_copy": _cast_number,
     "as_strided_copy": _as_strided_copy,

@@ -3,7 +3,7 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 from torch.func import grad, jvp, vmap
 
-from fshard.errors import PolicyError
+from fshard.errors import PolicyError, TraceError
 from fshard.layout import Place
 from fshard.manual import constrain, ops
 from fshard.trace import Leaf, trace
@@ -35,6 +35,40 @@ def test_gradient_and_tangent_are_constrained_alike():
 def test_dimensions_are_those_of_one_example_under_vmap():
     place = Place(dp=Replicate(), tp=Shard(0))
     assert markers(vmap(lambda x: constrain(x, place), in_dims=1)) == [((4, 2, 6), {"dp": -1, "tp": 1})]
+
+
+def _write_result(x):
+    h = x * 1
+    constrain(h, LAST)[0].mul_(2)
+    return h.sum()
+
+
+def _write_source(x):
+    h = x * 1
+    pinned = constrain(constrain(h, LAST), LAST)
+    h.mul_(2)
+    return pinned.sum()
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, grad, vmap])
+@pytest.mark.parametrize("fn", [_write_result, _write_source])
+def test_a_write_that_an_alias_would_show_is_refused(fn, transform):
+    with pytest.raises(TraceError, match=r"constrain at test_constrain\.py:\d+ makes a copy"):
+        markers(transform(fn))
+
+
+def test_a_write_that_an_argument_would_show_is_refused():
+    with pytest.raises(TraceError, match="makes a copy"):
+        markers(lambda x: constrain(x, LAST).add_(1))
+
+
+def test_a_write_that_nothing_else_sees_is_allowed():
+    def update(x):
+        x.sub_(constrain(x, LAST).sin())
+        return constrain(x, LAST)
+
+    assert markers(update)
+    assert markers(grad(lambda x: constrain(x.sin(), LAST).relu_().sum()))
 
 
 def test_tree_prefix():

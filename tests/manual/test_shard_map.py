@@ -195,6 +195,11 @@ def check_errors(traced):
         w = draw(3).requires_grad_()
         refused(fshard.TraceError, "as an argument", lambda x: x * Double.apply(w))
         refused(fshard.RankMismatchError, "result", lambda x: x[: 1 + int(axis_index("i"))])
+        for spec in (WHOLE, ROWS):
+            message = "result 1 is a Python value .* 0 on rank 0, and 1 on rank 1"
+            refused(fshard.PolicyError, message, lambda x: (x, int(axis_index("i"))), out_specs=(ROWS, spec))
+        sizes = fshard.shard_map(lambda x: (len(x), "rows", torch.nn.ReLU()), on, ROWS, WHOLE)(draw(4))
+        assert sizes[:2] == (2, "rows")
         with pytest.raises(fshard.RankMismatchError, match="from_local"):
             fshard.shard_map(torch.sin, on, ROWS, ROWS)(draw(4, seed=on.get_local_rank()))
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fshard.trace.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
 from rules.recording import Sample, record
 
 aten = torch.ops.aten
@@ -198,6 +199,18 @@ def losses() -> Calls:
         yield nll, x(3, 5, 2, 1), labels.view(3, 2, 1), data(5)
 
 
+def ctc() -> Calls:
+    lengths = torch.tensor([6, 4, 5, 2]), torch.tensor([1, 3, 0, 2])
+    operands = data(6, 4, 5).log_softmax(-1), ints(4, 4, 4) + 1, *lengths
+    yield CTC_LOSS, *operands, 0, True
+    yield CTC_LOSS_BACKWARD, data(4), *operands, *CTC_LOSS(*operands, 0, True), 0, True
+
+
+def checks() -> Calls:
+    yield aten._assert_async, torch.tensor(True)
+    yield aten._assert_async, torch.tensor(True), "a message"
+
+
 def convolutions() -> Calls:
     yield F.conv2d, x(3, 2, 4, 4), x(4, 2, 3, 3), x(4), 2, 1
     yield F.conv1d, x(3, 3, 5), x(4, 3, 2)
@@ -237,7 +250,7 @@ def attention() -> Calls:
 
 FAMILIES: list[Callable[[], Calls]] = [
     *(pointwise, reductions, scans, products, views, factories, slices),
-    *(indexing, norms, losses, convolutions, attention),
+    *(indexing, norms, losses, ctc, checks, convolutions, attention),
 ]
 
 

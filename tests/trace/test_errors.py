@@ -1,9 +1,12 @@
+import math
+
 import pytest
 import torch
 from torch import nn
 from torch.func import grad
 from torch.utils.checkpoint import checkpoint
 
+from fshard import optim
 from fshard.errors import TraceError
 from fshard.trace import is_tracing
 from tests.trace.interpreter import traced
@@ -51,6 +54,19 @@ def test_an_old_style_function_under_grad_points_to_autograd():
 
     with pytest.raises(TraceError, match=r"torch\.autograd\.grad"):
         traced(grad(lambda x: Double.apply(x).sum()), X)
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, grad])
+def test_cond_is_refused(transform):
+    with pytest.raises(TraceError, match=r"(?s)cond can't be traced.*torch\.where"):
+        traced(transform(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)).sum()), X)
+
+
+@pytest.mark.parametrize("schedule", [lambda i: min(1, i / 10), lambda i: math.cos(i / 10)])
+def test_a_schedule_is_told_what_it_receives(schedule):
+    adam = optim.adamw(schedule)
+    with pytest.raises(TraceError, match="schedule receives the step count as a 0-d tensor"):
+        traced(lambda x, state: adam.update([x], state, [x]), X, adam.init([X]))
 
 
 def test_reshaping_an_argument_in_place_is_refused():

@@ -12,6 +12,7 @@ from fshard.rules.base import Rule
 from fshard.rules.call import Lowering
 from fshard.rules.library import (
     attention,
+    checks,
     convolution,
     embedding,
     factories,
@@ -48,6 +49,7 @@ FAMILIES: Mapping[str, Mapping[Target, Rule]] = {
     "convolution": convolution.RULES,
     "attention": attention.RULES,
     "recurrent": recurrent.RULES,
+    "checks": checks.RULES,
 }
 
 RULES: Mapping[Target, Rule] = {op: rule for family in FAMILIES.values() for op, rule in family.items()}

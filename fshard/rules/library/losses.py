@@ -13,6 +13,7 @@ from fshard.rules.call import Lowering, named, named_local, run_changed
 from fshard.rules.library.lookup import positions
 from fshard.rules.library.pointwise import pointwise
 from fshard.rules.precision import widened
+from fshard.trace.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
 
 NO_REDUCTION, MEAN_REDUCTION, SUM_REDUCTION = range(3)
 
@@ -96,6 +97,12 @@ def _nll_backward_of_own_classes(info: OpInfo, axis: str) -> Tensor:
     return run_changed(info, self=scores, **own) if scores.numel() else torch.zeros_like(scores)
 
 
+def _ctc(info: OpInfo) -> Strategies:
+    """The batch is dimension 1 of the scores and of their gradient, and dimension 0 of all else."""
+    entries = dict.fromkeys(named(info), Shard(0)) | {"log_probs": Shard(1)}
+    yield strategy(info, Shard(0 if info.op is CTC_LOSS else 1), **entries)
+
+
 RULES = table(
     {
         ELEMENTWISE: _elementwise,
@@ -103,6 +110,6 @@ RULES = table(
         "nll_loss_forward nll_loss2d_forward": _nll,
         "nll_loss_backward nll_loss2d_backward": _nll_backward,
     }
-)
+) | {CTC_LOSS: _ctc, CTC_LOSS_BACKWARD: _ctc}
 
 LOWERINGS: dict[Target, Lowering] = table({"nll_loss2d_backward": unstrided})

@@ -52,6 +52,12 @@ def _extreme(kind: Partial) -> Rule:
     return lambda info: [*_leaving(kind)(info), uniform(info, kind)]
 
 
+def _all(info: OpInfo) -> Strategies:
+    yield from _leaving(MIN)(info)
+    if info.inputs[0].dtype == torch.bool:
+        yield uniform(info, MIN)
+
+
 def _histogram(info: OpInfo) -> Strategies:
     """With equal bounds, the bins depend on all the data."""
     args = named(info)
@@ -70,7 +76,7 @@ RULES = table(
         "amin min": _extreme(MIN),
         "aminmax": _leaving(MIN, MAX),
         "any any.dim any.dims": _leaving(MAX),
-        "all all.dim all.dims": _leaving(MIN),
+        "all all.dim all.dims": _all,
         "var.correction std.correction var_mean.correction std_mean.correction": _kept_dims,
         "linalg_vector_norm logsumexp argmax argmin max.dim min.dim": _kept_dims,
         "median.dim nanmedian.dim mode kthvalue": _kept_dims,

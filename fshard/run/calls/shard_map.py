@@ -21,10 +21,12 @@ from fshard.manual.specs import Dims, global_shape
 from fshard.manual.traced import TracedBoundary
 from fshard.plan import AbstractMesh
 from fshard.run.ranks.comm import Communicator, communicator
+from fshard.run.ranks.host import digest
 from fshard.run.ranks.mesh import mesh_device, mesh_shape
 from fshard.run.tensors.raw import checksum
 from fshard.run.tensors.relayout import copied_into
 from fshard.run.tensors.values import form_held, local_held
+from fshard.staging.statics import spell_static
 from fshard.trace import is_tracing
 from fshard.trees import flatten
 
@@ -136,7 +138,9 @@ class _RankBoundary(Boundary):
                 )
         checked.add(signature)
 
-    def check_results(self, results: Sequence[tuple[str, Tensor, Dims]]) -> None:
+    def check_results(
+        self, results: Sequence[tuple[str, Tensor, Dims]], others: Mapping[str, object]
+    ) -> None:
         claims = [
             (what, x, name)
             for what, x, dims in results
@@ -145,7 +149,7 @@ class _RankBoundary(Boundary):
         ]
         with untransformed():
             shapes = [f"{what} as {_spelled(innermost(x))}" for what, x, _ in results]
-            self.comm.host.agree("shard_map's results", shapes)
+            self._check_alike(shapes, {what: spell_static(value) for what, value in others.items()})
             varying = [n for n, (_, x, name) in enumerate(claims, 1) if self._varies(innermost(x), name)]
             found, _ = self.comm.host.agree("shard_map's results", (), flag=max(varying, default=0))
         if found:
@@ -155,6 +159,18 @@ class _RankBoundary(Boundary):
                 f"Reduce it with psum or pmean, or split it, as in Place({name}=Shard(0)). "
                 f"The mesh is {self.mesh}."
             )
+
+    def _check_alike(self, shapes: Sequence[str], values: dict[str, str]) -> None:
+        host, what = self.comm.host, "shard_map's results"
+        differ, _ = host.agree(what, [*shapes, *values], detail=digest("\n".join(values.values())))
+        for rank, theirs in enumerate(shared := host.share(values, what) if differ else []):
+            for name, value in theirs.items():
+                if value != shared[0][name]:
+                    raise PolicyError(
+                        f"{name} is a Python value that differs between ranks: {shared[0][name]} on rank 0, "
+                        f"and {value} on rank {rank}. Return it as a tensor, which out_specs can split, or "
+                        "reduce it first with psum or pmean."
+                    )
 
     def _varies(self, x: Tensor, name: str) -> bool:
         copies = self.axes[name].all_gather(x.detach().to(self.comm.device))
