@@ -12,6 +12,7 @@ from torch._subclasses import fake_tensor
 from torch.distributions import Distribution
 from torch.utils import _python_dispatch
 
+from fshard.compat.frames import Unwatched
 from fshard.compat.functorch import innermost
 
 _C: Any = torch._C
@@ -23,6 +24,8 @@ FAKE_MODULE = fake_tensor.__name__
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 # The attributes of a module that hold its own attributes, parameters, buffers and children.
 MODULE_TABLES = ("__dict__", "_parameters", "_buffers", "_modules")
+MODULE_INTERNALS = frozenset(vars(nn.Module()))  # the attributes that every module has
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 NO_FAKE_KERNEL = fake_tensor.UnsupportedOperatorException
 
 
@@ -41,7 +44,8 @@ class Interceptor(_python_dispatch.TorchDispatchMode):
         return False  # the default wraps each call in a guard that imports Dynamo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(func, args, kwargs or {})
+        with Unwatched():
+            return self.handle(func, args, kwargs or {})
 
 
 class Fakes:
@@ -161,6 +165,12 @@ def running_backward_pass() -> int | None:
 
 def module_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return tuple(getattr(module, name, {}) for name in MODULE_TABLES)
+
+
+def module_registries(module: nn.Module) -> list[dict[Any, Any]]:
+    """The tables of its parameters, buffers, children and hooks."""
+    tables = (getattr(module, name, None) for name in (*MODULE_TABLES[1:], *_MODULE_HOOKS))
+    return [table for table in tables if isinstance(table, dict)]
 
 
 def fake_device(tensor: Any) -> torch.device:

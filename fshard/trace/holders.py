@@ -1,21 +1,21 @@
-"""Where the step keeps the tensors that it closes over, so that each call can read them afresh."""
+"""The places in which an object holds others, so that each call can read them afresh."""
 
 import functools
+import gc
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from fshard.compat.tracing import MODULE_TABLES, is_fake, module_tables
-from fshard.trace.origins import is_library
+from fshard.compat.tracing import MODULE_INTERNALS, MODULE_TABLES, module_tables
 
-_MAX_OBJECTS = 20_000  # for each walk
-_MAX_DEPTH = 8  # steps through anything but a module's children
-_MAX_ITEMS = 2_000  # larger containers hold data sets, not state
-_ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType)
+ATOMS = (str, bytes, int, float, type(None))
+CONTAINERS = (dict, list, tuple, deque)
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "optree", "fshard", "numpy"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +38,33 @@ class Holder:
             self.put(self.parent and self.parent.read(), item)
 
 
+def is_users(module_name: object) -> bool:
+    """Whether the variables and classes of this Python module may hold a step's state."""
+    return str(module_name).partition(".")[0] not in _LIBRARIES
+
+
+def dotted(name: str, key: object) -> str:
+    return f"{name}.{key}".removeprefix(".")
+
+
+def indexed(name: str, key: object) -> str:
+    return f"{name}[{key!r}]" if isinstance(key, ATOMS) else f"{name}[...]"
+
+
 def fixed(name: str, item: object) -> Holder:
     return Holder(name, None, lambda _: item)
 
 
-def _entry(name: str, parent: Holder | None, key: Any, table: Callable[[Any], Any]) -> Holder:
-    return Holder(
-        name, parent, lambda owner: table(owner)[key], lambda owner, x: table(owner).__setitem__(key, x)
-    )
+def variable(name: str, namespace: dict[str, Any], key: str) -> Holder:
+    return Holder(name, None, lambda _: namespace[key], lambda _, x: namespace.update({key: x}))
+
+
+def _entry(name: str, parent: Holder, key: Any, table: Callable[[Any], Any]) -> Holder:
+    def get(owner: Any) -> Any:
+        entries = table(owner)
+        return dict.get(entries, key) if isinstance(entries, dict) else entries[key]  # adds no default
+
+    return Holder(name, parent, get, lambda owner, x: table(owner).__setitem__(key, x))
 
 
 def _member(name: str, module: nn.Module, table: str, key: str) -> Holder:
@@ -62,113 +81,91 @@ def _attribute(name: str, parent: Holder, key: str) -> Holder:
     return Holder(name, parent, lambda owner: getattr(owner, key), lambda owner, x: setattr(owner, key, x))
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+def _inherited(name: str, parent: Holder, key: str) -> Holder:
+    """It can't be written to: an assignment would hide the class's attribute, and not replace it."""
+    return Holder(name, parent, lambda owner: getattr(owner, key))
 
 
-def _globals(function: types.FunctionType) -> Iterator[Holder]:
-    """The globals that a function names, and the tensors that it names in Python modules and classes."""
-    names = dict.fromkeys(_global_names(function.__code__))
-    for name in filter(function.__globals__.__contains__, names):
-        holder = _entry(name, None, name, lambda _: function.__globals__)
-        yield holder
-        if isinstance(space := holder.read(), (types.ModuleType, type)):
-            for key in names:
-                if isinstance(vars(space).get(key), Tensor):
-                    yield _attribute(f"{name}.{key}", holder, key)
+def slots_of(kind: type) -> list[str]:
+    return [
+        key
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for key, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
 
 
-def _children(holder: Holder, item: Any) -> Iterator[Holder]:
-    def named(key: object) -> str:
-        return f"{holder.name}.{key}".removeprefix(".")
+def class_data(kind: type) -> list[str]:
+    """The names of the class attributes, inherited ones too, that may lead to a tensor."""
+    members = {
+        key: member
+        for base in reversed(kind.__mro__)
+        if is_users(base.__module__)
+        for key, member in vars(base).items()
+    }
+    return [
+        key
+        for key, member in members.items()
+        if not (isinstance(member, ATOMS) or hasattr(type(member), "__get__") or key.startswith("__"))
+    ]
 
-    if isinstance(item, nn.Module):
-        tables = module_tables(item)
-        for attribute, table in zip(MODULE_TABLES, tables, strict=True):
-            for key, child in table.items():
-                empty = isinstance(child, (dict, set)) and not child
-                if not (empty or isinstance(child, _ATOMS) or any(child is other for other in tables)):
-                    yield _member(named(key), item, attribute, key)
-        if isinstance(forward := getattr(type(item), "forward", None), types.FunctionType):
-            yield fixed("", forward)
-    elif isinstance(item, types.FunctionType):
+
+def children(holder: Holder, item: Any, data_of: Callable[[type], list[str]]) -> Iterator[Holder]:
+    """The places in `item`, which `holder` holds. `data_of` is `class_data`, with a cache."""
+    if isinstance(item, types.FunctionType):
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
             yield _attribute(name, fixed(name, cell), "cell_contents")
-        if not is_library(item.__code__.co_filename):
-            yield from _globals(item)
-        yield fixed("defaults", (item.__defaults__, item.__kwdefaults__))
+        if item.__defaults__ or item.__kwdefaults__:
+            yield fixed("defaults", (item.__defaults__, item.__kwdefaults__))
     elif isinstance(item, types.MethodType):
         yield from (fixed("self", item.__self__), fixed("", item.__func__))
     elif isinstance(item, functools.partial):
         yield from (fixed("", item.func), fixed("args", item.args), fixed("keywords", item.keywords))
-    elif isinstance(item, (dict, list, tuple)):
-        if len(item) <= _MAX_ITEMS:
-            for index in list(item) if isinstance(item, dict) else range(len(item)):
-                yield _entry(f"{holder.name}[{index!r}]", holder, index, lambda owner: owner)
+    elif isinstance(item, types.MappingProxyType):
+        yield Holder(holder.name, holder, lambda proxy: gc.get_referents(proxy)[0])
+    elif isinstance(item, type):
+        yield from _in_class(holder, item, data_of(item))
+        return
+    elif isinstance(item, CONTAINERS):
+        for index, child in list(dict.items(item) if isinstance(item, dict) else enumerate(item)):
+            if not isinstance(child, ATOMS):
+                yield _entry(indexed(holder.name, index), holder, index, lambda owner: owner)
+    if type(item) not in CONTAINERS:
+        yield from _in_instance(holder, item, data_of(type(item)))
+
+
+def _in_class(holder: Holder, kind: type, data: list[str]) -> Iterator[Holder]:
+    for key in data:
+        yield (_attribute if key in vars(kind) else _inherited)(dotted(kind.__name__, key), holder, key)
+    for member in list(vars(kind).values()):
+        if isinstance(member, property):
+            yield from (fixed("", member.fget), fixed("", member.fset))
+        elif isinstance(member, (staticmethod, classmethod)):
+            yield fixed("", member.__func__)
+        elif isinstance(member, types.FunctionType):
+            yield fixed("", member)
+    for base in kind.__bases__:
+        yield fixed("", base)
+
+
+def _in_instance(holder: Holder, item: Any, data: list[str]) -> Iterator[Holder]:
+    own = getattr(item, "__dict__", {})
+    if isinstance(item, nn.Module):
+        for attribute, table in zip(MODULE_TABLES, module_tables(item), strict=True):
+            for key, child in list(table.items()):
+                internal = key in MODULE_TABLES or (key in MODULE_INTERNALS and not child)
+                if not (internal or isinstance(child, ATOMS)):
+                    yield _member(dotted(holder.name, key), item, attribute, key)
+        holder = fixed(holder.name, item)
     else:
-        for key in list(getattr(item, "__dict__", ())):
-            yield _entry(named(key), holder, key, vars)
-        for kind in type(item).__mro__:
-            for key, member in vars(kind).items():
-                if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(kind):
-                    yield _attribute(named(key), holder, key)
-                elif isinstance(member, types.FunctionType) and key == "__call__":
-                    yield fixed("", member)
-
-
-class Holders:
-    """The tensors and modules that can be reached from some roots, as they were when first seen."""
-
-    def __init__(self) -> None:
-        self.tensors: dict[int, list[Holder]] = {}
-        self.modules: list[nn.Module] = []
-        self.modes: list[bool] = []  # of each module
-        self.places: list[Holder] = []  # of each module
-        self._tables: list[list[dict[str, Any]]] = []
-        self._seen: dict[int, object] = {}
-
-    def walk(self, name: str, root: object) -> None:
-        queue = deque([(fixed(name, root), root, 0)])
-        budget = len(self._seen) + _MAX_OBJECTS
-        while queue and len(self._seen) < budget:
-            holder, item, depth = queue.popleft()
-            if isinstance(item, Tensor):
-                self._seen[id(item)] = item
-                self.tensors.setdefault(id(item), []).append(holder)
-            elif not isinstance(item, _ATOMS) and id(item) not in self._seen and depth <= _MAX_DEPTH:
-                self._seen[id(item)] = item
-                if isinstance(item, nn.Module):
-                    self.modules.append(item)
-                    self.places.append(holder)
-                    self.modes.append(item.training)
-                    self._tables.append([dict(table) for table in module_tables(item)])
-                for child in _children(holder, item):
-                    found = child.read()
-                    queue.append((child, found, depth + (not isinstance(found, nn.Module))))
-
-    def replaced_buffers(self) -> Iterator[Tensor]:
-        """The real buffers in whose place a module now has a fake of the same kind."""
-        for module, (_, _, before, _) in zip(self.modules, self._tables, strict=True):
-            for name, new in module.named_buffers(recurse=False):
-                old = before.get(name)
-                if old is None or is_fake(old) or not is_fake(new):
-                    continue
-                if (old.shape, old.dtype) == (new.shape, new.dtype):
-                    yield old
-
-    def restore(self) -> None:
-        """Undoes assignments of fake tensors, which would break later uses of what holds them."""
-        for module, saved in zip(self.modules, self._tables, strict=True):
-            tables = module_tables(module)
-            if any(is_fake(item) for table in tables for item in table.values()):
-                for table, before in zip(tables, saved, strict=True):
-                    if not any(map(is_fake, before.values())):
-                        table.clear()
-                        table.update(before)
-        for key, holders in self.tensors.items():
-            for holder in holders:
-                if not is_fake(self._seen[key]) and is_fake(holder.read()):
-                    holder.write(self._seen[key])
+        for key, child in list(own.items()):
+            if not isinstance(child, ATOMS):
+                yield _entry(dotted(holder.name, key), holder, key, vars)
+        for key in slots_of(type(item)):
+            yield _attribute(dotted(holder.name, key), holder, key)
+    for key in data:
+        if key not in own:
+            yield _inherited(dotted(holder.name, key), holder, key)
+    if is_users(type(item).__module__):
+        yield fixed("", type(item))

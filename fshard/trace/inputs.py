@@ -1,5 +1,6 @@
 """Tensors that enter the graph other than as arguments: closed over, literal, or the random key."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,6 +30,7 @@ class Inputs:
         self._device, self._fakes, self._builder, self._memory = device, fakes, builder, memory
         self.closed: dict[int, Closed] = {}
         self.literals: dict[Value, Tensor] = {}
+        self.inherited: Collection[int] = ()  # ids of an earlier run's fakes that count as closed over
         self.key = Value((), torch.int64, device)
 
     def fake_for(self, value: Value, strides: tuple[int, ...] | None = None) -> Tensor:
@@ -42,7 +44,8 @@ class Inputs:
         if self._fakes.owns(tensor):
             return tensor
         if id(tensor) not in self.closed:
-            _check_plain(tensor)
+            if id(tensor) not in self.inherited:
+                _check_plain(tensor)
             stays = tensor.ndim == 0 and tensor.device.type == "cpu"
             value = replace(describe(tensor), device=tensor.device if stays else self._device)
             grad = tensor.grad if tensor.is_leaf else None

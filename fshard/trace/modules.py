@@ -9,8 +9,9 @@ from itertools import chain
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from fshard.compat.frames import Unwatched
 from fshard.compat.functorch import innermost
-from fshard.compat.tracing import no_function_modes
+from fshard.compat.tracing import is_fake, no_function_modes
 from fshard.graph import Value
 from fshard.trace.origins import Origins
 from fshard.trace.recorder import Recorder
@@ -51,6 +52,7 @@ class ModuleWatcher:
         self._types: dict[tuple[int | str, str], type] = {}
         self._aliases: dict[int, dict[str, None]] = defaultdict(dict)
         self._owned: set[int] = set()
+        self.own_parameters: dict[nn.Module, dict[str, Tensor]] = {}  # of outermost modules, if not swapped
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -69,7 +71,7 @@ class ModuleWatcher:
             return
         paths = self._stack[-1][1] if self._stack else {}
         if id(module) not in paths:
-            with no_function_modes():
+            with Unwatched(), no_function_modes():
                 self._on_outermost(module)
                 paths = paths | self._match(module)
         self._stack.append((module, paths, self._origins.module))
@@ -89,6 +91,8 @@ class ModuleWatcher:
             if (index := self._leaf_behind(tensor, name)) is not None:
                 names[index].append(name)
         self._owned.update(names)
+        if own := {name: p for name, p in root.named_parameters() if not is_fake(p)}:
+            self.own_parameters[root] = dict(own)
 
         prefixes: dict[tuple[int | str, str], None] = {}
         respelled: dict[tuple[int | str, str], set[str]] = defaultdict(set)

@@ -30,7 +30,7 @@ class Captured:
     """A tensor that the step closes over."""
 
     name: str  # for messages: the variable or attribute that holds it, else the line that first used it
-    read: Callable[[], object]  # what that holder holds now
+    read: Callable[[], object]  # what that holder holds now. For a `.grad`, it may also renew or clear it
 
 
 @dataclass(frozen=True)
@@ -56,4 +56,8 @@ class Trace:
     random: bool  # the key is a 0-d int64 tensor
     written: tuple[int, ...]  # positions in `graph.inputs` that the step changes in place
     modules: Modules
-    still_valid: Callable[[], bool]  # False once a module's mode, or a captured tensor's kind, has changed
+    still_valid: Callable[
+        [], bool
+    ]  # False once a module, an optimizer or a captured tensor's kind has changed
+    reads_grad: tuple[int, ...] = ()  # leaves whose earlier `.grad` counts in eager torch, but not in `graph`
+    leaves_grad: tuple[int, ...] = ()  # leaves whose `.grad` eager torch fills, but `graph` doesn't

@@ -1,41 +1,28 @@
 """A step as a graph."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fshard.compat import tracing
-from fshard.compat.functorch import innermost
 from fshard.errors import TraceError
-from fshard.graph import Graph, Value
+from fshard.graph import Graph
 from fshard.trace.advice import advice_for, needs_math_attention
 from fshard.trace.builder import draws, live_ops
-from fshard.trace.calls import Calls
-from fshard.trace.closure import Closure
+from fshard.trace.bypassed import warn_of_bypassed_parameters
 from fshard.trace.fusions import fuse
-from fshard.trace.modules import ModuleWatcher
-from fshard.trace.origins import Origins
-from fshard.trace.recorder import Recorder
+from fshard.trace.generators import warn_of_draws
 from fshard.trace.result import Leaf, Trace
-from fshard.trace.salts import counting_salts, next_salt
+from fshard.trace.runs import Run, Step, is_tracing
+from fshard.trace.state import record_without_leftovers
 
-Step = Callable[[list[Tensor]], list[Tensor]]
-
-_state = threading.local()
-
-
-def is_tracing() -> bool:
-    return bool(getattr(_state, "tracing", False))
+__all__ = ["is_tracing", "trace"]
 
 
 def trace(fn: Step, leaves: Sequence[Leaf], device: torch.device, roots: Sequence[object] = ()) -> Trace:
     """Runs `fn` on one fake tensor for each leaf, and records what it does.
 
-    The holders of closed-over tensors are looked for in `roots` and in the modules that `fn` calls.
+    The holders of closed-over tensors are looked for in `roots`, and in the modules and functions that run.
     If this machine has no such `device`, the graph is the one for the CPU.
     """
     try:
@@ -58,49 +45,15 @@ def _usable(device: torch.device) -> torch.device:
     return torch.device(device.type, index)
 
 
-@contextmanager
-def _tracing() -> Iterator[None]:
-    before, _state.tracing = is_tracing(), True
-    torch.clear_autocast_cache()
-    try:
-        with counting_salts(), tracing.compiling(), torch.autograd.set_multithreading_enabled(False):
-            yield
-    finally:
-        _state.tracing = before
-        torch.clear_autocast_cache()
-
-
 def _trace(fn: Step, leaves: Sequence[Leaf], device: torch.device, roots: Sequence[object]) -> Trace:
-    device = _usable(device)
-    origins = Origins()
-    recorder = Recorder(device, origins, next_salt)
-    values = [Value(tuple(leaf.shape), leaf.dtype, device, leaf.strides) for leaf in leaves]
-    fakes = [recorder.inputs.fake_for(value, value.strides) for value in values]
-    for fake, leaf in zip(fakes, leaves, strict=True):
-        fake.requires_grad_(leaf.requires_grad)
-    closure = Closure(recorder, roots)
-    watcher = ModuleWatcher(recorder, origins, leaves, values, closure.see)
-    try:
-        with _tracing(), watcher.watching(), recorder.recording(), Calls(recorder):
-            returned = fn(list(fakes))
-        results = [recorder.value_of(innermost(tensor)) for tensor in returned]
-        changes = closure.changes()
-    finally:
-        closure.restore()
-    for leaf, value, fake in zip(leaves, values, fakes, strict=True):
-        final = recorder.value_of(fake)
-        if (final.shape, final.dtype) != (value.shape, value.dtype):
-            raise TraceError(
-                f"The step changes the shape or dtype of argument {leaf.arg!r} {leaf.path} in place. "
-                "Return a new tensor instead."
-            )
-        if final is not value:
-            changes[value] = final
-
-    outputs = [*results, *changes.values()]
-    ops, outputs = fuse(live_ops(recorder.builder.ops, outputs), outputs)
+    run = Run(fn, leaves, _usable(device), roots)
+    record_without_leftovers(run)
+    run.gradients.refuse_dropped(leaves)
+    recorder, values, results, changes = run.recorder, run.values, run.results, run.changes
+    live = live_ops(recorder.builder.ops, run.outputs)
+    ops, outputs = fuse(live, run.outputs)
     used = {value for op in ops for value in op.inputs}.union(outputs, changes)
-    captured, still_valid = closure.captured(used)
+    captured, still_valid = run.closure.captured(used)
     literals = {value: data for value, data in recorder.inputs.literals.items() if value in used}
     random = recorder.inputs.key in used or any(map(draws, ops))
     for op in ops:
@@ -109,6 +62,8 @@ def _trace(fn: Step, leaves: Sequence[Leaf], device: torch.device, roots: Sequen
                 f"The step makes a tensor on the meta device, which has no data, at {op.origin.source}. "
                 "Take the device from one of the step's arguments."
             )
+    warn_of_draws(run.closure.generators.drawn())
+    warn_of_bypassed_parameters(run, live)
     inputs = (*values, *captured, *literals, *([recorder.inputs.key] if random else []))
     positions = {value: index for index, value in enumerate(inputs)}
     written = sorted(zip(map(positions.__getitem__, changes), outputs[len(results) :], strict=True))
@@ -118,6 +73,8 @@ def _trace(fn: Step, leaves: Sequence[Leaf], device: torch.device, roots: Sequen
         literals=tuple(literals.values()),
         random=random,
         written=tuple(position for position, _ in written),
-        modules=watcher.result(),
+        modules=run.watcher.result(),
         still_valid=still_valid,
+        reads_grad=tuple(run.gradients.inherited()),
+        leaves_grad=tuple(run.gradients.left()),
     )

@@ -71,15 +71,16 @@ def test_rebinding_a_buffer_is_a_write_and_leaves_no_fake_behind():
     assert (model.total.tolist(), model.last.tolist()) == ([2] * 3, [1] * 3)
 
 
-def test_backward_leaves_closed_over_parameters_alone():
+def test_tracing_a_backward_pass_leaves_closed_over_parameters_alone():
     model = nn.Linear(3, 1)
 
     def step(x):
         model(x.requires_grad_()).sum().backward()
         return x.grad
 
-    torch.testing.assert_close(run(traced(step, X), X)[0], model.weight.expand(2, 3))
+    result = traced(step, X)
     assert model.weight.grad is None
+    torch.testing.assert_close(run(result, X)[0], model.weight.expand(2, 3))
 
 
 def test_a_meta_tensor_is_refused_only_if_it_matters():

@@ -1,0 +1,97 @@
+"""Which Python functions run, by way of the interpreter's profiling or tracing hook."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from torch.nn.utils import stateless
+
+_HOOKS: tuple[tuple[Callable[[], Any], Callable[[Any], None]], ...] = (
+    (sys.getprofile, sys.setprofile),
+    (sys.gettrace, sys.settrace),
+)
+
+
+class _Active(threading.local):
+    watcher: "_Watcher | None" = None
+
+
+_active = _Active()
+
+
+class _Watcher:
+    def __init__(
+        self,
+        get: Callable[[], Any],
+        install: Callable[[Any], None],
+        on_call: Callable[[FrameType], None],
+        importing: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        self.get, self.install, self.hook = get, install, self._event
+        self._on_call, self._importing = on_call, importing
+        self._seen: dict[tuple[int, int], CodeType] = {}
+        self._import: FrameType | None = None
+        self._imported = ExitStack()
+
+    def _event(self, frame: FrameType, event: str, arg: object) -> Any:
+        if self._import is not None:
+            if frame is self._import and event == "return":
+                self._import = None
+                self._imported.close()
+        elif event == "call" and (key := (id(frame.f_code), id(frame.f_globals))) not in self._seen:
+            if frame.f_code.co_name == "_find_and_load":
+                self._import = frame
+                self._imported.enter_context(self._importing())
+                return self.hook
+            self._seen[key] = frame.f_code
+            self._on_call(frame)
+        return None
+
+
+def can_watch_calls() -> bool:
+    """False if a profiler and a debugger have taken both hooks."""
+    return any(get() is None for get, _ in _HOOKS)
+
+
+@contextmanager
+def watching_calls(
+    on_call: Callable[[FrameType], None], importing: Callable[[], AbstractContextManager[object]]
+) -> Iterator[None]:
+    """Reports each function just before it first runs. Imports run within `importing()`, unreported."""
+    watcher = next((_Watcher(get, put, on_call, importing) for get, put in _HOOKS if get() is None), None)
+    before, _active.watcher = _active.watcher, watcher
+    try:
+        if watcher:
+            watcher.install(watcher.hook)
+        yield
+    finally:
+        if watcher and watcher.get() is watcher.hook:
+            watcher.install(None)
+        _active.watcher = before
+
+
+class Unwatched:
+    """A block that runs at full speed, which Python doesn't reach while a hook is set."""
+
+    __slots__ = ("_paused",)
+
+    def __enter__(self) -> None:
+        watcher = _active.watcher
+        self._paused = watcher if watcher and watcher.get() is watcher.hook else None
+        if self._paused:
+            self._paused.install(None)
+
+    def __exit__(self, *error: object) -> None:
+        if self._paused:
+            self._paused.install(self._paused.hook)
+
+
+def in_functional_call() -> bool:
+    """Whether some module may hold other tensors than its own just now."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals is not vars(stateless):
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,181 @@
+"""Everything that the step can reach beyond its arguments, as it was when first seen."""
+
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from fshard.compat.frames import in_functional_call
+from fshard.compat.tracing import module_tables
+from fshard.trace.holders import (
+    ATOMS,
+    CONTAINERS,
+    Holder,
+    children,
+    class_data,
+    dotted,
+    fixed,
+    indexed,
+    is_users,
+    slots_of,
+    variable,
+)
+from fshard.trace.origins import is_library
+from fshard.trace.snapshots import Snapshot
+
+_MAX_OBJECTS = 20_000  # for each walk
+_MAX_DEPTH = 8  # steps through anything but a module's children
+_MAX_ITEMS = 2_000  # larger containers are mostly data sets: only `search` looks inside them
+_MAX_SEARCHED = 200_000  # objects, or items of one container
+# Other threads change these, and they hold no state of a step's.
+_OPAQUE = (
+    *("logging.", "threading.", "queue.", "asyncio.", "concurrent.", "multiprocessing.", "tqdm."),
+    *("torch.utils.data.dataloader.", "fshard.run.ranks.", "fshard.run.calls.sharded."),
+)
+
+_Visit = tuple[Holder, int, Snapshot | None]  # a place, its depth, and the attributes that it lies within
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+class Reach:
+    """`on_object` is told of each object. If `presume_calls`, every function is taken to run."""
+
+    def __init__(
+        self, on_object: Callable[[str, object], None] = lambda name, item: None, presume_calls: bool = False
+    ) -> None:
+        self.places: dict[int, list[Holder]] = {}  # of each object, by its id
+        self.seen: dict[int, object] = {}
+        self.modules: list[nn.Module] = []
+        self.modes: list[bool] = []  # of each module
+        self.tables: dict[nn.Module, list[Snapshot]] = {}
+        self.snapshots: list[Snapshot] = []
+        self.namespaces: dict[int, Snapshot] = {}
+        self.lent: set[int] = set()  # ids of what was first seen in `functional_call`, which swaps tensors
+        self._on_object, self._presume_calls = on_object, presume_calls
+        self._data_of = cache(class_data)
+        self._queue: deque[_Visit] = deque()
+        self._postponed: list[_Visit] = []
+        self._names: dict[str, None] = {}  # that running functions mention
+        self._python_modules: list[types.ModuleType] = []
+        self._variables: set[tuple[int, str]] = set()
+
+    def walk(self, name: str, root: object, skip: Collection[int] = ()) -> None:
+        self._queue.append((fixed(name, root), 0, None))
+        self._drain(skip=skip)
+
+    def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """Walks the globals of a function that is about to run."""
+        self._mention(code, namespace)
+        self._drain()
+
+    def search(self, tensors: Iterable[Tensor]) -> None:
+        """Looks where the walks stopped short, if they missed one of the tensors."""
+        if any(id(tensor) not in self.places for tensor in tensors):
+            self._queue.extend(self._postponed)
+            self._postponed = []
+            self._drain(thorough=True)
+
+    def holders_of(self, item: object) -> list[Holder]:
+        return [holder for holder in self.places.get(id(item), ()) if holder.read() is item]
+
+    def _mention(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        if is_library(code.co_filename) or not is_users(namespace.get("__name__")):
+            return
+        names = dict.fromkeys(_names_in(code))
+        self._names |= names
+        self._add_variables("", namespace, names)
+        for module in self._python_modules:
+            self._add_variables(module.__name__, vars(module), names)
+        for name in filter(sys.modules.__contains__, names):  # it may import them
+            self._queue.append((fixed(name, sys.modules[name]), 0, None))
+
+    def _add_variables(self, prefix: str, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        if id(namespace) not in self.namespaces:
+            self.namespaces[id(namespace)] = self._snapshot(namespace, prefix, dotted, None)
+        for name in filter(namespace.__contains__, names):
+            if (id(namespace), name) not in self._variables:
+                self._variables.add((id(namespace), name))
+                self._queue.append((variable(dotted(prefix, name), namespace, name), 0, None))
+
+    def _drain(self, thorough: bool = False, skip: Collection[int] = ()) -> None:
+        budget = len(self.seen) + (_MAX_SEARCHED if thorough else _MAX_OBJECTS)
+        lent = bool(self._queue) and in_functional_call()
+        while self._queue and len(self.seen) < budget:
+            visit = holder, depth, home = self._queue.popleft()
+            item: Any = holder.read()
+            if isinstance(item, ATOMS) or (id(item) in skip and not isinstance(item, Tensor)):
+                continue
+            if id(item) in self.seen:
+                self.places[id(item)].append(holder)
+                continue
+            size = len(item) if type(item) in (*CONTAINERS, set) or isinstance(item, dict) else 0
+            if size > _MAX_SEARCHED:
+                continue
+            if not thorough and not isinstance(item, Tensor) and (depth > _MAX_DEPTH or size > _MAX_ITEMS):
+                self._postponed.append(visit)
+                if size and not isinstance(item, tuple):
+                    self._snapshot(item, holder.name, indexed, home)
+                continue
+            self.seen[id(item)], self.places[id(item)] = item, [holder]
+            if lent:
+                self.lent.add(id(item))
+            if not isinstance(item, Tensor):
+                self._open(holder, item, depth, home)
+        self._postponed += self._queue
+        self._queue.clear()
+
+    def _open(self, holder: Holder, item: Any, depth: int, home: Snapshot | None) -> None:
+        if isinstance(item, types.ModuleType):
+            if is_users(vars(item).get("__name__", "builtins")):
+                self._python_modules.append(item)
+                self._add_variables(item.__name__, vars(item), self._names)
+            return
+        kind = item if isinstance(item, type) else type(item)
+        if f"{kind.__module__}.".startswith(_OPAQUE) or (kind is item and not is_users(kind.__module__)):
+            return
+        self._on_object(holder.name, item)
+        if self._presume_calls and isinstance(item, types.FunctionType):
+            self._mention(item.__code__, item.__globals__)
+        home = self._record(holder.name, item, home)
+        depth = 0 if isinstance(item, nn.Module) else depth
+        self._queue.extend((child, depth + 1, home) for child in children(holder, item, self._data_of))
+
+    def _record(self, name: str, item: Any, home: Snapshot | None) -> Snapshot | None:
+        """Takes the item's snapshots. Returns the home of its parts."""
+        if isinstance(item, nn.Module):
+            own, *others = module_tables(item)
+            home = self._snapshot(own, name, dotted, None)
+            self.tables[item] = [home, *(self._snapshot(table, name, dotted, home) for table in others)]
+            self.modules.append(item)
+            self.modes.append(item.training)
+            return home
+        if isinstance(item, type):
+            return self._snapshot(item, item.__name__, dotted, None)
+        if isinstance(item, types.FunctionType):
+            for key, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
+                self._snapshot(cell, key, lambda key, _: key, None)
+            self._snapshot(vars(item), item.__name__, dotted, None)
+            return None
+        if isinstance(item, (dict, list, deque, set)):
+            self._snapshot(item, name, indexed, home)
+        elif slots_of(type(item)):
+            home = self._snapshot(item, name, dotted, None)
+        if isinstance(attributes := getattr(item, "__dict__", None), dict):
+            home = self._snapshot(attributes, name, dotted, None)
+        return home
+
+    def _snapshot(
+        self, owner: object, name: str, spell: Callable[[str, Any], str], home: Snapshot | None
+    ) -> Snapshot:
+        self.snapshots.append(Snapshot(owner, name, spell, home))
+        return self.snapshots[-1]
