@@ -87,7 +87,7 @@ def descend(
                 "update takes a gradient for each parameter, but got one tensor. Unlike JAX's "
                 "value_and_grad, torch.func.grad_and_value returns the gradients first, then the loss."
             )
-        rate = lr if isinstance(lr, int | float | Tensor) else lr(state.step)
+        rate = _rate_at(lr, state.step)
         updates, state = direction.update(updates, state, params)
         updates, _ = decay.update(updates, (), params)
         return scale(-rate).update(updates, ())[0], state
@@ -108,6 +108,11 @@ def scale_by_learning_rate(lr: LearningRate) -> Transform[StepState]:
         return updates, StepState(state.step + 1)
 
     return descend(Transform(lambda params: StepState(zero_count(params)), count), lr)
+
+
+def _rate_at(lr: LearningRate, step: Tensor) -> float | Tensor:
+    """`trace.advice` knows a schedule by this function's name in the stack."""
+    return lr if isinstance(lr, int | float | Tensor) else lr(step)
 
 
 def require_rate(lr: object) -> None:

@@ -18,6 +18,7 @@ from fshard.staging.options import Argument, Options
 from fshard.staging.signature import Signature
 from fshard.staging.statics import is_immutable, is_mutable_data
 from fshard.trace import Trace, trace
+from fshard.trace.calls import PLACEHOLDER
 from fshard.trace.strided import geometry_of
 from fshard.trees import Structure, flatten, refuse_opaque, tensors_in
 
@@ -79,6 +80,8 @@ def trace_call(options: Options, signature: Signature, items: Sequence[Any], dev
 
 def _check_result(result: object, what: str) -> None:
     refuse_opaque(result, what)
+    if isinstance(result, str) and PLACEHOLDER in result:
+        raise TraceError(f"{what} is text made from a tensor that has no value yet. Return the tensor.")
     if any(map(is_fake, tensors_in(result, closures=True))):
         raise TraceError(f"{what} is a function that closes over the step's tensors. Return the tensors.")
 

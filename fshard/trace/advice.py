@@ -1,7 +1,6 @@
 """Advice for errors that are raised on well-known constructs that a functional step can't use."""
 
 import inspect
-import linecache
 import re
 import traceback
 
@@ -64,13 +63,11 @@ def advice_for(error: RuntimeError) -> str | None:
 
 def remedy_for_read() -> str | None:
     """What to do instead of reading a tensor's data, if the running code is of a well-known kind."""
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         if module.startswith("transformers.") and code.co_name == "generate":
             return _GENERATE
-        if module.startswith("fshard.optim.") and re.search(
-            r"\blr\(", linecache.getline(code.co_filename, line)
-        ):
+        if module.startswith("fshard.optim.") and code.co_name == "_rate_at":
             return _SCHEDULE
     return None
 

@@ -84,6 +84,8 @@ def test_tensors_that_a_tree_would_hide_are_refused():
     for hide in (dict.values, dict.items, lambda p: (w for w in p.values()), lambda p: lambda: p["w"]):
         with pytest.raises(TraceError, match="The result is a"):
             sharded(hide_in(hide))(p)
+    with pytest.raises(TraceError, match="text made from a tensor"):
+        sharded(lambda p: f"{p['w'].sum():.2f}")(p)
     with pytest.raises(TraceError, match=r"generator.*named_parameters"):
         sharded(lambda p: 0)(model.parameters())
     with pytest.raises(TraceError, match=r"generator.*named_parameters"):
