@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor
-from torch.distributions import Distribution
 from torch.utils import _python_dispatch
 
 from fshard.compat.frames import Unwatched
@@ -125,13 +124,10 @@ def compiling() -> Iterator[None]:
     """
     eager = _compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
     before, _compiler._is_compiling_flag = _compiler._is_compiling_flag, True
-    validated = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
     try:
         with eager:
             yield
     finally:
-        Distribution.set_default_validate_args(validated)
         _compiler._is_compiling_flag = before
 
 

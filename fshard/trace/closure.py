@@ -188,7 +188,7 @@ class Closure:
                 raise TraceError(
                     f"The step uses {holders[0].name} at {item.source}, but it is on the meta device "
                     "and has no data. Pass it as an argument, or give the model to fshard.distribute, "
-                    "which fills in its buffers."
+                    "which fills in its buffers. They must then stay on the module: don't move it to meta."
                 )
             captured[item.value] = Captured(holders[0].name, holders[0].read)
             tensors.append((item.tensor, holders))

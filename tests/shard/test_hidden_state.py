@@ -170,3 +170,46 @@ def test_a_rule_for_a_composite_op_warns():
     rules = {torch.ops.aten.linear.default: fshard.einsum_rule("mk,nk->mn")}
     with pytest.warns(FshardWarning, match=r"aten\.linear\.default is never used"):
         fshard.shard(lambda p: p, fshard.abstract_mesh(dp=2), lambda node: None, rules=rules)
+
+
+@on_ranks(2)
+def test_a_gradient_from_outside_the_call_is_not_silently_lost():
+    def fn(p, x):
+        (x @ p["w"]).sum().backward()
+        return p["w"].grad
+
+    step, p, x = sharded(fn), {"w": torch.ones(2, requires_grad=True)}, torch.ones(4, 2)
+    assert fshard.gather(step(p, x)).tolist() == [4, 4]
+    with pytest.warns(FshardWarning, match="don't accumulate"):
+        step(p, x)
+    fn(p, x)
+    with pytest.raises(TraceError, match=r"\.grad of p\.w, which was filled before the call"):
+        step(p, x)
+
+
+@on_ranks(2)
+def test_a_closed_over_learning_rate_that_keeps_changing_warns():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def fn(x):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step = sharded(fn, params_argnums=())
+    with pytest.warns(FshardWarning, match="retracing because something that it closes over"):
+        for _ in range(9):
+            optimizer.param_groups[0]["lr"] /= 2
+            step(torch.ones(2, 2))
+
+
+@on_ranks(2)
+def test_a_distribution_checks_its_arguments_as_the_step_runs():
+    def fn(p, scale):
+        return torch.distributions.Normal(0.0, scale).log_prob(torch.ones(4)).sum()
+
+    step = sharded(fn)
+    torch.testing.assert_close(step({}, torch.ones(4)), fn({}, torch.ones(4)))
+    with pytest.raises(RuntimeError, match="scale"):
+        step({}, -torch.ones(4))

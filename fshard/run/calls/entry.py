@@ -12,6 +12,7 @@ from fshard.errors import TraceError
 from fshard.layout import Layout
 from fshard.run.calls.edges import Edge
 from fshard.run.calls.executable import Executable
+from fshard.run.calls.grads import GradGuard
 from fshard.run.calls.sharing import Claims, shared_write
 from fshard.run.ranks.comm import Communicator
 from fshard.run.tensors.blocks import as_block, lies_in, local_in, packed_block
@@ -51,6 +52,7 @@ class Entry:
         self._out_loose = [i for i, piece in enumerate(schedule.outputs) if piece.layout.slot is None]
         self._edge_of = {i: k for k, bundle in enumerate(schedule.input_bundles) for i in bundle.positions}
         self._written = set(traced.trace.written)
+        self._grads = GradGuard(traced, options)
         self._donated = {i for i, leaf in enumerate(leaves) if leaf.arg in options.donated}
         self._marked = [i for i in self._donated if (held := incoming[i]) and held.layout.slot]  # FlatShards
         self._kept = [i for i, leaf in enumerate(leaves) if leaf.arg not in options.donated and incoming[i]]
@@ -78,6 +80,7 @@ class Entry:
     def __call__(self, tensors: list[Tensor], seed: int) -> list[Any]:
         """The leaves of the traced call's result."""
         traced, trace = self.staged.traced, self.staged.traced.trace
+        self._grads.check(tensors)
         closed_over: list[Any] = [captured.read() for captured in trace.captured]
         tensors = [*tensors, *closed_over, *self._literals]
         if trace.random:

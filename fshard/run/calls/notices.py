@@ -11,6 +11,7 @@ from fshard.staging.signature import MODES
 
 _LARGE_CLOSURE = 1 << 22  # bytes
 _SHAPE_RETRACES, _VALUE_RETRACES = 8, 3  # caused by one argument, before a warning
+_AS_TENSOR = "Python values are fixed when the step is traced: pass a number that changes as a 0-d tensor."
 
 
 def give_notices(staged: Staged) -> None:
@@ -72,17 +73,23 @@ class Retraces:
         changed = [
             name for name, fact in now.facts.items() if before.facts.get(name) != fact and name != MODES
         ]
-        if not changed and before.statics == now.statics:
+        if changed:
+            name = changed[0]
+            change = f"{name} changes, this time from {before.facts.get(name)} to {now.facts[name]}"
+        elif before.statics != now.statics:
+            name = change = "an argument is a new object on each call"
+        elif before.modes == now.modes:
+            change = "something that it closes over changes, such as a torch.optim object's lr"
+            self._count(change, _SHAPE_RETRACES, change, _AS_TENSOR)
             return
-        tensors = {self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves}
-        name = changed[0] if changed else "an argument that is a new object on each call"
-        self._causes[name] += 1
-        if self._causes[name] == (_SHAPE_RETRACES if name in tensors else _VALUE_RETRACES):
-            remedy = (
-                "Pad it to a few fixed shapes."
-                if name in tensors
-                else "Python values are fixed when the step is traced: "
-                "pass a number that changes as a 0-d tensor."
-            )
-            change = f" from {before.facts.get(name)} to {now.facts[name]}" if changed else ""
-            warn(f"The step keeps retracing because {name} changes, this time{change}. {remedy}")
+        else:
+            return
+        if any(name == self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves):
+            self._count(name, _SHAPE_RETRACES, change, "Pad it to a few fixed shapes.")
+        else:
+            self._count(name, _VALUE_RETRACES, change, _AS_TENSOR)
+
+    def _count(self, cause: str, limit: int, change: str, remedy: str) -> None:
+        self._causes[cause] += 1
+        if self._causes[cause] == limit:
+            warn(f"The step keeps retracing because {change}. {remedy}")
