@@ -13,7 +13,7 @@ from fshard.manual.linear import LinearMap
 from fshard.manual.region import current_region
 from fshard.manual.specs import Dims, split_dims, spread, under_batch
 from fshard.trace import is_tracing
-from fshard.trace.aliases import tie
+from fshard.trace.forms.aliases import tie
 from fshard.trees import Path, flatten
 
 T = TypeVar("T")

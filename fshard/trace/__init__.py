@@ -2,9 +2,9 @@
 
 from fshard.trace.builder import draws
 from fshard.trace.expansion import expand
-from fshard.trace.random_ops import POSITIONS, UNIFORM
+from fshard.trace.forms.random_ops import POSITIONS, UNIFORM
+from fshard.trace.forms.rewrites import is_replaced
 from fshard.trace.result import Captured, Leaf, Modules, Trace
-from fshard.trace.rewrites import is_replaced
 from fshard.trace.step import is_tracing, trace
 
 __all__ = [

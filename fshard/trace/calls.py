@@ -16,11 +16,11 @@ from fshard.compat.assertions import ASSERT, VERDICTS, complaint
 from fshard.compat.functorch import innermost
 from fshard.compat.tracing import active_transforms, is_fake, no_vendor_kernels, plain_dispatch
 from fshard.graph import map_arguments
-from fshard.trace.ctc import with_tensor_lengths
+from fshard.trace.forms.ctc import with_tensor_lengths
+from fshard.trace.forms.scalars import FORMS
+from fshard.trace.forms.subscripts import Subscripts
 from fshard.trace.origins import refuse
 from fshard.trace.recorder import PLAIN_OPS, READS_DATA, Recorder
-from fshard.trace.scalars import FORMS
-from fshard.trace.subscripts import Subscripts
 
 PLACEHOLDER = "<traced tensor>"  # what a number that has no value yet is formatted as
 

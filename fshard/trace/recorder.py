@@ -15,10 +15,10 @@ from fshard.trace.advice import remedy_for_read
 from fshard.trace.builder import DATA_CHECKS, Builder
 from fshard.trace.checks import Checks
 from fshard.trace.constants import Constants
+from fshard.trace.forms.rewrites import rewrite_for
 from fshard.trace.inputs import Inputs
 from fshard.trace.memory import Memory
 from fshard.trace.origins import Origins, refuse
-from fshard.trace.rewrites import rewrite_for
 from fshard.trace.shapes import Shapes
 from fshard.trace.values import describe, describe_all
 from fshard.trace.variance import Variance

@@ -11,13 +11,13 @@ from fshard.compat import tracing
 from fshard.compat.functorch import innermost
 from fshard.errors import TraceError
 from fshard.graph import Value
-from fshard.trace.closure import Closure
-from fshard.trace.gradients import Gradients
 from fshard.trace.modules import ModuleWatcher
 from fshard.trace.origins import Origins
 from fshard.trace.recorder import Recorder
 from fshard.trace.result import Leaf
 from fshard.trace.salts import counting_salts, next_salt
+from fshard.trace.scope.closure import Closure
+from fshard.trace.scope.gradients import Gradients
 
 Step = Callable[[list[Tensor]], list[Tensor]]
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fshard.compat.schemas import is_op, schema_of
 from fshard.errors import TraceError
-from fshard.graph import Op, Value
+from fshard.graph import Value
 from fshard.trace.builder import draws, live_ops
-from fshard.trace.closure import Leftover
 from fshard.trace.runs import Run
+from fshard.trace.scope.closure import Leftover
 
 _AS_ARGUMENT = (
     "Pass the state as an argument and return its new value, or create it before the first call and "
@@ -108,7 +108,7 @@ def _is_cache(run: Run, fake: Tensor) -> bool:
     learned = (item.value for item in recorder.inputs.closed.values() if item.tensor.requires_grad)
     varying = {*run.values, *run.changes, *learned, recorder.inputs.key}
     for op in recorder.builder.ops:
-        if draws(op) or not (_reads_only_shapes(op) or varying.isdisjoint(op.inputs)):
+        if draws(op) or not varying.isdisjoint(op.inputs):
             varying.update(op.results)
     if value in varying:
         return False
@@ -116,8 +116,3 @@ def _is_cache(run: Run, fake: Tensor) -> bool:
     maker = producers.get(value)
     is_view = maker is not None and is_op(maker.target) and bool(schema_of(maker.target).view)
     return value in consumed or is_view  # a view of a view is simplified to one of their base
-
-
-def _reads_only_shapes(op: Op) -> bool:
-    name = schema_of(op.target).name if is_op(op.target) else ""
-    return name.endswith("_like") or name.startswith("new_")

@@ -11,9 +11,9 @@ from fshard.trace.advice import advice_for, needs_math_attention
 from fshard.trace.builder import draws, live_ops
 from fshard.trace.bypassed import warn_of_bypassed_parameters
 from fshard.trace.fusions import fuse
-from fshard.trace.generators import warn_of_draws
 from fshard.trace.result import Leaf, Trace
 from fshard.trace.runs import Run, Step, is_tracing
+from fshard.trace.scope.generators import warn_of_draws
 from fshard.trace.state import record_without_leftovers
 
 __all__ = ["is_tracing", "trace"]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fshard.trace.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
+from fshard.trace.forms.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
 from rules.recording import Sample, record
 
 aten = torch.ops.aten

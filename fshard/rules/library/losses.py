@@ -13,7 +13,7 @@ from fshard.rules.call import Lowering, named, named_local, run_changed
 from fshard.rules.library.lookup import positions
 from fshard.rules.library.pointwise import pointwise
 from fshard.rules.precision import widened
-from fshard.trace.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
+from fshard.trace.forms.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
 
 NO_REDUCTION, MEAN_REDUCTION, SUM_REDUCTION = range(3)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fshard.compat.functorch import innermost
 from fshard.graph import Value
-from fshard.trace.aliases import tie
+from fshard.trace.forms.aliases import tie
 from fshard.trace.recorder import Recorder
 
 _POSITIONS = (torch.int64, torch.int32, torch.int16, torch.int8)

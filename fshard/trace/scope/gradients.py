@@ -14,9 +14,9 @@ from fshard.compat.tracing import is_fake, no_function_modes
 from fshard.errors import TraceError
 from fshard.graph import Value
 from fshard.trace.calls import Calls
-from fshard.trace.holders import Holder, dotted
 from fshard.trace.recorder import Recorder
 from fshard.trace.result import Captured, Leaf
+from fshard.trace.scope.holders import Holder, dotted
 from fshard.trace.values import twin
 
 _GRAD = inspect.getattr_static(Tensor, "grad")

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from fshard.compat.frames import in_functional_call
 from fshard.compat.tracing import module_tables
-from fshard.trace.holders import (
+from fshard.trace.origins import is_library
+from fshard.trace.scope.holders import (
     ATOMS,
     CONTAINERS,
     Holder,
@@ -24,8 +25,7 @@ from fshard.trace.holders import (
     slots_of,
     variable,
 )
-from fshard.trace.origins import is_library
-from fshard.trace.snapshots import Snapshot
+from fshard.trace.scope.snapshots import Snapshot
 
 _MAX_OBJECTS = 20_000  # for each walk
 _MAX_DEPTH = 8  # steps through anything but a module's children

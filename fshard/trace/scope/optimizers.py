@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fshard.trace.holders import ATOMS
+from fshard.trace.scope.holders import ATOMS
 
 _Stateful = Optimizer | LRScheduler
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fshard.compat.schemas import schema_of
 from fshard.compat.tracing import plain_dispatch
 from fshard.graph import Target
-from fshard.trace import aliases, batch_norm, ctc, embeddings, indexing, masked_scatter, random
+from fshard.trace.forms import aliases, batch_norm, ctc, embeddings, indexing, masked_scatter, random
 from fshard.trace.origins import refuse
 from fshard.trace.simplify import becomes_full
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from fshard.compat.tracing import is_wrapper_subclass, module_registries
-from fshard.trace.holders import CONTAINERS, Holder
-from fshard.trace.reach import Reach
+from fshard.trace.scope.holders import CONTAINERS, Holder
+from fshard.trace.scope.reach import Reach
 
 
 def _kind(x: Tensor) -> tuple[object, ...]:

@@ -14,16 +14,16 @@ from fshard.compat.tensors import storage_id
 from fshard.compat.tracing import is_fake
 from fshard.errors import TraceError
 from fshard.graph import Value
-from fshard.trace.generators import Generators
-from fshard.trace.gradients import Gradients, grad_in
-from fshard.trace.holders import Holder, fixed
 from fshard.trace.inputs import Closed
-from fshard.trace.optimizers import Optimizers
-from fshard.trace.reach import Reach
 from fshard.trace.recorder import Recorder
 from fshard.trace.result import Captured
-from fshard.trace.snapshots import Snapshot
-from fshard.trace.validity import validity
+from fshard.trace.scope.generators import Generators
+from fshard.trace.scope.gradients import Gradients, grad_in
+from fshard.trace.scope.holders import Holder, fixed
+from fshard.trace.scope.optimizers import Optimizers
+from fshard.trace.scope.reach import Reach
+from fshard.trace.scope.snapshots import Snapshot
+from fshard.trace.scope.validity import validity
 
 
 @dataclass(frozen=True)

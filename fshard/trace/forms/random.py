@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fshard.compat.schemas import Schema, definition, schema_of
 from fshard.graph import Target
+from fshard.trace.forms.random_ops import POSITIONS, UNIFORM
 from fshard.trace.origins import refuse
-from fshard.trace.random_ops import POSITIONS, UNIFORM
 from fshard.trace.variance import Axes
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""What a step reads and changes beyond its arguments' values."""
