@@ -25,6 +25,8 @@ def complaint(is_relay: Callable[[FrameType], bool]) -> str | None:
     while frame.f_back is not None and is_relay(frame):
         frame = frame.f_back
     module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
+    if (module, name) == ("torch", "_assert"):
+        return str(frame.f_locals["message"])
     if (module, name) == ("torch", "_check_tensor_all_with"):
         return _message(frame)
     return _invalid(frame) if module.startswith("torch.distributions.") else None

@@ -1,7 +1,9 @@
 """Which Python functions run, by way of the interpreter's profiling or tracing hook."""
 
+import itertools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType, FrameType
@@ -95,3 +97,16 @@ def in_functional_call() -> bool:
     while frame is not None and frame.f_globals is not vars(stateless):
         frame = frame.f_back
     return frame is not None
+
+
+def modules_on_other_threads() -> Iterator[str]:
+    """The name of the module of each function that another thread is in."""
+    for thread, top in sys._current_frames().items():
+        if thread != threading.get_ident():
+            yield from (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(top))
+
+
+def called_from(name: str, depth: int = 6) -> bool:
+    """Whether one of the nearest callers is a function of this name."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), depth)
+    return any(frame.f_code.co_name == name for frame, _ in callers)

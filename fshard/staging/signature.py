@@ -1,16 +1,16 @@
 """Everything about a call that its trace depends on."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from fshard.layout import spell
 from fshard.staging.options import Argument, Options
 from fshard.staging.statics import snapshot, spell_static
+from fshard.staging.strides import traced_strides
 from fshard.trace import Leaf
 from fshard.trees import Structure, refuse_opaque
 
@@ -41,15 +41,23 @@ class Signature:
     facts: dict[str, str] = field(compare=False)  # the same in words, by the name of each leaf
 
     @staticmethod
-    def of(items: Sequence[Any], structure: Structure, options: Options, device: str) -> "Signature":
-        positions, leaves, statics, facts = [], [], [], {}
+    def of(
+        items: Sequence[Any],
+        structure: Structure,
+        options: Options,
+        device: str,
+        written: Collection[int] = (),
+    ) -> "Signature":
+        """`written` are the leaves that the step is known to change in place."""
+        leaves: list[Leaf] = []
+        positions, statics, facts = [], [], {}
         for position, (item, (side, key, *keys)) in enumerate(zip(items, structure.paths(), strict=True)):
             argument: Argument = int(key) if side == "0" else options.argument(key)
             name = options.name(argument, tuple(keys))
             if isinstance(item, Tensor):
                 positions.append(position)
                 # Parameters are stored contiguous, however they first arrive.
-                strides = None if argument in options.params else strides_of(item)
+                strides = None if argument in options.params else traced_strides(item, len(leaves) in written)
                 leaf = Leaf(argument, tuple(keys), tuple(item.shape), item.dtype, item.requires_grad, strides)
                 leaves.append(leaf)
                 facts[name] = _spell_leaf(leaf)
@@ -61,11 +69,6 @@ class Signature:
         facts[MODES] = str(modes)
         facts["the containers"] = structure.describe()
         return Signature(structure, tuple(positions), tuple(leaves), tuple(statics), modes, facts)
-
-
-def strides_of(x: Tensor) -> tuple[int, ...] | None:
-    """None for a contiguous tensor, as every sharded one counts."""
-    return None if isinstance(x, DTensor) or x.is_contiguous() else x.stride()
 
 
 def _spell_leaf(leaf: Leaf) -> str:

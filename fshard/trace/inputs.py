@@ -29,6 +29,7 @@ class Inputs:
     def __init__(self, device: torch.device, fakes: Fakes, builder: Builder, memory: Memory) -> None:
         self._device, self._fakes, self._builder, self._memory = device, fakes, builder, memory
         self.closed: dict[int, Closed] = {}
+        self.known_contents: dict[int, Tensor] = {}  # of inherited fakes that are constants, by id
         self.literals: dict[Value, Tensor] = {}
         self.inherited: Collection[int] = ()  # ids of an earlier run's fakes that count as closed over
         self.key = Value((), torch.int64, device)
@@ -52,6 +53,8 @@ class Inputs:
             self.closed[id(tensor)] = Closed(
                 tensor, self.fake_for(value, value.strides), value, self._builder.origin.source, grad
             )
+            if id(tensor) in self.known_contents:
+                self.literals[value] = self.known_contents[id(tensor)]
         return self.closed[id(tensor)].fake
 
     def literal(self, tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 A step that has left something behind is run again, to see whether it reads that back.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -49,7 +49,7 @@ def _caches(first: Run, leftovers: Sequence[Leftover], moved: Sequence[str]) -> 
     """The names of the leftovers that the step reads back. Raises unless each is only a cache."""
     names = {id(fake): leftover.name for leftover in leftovers for fake in leftover.fakes}
     remedy = _FSHARD_OPTIM if first.closure.optimizers.stepped else _AS_ARGUMENT
-    with _second_run(first, names) as (second, error):
+    with _second_run(first, [fake for leftover in leftovers for fake in leftover.fakes]) as (second, error):
         closed = second.recorder.inputs.closed
         again, renumbered = second.closure.leftovers(), second.closure.optimizers.changed()
         kept = [second.recorder.value_of(fake) for leftover in again for fake in leftover.fakes]
@@ -81,10 +81,13 @@ def _caches(first: Run, leftovers: Sequence[Leftover], moved: Sequence[str]) -> 
 
 
 @contextmanager
-def _second_run(first: Run, inherited: Iterable[int]) -> Iterator[tuple[Run, Exception | None]]:
+def _second_run(first: Run, inherited: Sequence[Tensor]) -> Iterator[tuple[Run, Exception | None]]:
     """Runs the step again, and afterwards undoes what that did to Python objects."""
     roots = [*first.roots, first.fn, *first.closure.modules]
-    second, failure = Run(first.fn, first.leaves, first.recorder.device, roots, set(inherited)), None
+    second, failure = Run(first.fn, first.leaves, first.recorder.device, roots, set(map(id, inherited))), None
+    for fake in inherited:
+        if (data := first.recorder.known(fake)) is not None:
+            second.recorder.inputs.known_contents[id(fake)] = data
     try:
         try:
             second.record()
@@ -94,7 +97,6 @@ def _second_run(first: Run, inherited: Iterable[int]) -> Iterator[tuple[Run, Exc
     finally:
         second.closure.remove(second.closure.leftovers())
         second.closure.undo()
-        second.closure.generators.rewind()
 
 
 def _needed(run: Run, outputs: Sequence[Value]) -> set[Value]:

@@ -62,7 +62,7 @@ def _trace(fn: Step, leaves: Sequence[Leaf], device: torch.device, roots: Sequen
                 f"The step makes a tensor on the meta device, which has no data, at {op.origin.source}. "
                 "Take the device from one of the step's arguments."
             )
-    warn_of_draws(run.closure.generators.drawn())
+    warn_of_draws(run.closure.generators.drawn(), run.closure.alone())
     warn_of_bypassed_parameters(run, live)
     inputs = (*values, *captured, *literals, *([recorder.inputs.key] if random else []))
     positions = {value: index for index, value in enumerate(inputs)}

@@ -213,3 +213,45 @@ def test_a_distribution_checks_its_arguments_as_the_step_runs():
     torch.testing.assert_close(step({}, torch.ones(4)), fn({}, torch.ones(4)))
     with pytest.raises(RuntimeError, match="scale"):
         step({}, -torch.ones(4))
+
+
+@on_ranks(2)
+def test_slices_share_the_trace_of_a_contiguous_batch():
+    traces, numbers = [], {"scale": torch.tensor(2)}
+
+    def fn(p, x):
+        traces.append(None)
+        return x.reshape(-1).sum() * numbers["scale"]
+
+    step = sharded(fn)
+    for width in range(6, 16):
+        x = torch.ones(4, width, dtype=torch.int64)[:, :6]
+        numbers[width] = step({}, x.clone() if mesh(dp=2).get_rank() else x).item()
+        assert numbers[width] == 48
+    assert len(traces) == 1
+
+
+@on_ranks(2)
+def test_a_step_that_starts_with_zero_grad_ignores_earlier_gradients():
+    def fn(p, x):
+        optimizer = torch.optim.SGD(p.values(), 0.5)
+        optimizer.zero_grad()
+        (x @ p["w"]).sum().backward()
+        optimizer.step()
+
+    step, p, x = sharded(fn), {"w": torch.zeros(2, requires_grad=True)}, torch.ones(4, 2)
+    for call in (fn, step, step):
+        call(p, x)
+    assert p["w"].tolist() == [-6, -6]
+
+
+@on_ranks(2)
+def test_an_assertion_under_grad_is_checked_as_the_step_runs():
+    def loss(p, x):
+        torch._assert((x < 100).all(), "too large")
+        return (x @ p["w"]).sum()
+
+    step, p = sharded(grad(loss)), {"w": torch.ones(2)}
+    assert fshard.gather(step(p, torch.ones(4, 2)))["w"].tolist() == [4, 4]
+    with pytest.raises(RuntimeError, match="too large"):
+        step(p, torch.full((4, 2), 200.0))

@@ -1,6 +1,8 @@
 """State that the step creates in what it closes over is refused. Caches and logs are not."""
 
 import copy
+import queue
+import threading
 from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -257,3 +259,53 @@ def test_a_schedule_inside_the_step(schedule):
     with pytest.raises(TraceError, match=r"(?s)advances Python numbers.*fshard\.optim"):
         traced(step, X)
     assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_a_constant_that_is_left_behind_may_be_branched_on():
+    class Longest(nn.Module):
+        seen = 0
+
+        def forward(self, x):
+            length = torch.arange(len(x)).max() + 1
+            if length > self.seen:
+                self.seen = length
+            return 2 * x
+
+    follows_eager(lambda: (Longest(), lambda: None))
+
+
+def test_removing_a_logged_tensor_leaves_the_rest_of_the_log():
+    log = ["before"]
+
+    def fn(x):
+        log.extend([x.sum(), "traced", x.max()])
+        return x + 1
+
+    traced(fn, X)
+    assert log == ["before", "traced"]
+
+
+def test_what_another_thread_writes_during_a_trace_is_kept():
+    state, asked, answered = SimpleNamespace(items=[]), queue.Queue(), queue.Queue()
+
+    def produce():
+        while (item := asked.get()) is not None:
+            state.items.append(item)
+            answered.put(item)
+
+    def fn(x):
+        asked.put("item")
+        answered.get()
+        state.last = x
+        return x + 1
+
+    producer = threading.Thread(target=produce)
+    producer.start()
+    asked.put("first")
+    answered.get()
+    try:
+        traced(fn, X)
+    finally:
+        asked.put(None)
+        producer.join()
+    assert state.items == ["first", "item", "item"]

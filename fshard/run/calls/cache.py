@@ -50,6 +50,20 @@ class TraceCache:
         incoming = [
             held if held and len(held.states) == self._options.mesh.ndim else None for held in layouts
         ]
+        variant = self._variant(signature, items)
+        if written := variant.traced.trace.written:
+            exact = Signature.of(items, structure, self._options, self._device.type, written)
+            variant = variant if exact == signature else self._variant(exact, items)
+        options = replace(self._options, policy=variant.chosen.policy) if variant.chosen else self._options
+        assignment = assign_call(options, variant.traced, incoming)
+        if assignment not in variant.stagings:
+            variant.stagings[assignment] = stage(options, variant.traced, assignment)
+        return variant.stagings[assignment]
+
+    def chosen(self, staged: Staged) -> Chosen | None:
+        return next(variant.chosen for variant in self._variants if variant.traced is staged.traced)
+
+    def _variant(self, signature: Signature, items: Sequence[Any]) -> _Variant:
         matching = (
             v for v in self._variants if v.traced.signature == signature and v.traced.trace.still_valid()
         )
@@ -59,14 +73,7 @@ class TraceCache:
                 self._retraces.note(self._variants[-1].traced.signature, signature)
             variant = self._new_variant(signature, items)
             self._variants = [*self._variants[1 - _LIMIT :], variant]
-        options = replace(self._options, policy=variant.chosen.policy) if variant.chosen else self._options
-        assignment = assign_call(options, variant.traced, incoming)
-        if assignment not in variant.stagings:
-            variant.stagings[assignment] = stage(options, variant.traced, assignment)
-        return variant.stagings[assignment]
-
-    def chosen(self, staged: Staged) -> Chosen | None:
-        return next(variant.chosen for variant in self._variants if variant.traced is staged.traced)
+        return variant
 
     def _new_variant(self, signature: Signature, items: Sequence[Any]) -> _Variant:
         def trace() -> Traced:

@@ -26,8 +26,9 @@ from fshard.run.tensors.flat_shard import FlatShard
 from fshard.run.tensors.raw import checksum
 from fshard.run.tensors.values import form_held
 from fshard.staging import Options, Staged
-from fshard.staging.signature import ambient_modes, strides_of
+from fshard.staging.signature import ambient_modes
 from fshard.staging.statics import snapshot
+from fshard.staging.strides import traced_strides
 from fshard.trees import Structure, flatten
 
 _WATCHED_BATCH = 1 << 18  # bytes: a plain batch tensor on the CPU up to this is compared on every call
@@ -97,7 +98,12 @@ class Dispatcher:
             if type(item) is FlatShard and item.block is not None:
                 kinds += (item.form, item.requires_grad)
             elif type(item) is Tensor and is_ordinary(item):
-                kinds += (item.shape, item.dtype, item.requires_grad, item.is_contiguous() or item.stride())
+                kinds += (
+                    item.shape,
+                    item.dtype,
+                    item.requires_grad,
+                    item.is_contiguous() or traced_strides(item, True),
+                )
             elif not isinstance(item, Tensor):
                 kinds.append(snapshot(item))
                 continue
@@ -106,7 +112,13 @@ class Dispatcher:
                 name = self._options.name(int(argument) if side == "0" else argument, tuple(keys))
                 raise TraceError(f"The argument {name} {problem}")
             else:
-                kinds += (form_held(item), item.shape, item.dtype, item.requires_grad, strides_of(item))
+                kinds += (
+                    form_held(item),
+                    item.shape,
+                    item.dtype,
+                    item.requires_grad,
+                    traced_strides(item, True),
+                )
             tensors.append(item)
         return tensors, tuple(kinds)
 

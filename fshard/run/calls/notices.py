@@ -12,6 +12,10 @@ from fshard.staging.signature import MODES
 _LARGE_CLOSURE = 1 << 22  # bytes
 _SHAPE_RETRACES, _VALUE_RETRACES = 8, 3  # caused by one argument, before a warning
 _AS_TENSOR = "Python values are fixed when the step is traced: pass a number that changes as a 0-d tensor."
+_IN_CLOSURE = (
+    "Look among the objects that it can reach for a list of its tensors that grows, a module that is "
+    "replaced, or a torch.optim object whose lr changes."
+)
 
 
 def give_notices(staged: Staged) -> None:
@@ -79,13 +83,14 @@ class Retraces:
         elif before.statics != now.statics:
             name = change = "an argument is a new object on each call"
         elif before.modes == now.modes:
-            change = "something that it closes over changes, such as a torch.optim object's lr"
-            self._count(change, _SHAPE_RETRACES, change, _AS_TENSOR)
+            change = "something that it closes over changes"
+            self._count(change, _SHAPE_RETRACES, change, _IN_CLOSURE)
             return
         else:
             return
         if any(name == self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves):
-            self._count(name, _SHAPE_RETRACES, change, "Pad it to a few fixed shapes.")
+            remedy = "Make it contiguous." if "strides" in change else "Pad it to a few fixed shapes."
+            self._count(name, _SHAPE_RETRACES, change, remedy)
         else:
             self._count(name, _VALUE_RETRACES, change, _AS_TENSOR)
 

@@ -21,7 +21,7 @@ from fshard.trace.scope.generators import Generators
 from fshard.trace.scope.gradients import Gradients, grad_in
 from fshard.trace.scope.holders import Holder, fixed
 from fshard.trace.scope.optimizers import Optimizers
-from fshard.trace.scope.reach import Reach
+from fshard.trace.scope.reach import Reach, other_threads_run_users_code
 from fshard.trace.scope.snapshots import Snapshot
 from fshard.trace.scope.validity import validity
 
@@ -44,6 +44,7 @@ class Closure:
         self._recorder, self._gradients = recorder, gradients
         self.optimizers, self.generators = Optimizers(), Generators()
         self._reach = Reach(self._see_object, presume_calls=not can_watch_calls())
+        self._started_alone = not other_threads_run_users_code()
         self._called: set[nn.Module] = set()
         self._maybe_new: set[int] = set()  # ids of objects that were found only by calling a module
         for root in roots:
@@ -58,6 +59,10 @@ class Closure:
         calls = watching_calls(lambda f: self._reach.enter(f.f_code, f.f_globals), self.generators.excused)
         with self.optimizers.watching(), calls:
             yield
+
+    def alone(self) -> bool:
+        """Whether no other thread has been seen running the user's code, now or before the step."""
+        return self._started_alone and not other_threads_run_users_code()
 
     def see(self, module: nn.Module) -> None:
         """Notes a module that is about to run."""
@@ -148,7 +153,7 @@ class Closure:
         What a module or one of the `caches` has noted beside them, such as their length, goes too.
         """
         in_modules = {tables[0] for tables in self._reach.tables.values()}
-        for leftover in leftovers:
+        for leftover in reversed(leftovers):  # so that a list's earlier entries keep their positions
             snapshot, is_cache = leftover.snapshot, leftover.name in caches
             whole = is_cache and id(snapshot.owner) not in self._reach.namespaces
             snapshot.undo(None if whole or snapshot in in_modules else [leftover.key])
@@ -156,7 +161,10 @@ class Closure:
                 snapshot.home.undo()
 
     def undo(self) -> None:
-        """Undoes every assignment of the step's."""
+        """Undoes the step's assignments and draws, unless they can't be told from another thread's."""
+        if not self.alone():
+            return
+        self.generators.rewind()
         reach = self._reach
         lent = {
             table for module in reach.modules if id(module) in reach.lent for table in reach.tables[module]

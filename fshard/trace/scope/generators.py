@@ -67,10 +67,11 @@ class Generators:
             generator.state = generator.now()
 
 
-def warn_of_draws(names: list[str]) -> None:
+def warn_of_draws(names: list[str], alone: bool) -> None:
     if names:
         warn(
-            f"The step draws from {' and '.join(names)}. Python values are fixed when the step is traced, "
+            f"The step{'' if alone else ', or another thread,'} draws from {' and '.join(names)}. "
+            "Python values are fixed when the step is traced, "
             "so every call will reuse these draws. Draw with torch (torch.rand, torch.randint), or draw "
             "outside the step and pass the values in as tensors, such as Wav2Vec2's mask_time_indices."
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.compat.frames import Unwatched
+from fshard.compat.frames import Unwatched, called_from
 from fshard.compat.functorch import innermost
 from fshard.compat.tracing import is_fake, no_function_modes
 from fshard.errors import TraceError
@@ -61,8 +61,9 @@ class Gradients(Calls):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func == _GET or func in _WRITES:
+            reads = func == _GET and not called_from("zero_grad")  # which looks only in order to clear
             with no_function_modes():
-                self._touch(args[0], func == _GET)
+                self._touch(args[0], reads)
         if func in _CALL_BACK:
             return super().__torch_function__(func, types, args, kwargs)
         with Unwatched():

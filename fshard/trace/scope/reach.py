@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fshard.compat.frames import in_functional_call
+from fshard.compat.frames import in_functional_call, modules_on_other_threads
 from fshard.compat.tracing import module_tables
 from fshard.trace.origins import is_library
 from fshard.trace.scope.holders import (
@@ -31,13 +31,19 @@ _MAX_OBJECTS = 20_000  # for each walk
 _MAX_DEPTH = 8  # steps through anything but a module's children
 _MAX_ITEMS = 2_000  # larger containers are mostly data sets: only `search` looks inside them
 _MAX_SEARCHED = 200_000  # objects, or items of one container
-# Other threads change these, and they hold no state of a step's.
+# Other threads or spies change these, and they hold no state of a step's.
 _OPAQUE = (
     *("logging.", "threading.", "queue.", "asyncio.", "concurrent.", "multiprocessing.", "tqdm."),
+    "unittest.mock.",
     *("torch.utils.data.dataloader.", "fshard.run.ranks.", "fshard.run.calls.sharded."),
 )
 
 _Visit = tuple[Holder, int, Snapshot | None]  # a place, its depth, and the attributes that it lies within
+
+
+def other_threads_run_users_code() -> bool:
+    names = (f"{name}." for name in modules_on_other_threads())
+    return any(is_users(name) and not name.startswith(_OPAQUE) for name in names)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -32,8 +32,12 @@ class Snapshot:
         return added | {key: _ABSENT for key in self.before if key not in now}
 
     def undo(self, keys: Iterable[Any] | None = None) -> None:
-        """Puts back these entries, or all. A sequence is always put back whole."""
+        """Puts back these entries, or all. A sequence is put back whole, unless it has only grown."""
         owner, changes = self.owner, self.changes()
+        if keys is not None and isinstance(owner, (list, deque)) and changes.keys().isdisjoint(self.before):
+            for key in sorted(changes.keys() & set(keys), reverse=True):
+                del owner[key]
+            return
         if changes and isinstance(owner, (list, deque, set)):
             owner.clear()
             (owner.update if isinstance(owner, set) else owner.extend)(self.before.values())

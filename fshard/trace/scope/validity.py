@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fshard.compat.tracing import is_wrapper_subclass, module_registries
-from fshard.trace.scope.holders import CONTAINERS, Holder
+from fshard.trace.scope.holders import ATOMS, CONTAINERS, Holder
 from fshard.trace.scope.reach import Reach
 
 
@@ -16,6 +16,9 @@ def _kind(x: Tensor) -> tuple[object, ...]:
 
 
 def _size(item: Any) -> int | None:
+    """A dict's numbers and strings don't count, since adding one moves no other entry."""
+    if isinstance(item, dict):
+        return sum(not isinstance(entry, ATOMS) for entry in dict.values(item))
     return len(item) if isinstance(item, CONTAINERS) else None
 
 
