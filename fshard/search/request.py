@@ -59,7 +59,9 @@ def auto(memory: float | None = None, hardware: Hardware | None = None, *, time_
     if not (_is_number(time_limit) and time_limit >= 0):
         raise PolicyError(f"auto's time_limit is a number of seconds, but got {time_limit!r}.")
     if importlib.util.find_spec("scipy") is None:
-        raise PolicyError("auto() solves with SciPy, which is not installed. Run: pip install scipy")
+        raise PolicyError(
+            "auto() solves with SciPy, which the extra fshard[auto] installs. Run: pip install scipy"
+        )
     return Auto(None if memory is None else int(memory), hardware, time_limit)
 
 
