@@ -99,6 +99,7 @@ def test_every_lowering_belongs_to_a_rule():
 
 def test_no_rule_is_for_an_op_that_tracing_replaces():
     assert not [op for op in RULES if is_replaced(op)]
+    assert is_replaced(aten.randn_like.default) and not is_replaced(aten.poisson.default)
 
 
 def test_the_command_lists_ops_by_family(capsys):

@@ -74,6 +74,12 @@ def is_random(schema: Schema) -> bool:
     return seeded and "dropout_p" not in schema.arguments
 
 
+def sampler_of(schema: Schema) -> str | None:
+    """The name under which a random op has a form here, if it has one."""
+    name = schema.name.removesuffix("_").removesuffix("_like").removesuffix("_functional")
+    return name if schema.namespace == "aten" and name in _SAMPLERS else None
+
+
 def rewrite(recorder: "Recorder", op: Target, named: Named) -> Any:
     schema = schema_of(op)
     if named.get("generator") is not None:
@@ -81,8 +87,7 @@ def rewrite(recorder: "Recorder", op: Target, named: Named) -> Any:
             f"{op} is given its own generator",
             "Leave it out: a sharded step draws from torch's default one, which torch.manual_seed sets.",
         )
-    name = schema.name.removesuffix("_").removesuffix("_like").removesuffix("_functional")
-    if schema.namespace != "aten" or name not in _SAMPLERS:
+    if (name := sampler_of(schema)) is None:
         if definition(op, recorder.device.type) or named.get("dropout") == 0 or named.get("train") is False:
             return NotImplemented
         raise refuse(

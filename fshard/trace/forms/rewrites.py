@@ -43,7 +43,9 @@ def rewrite_for(op: Target) -> Rewrite | None:
 
 def is_replaced(op: Target) -> bool:
     """Whether every call of the op is recorded as other ops, so that it needs no rule."""
-    always = (random.rewrite, _foreach, batch_norm.forward, batch_norm.backward)
+    if rewrite_for(op) is random.rewrite:
+        return random.sampler_of(schema_of(op)) is not None
+    always = (_foreach, batch_norm.forward, batch_norm.backward)
     families = (masked_scatter.forward, masked_scatter.backward, ctc.forward, ctc.backward)
     return rewrite_for(op) in (*always, *families) or becomes_full(op)
 
