@@ -47,8 +47,8 @@ class EditWatcher:
         return edits
 
 
-def refuse_shared_edits(tree: object, addresses: Sequence[Address]) -> None:
-    """The trace saw a container that was passed twice as two, so one would miss the other's edits."""
+def locate(tree: object, addresses: Sequence[Address]) -> dict[Address, object]:
+    """The tree's objects, for `replay`. It refuses to edit a container that the trace saw as two."""
     objects = {address: found for address, found, _ in _walk(tree)}
     counts = Counter(map(id, objects.values()))
     for address in addresses:
@@ -57,10 +57,12 @@ def refuse_shared_edits(tree: object, addresses: Sequence[Address]) -> None:
                 f"The step edits the {type(objects[address]).__name__} in argument "
                 f"{'.'.join(map(str, address[1:]))}, which it is also given in another place. Pass a copy."
             )
+    return objects
 
 
-def replay(tree: object, addresses: Sequence[Address], edits: Sequence[Mapping[Hashable, Any]]) -> None:
-    objects = {address: found for address, found, _ in _walk(tree)}
+def replay(
+    objects: Mapping[Address, object], addresses: Sequence[Address], edits: Sequence[Mapping[Hashable, Any]]
+) -> None:
     for address, edit in zip(addresses, edits, strict=True):
         container = objects[address]
         children = {

@@ -1,6 +1,6 @@
 """Tensors that enter the graph other than as arguments: closed over, literal, or the random key."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,9 +29,9 @@ class Inputs:
     def __init__(self, device: torch.device, fakes: Fakes, builder: Builder, memory: Memory) -> None:
         self._device, self._fakes, self._builder, self._memory = device, fakes, builder, memory
         self.closed: dict[int, Closed] = {}
-        self.known_contents: dict[int, Tensor] = {}  # of inherited fakes that are constants, by id
         self.literals: dict[Value, Tensor] = {}
-        self.inherited: Collection[int] = ()  # ids of an earlier run's fakes that count as closed over
+        # By id, an earlier run's fakes that count as closed over, and the contents of any constant.
+        self.inherited: Mapping[int, Tensor | None] = {}
         self.key = Value((), torch.int64, device)
 
     def fake_for(self, value: Value, strides: tuple[int, ...] | None = None) -> Tensor:
@@ -53,8 +53,8 @@ class Inputs:
             self.closed[id(tensor)] = Closed(
                 tensor, self.fake_for(value, value.strides), value, self._builder.origin.source, grad
             )
-            if id(tensor) in self.known_contents:
-                self.literals[value] = self.known_contents[id(tensor)]
+            if (contents := self.inherited.get(id(tensor))) is not None:
+                self.literals[value] = contents
         return self.closed[id(tensor)].fake
 
     def literal(self, tensor: Tensor) -> Tensor:

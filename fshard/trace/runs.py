@@ -1,7 +1,7 @@
 """One run of a step on fake tensors."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -49,12 +49,12 @@ class Run:
         leaves: Sequence[Leaf],
         device: torch.device,
         roots: Sequence[object],
-        inherited: Collection[int] = (),
+        inherited: Mapping[int, Tensor | None] | None = None,
     ) -> None:
         self.fn, self.leaves, self.roots = fn, leaves, roots
         origins = Origins()
         self.recorder = Recorder(device, origins, next_salt)
-        self.recorder.inputs.inherited = inherited
+        self.recorder.inputs.inherited = inherited or {}
         self.values = [Value(tuple(leaf.shape), leaf.dtype, device, leaf.strides) for leaf in leaves]
         self._fakes = [self.recorder.inputs.fake_for(value, value.strides) for value in self.values]
         for fake, leaf in zip(self._fakes, leaves, strict=True):

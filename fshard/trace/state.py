@@ -84,10 +84,8 @@ def _caches(first: Run, leftovers: Sequence[Leftover], moved: Sequence[str]) -> 
 def _second_run(first: Run, inherited: Sequence[Tensor]) -> Iterator[tuple[Run, Exception | None]]:
     """Runs the step again, and afterwards undoes what that did to Python objects."""
     roots = [*first.roots, first.fn, *first.closure.modules]
-    second, failure = Run(first.fn, first.leaves, first.recorder.device, roots, set(map(id, inherited))), None
-    for fake in inherited:
-        if (data := first.recorder.known(fake)) is not None:
-            second.recorder.inputs.known_contents[id(fake)] = data
+    contents = {id(fake): first.recorder.known(fake) for fake in inherited}
+    second, failure = Run(first.fn, first.leaves, first.recorder.device, roots, contents), None
     try:
         try:
             second.record()

@@ -59,6 +59,17 @@ def refuse_opaque(leaf: object, what: str) -> None:
     raise TraceError(f"{what} is a {kind} that holds tensors, but is not a pytree. {advice}")
 
 
+def slots_of(kind: type) -> list[str]:
+    """The names of the attributes that its instances keep in `__slots__`."""
+    return [
+        key
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for key, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    ]
+
+
 def _enclosed(function: FunctionType) -> Iterator[object]:
     yield function.__defaults__, function.__kwdefaults__
     for cell in function.__closure__ or ():
@@ -78,7 +89,4 @@ def _parts(value: object) -> Iterable[object]:
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     yield from getattr(value, "__dict__", {}).values()
-    for cls in type(value).__mro__:
-        if "__slots__" in vars(cls):
-            slots = (name for name, slot in vars(cls).items() if isinstance(slot, MemberDescriptorType))
-            yield from (getattr(value, name, None) for name in slots)
+    yield from (getattr(value, name, None) for name in slots_of(type(value)))

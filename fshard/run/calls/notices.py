@@ -80,19 +80,17 @@ class Retraces:
         if changed:
             name = changed[0]
             change = f"{name} changes, this time from {before.facts.get(name)} to {now.facts[name]}"
+            if any(name == self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves):
+                remedy = "Make it contiguous." if "strides" in change else "Pad it to a few fixed shapes."
+                self._count(name, _SHAPE_RETRACES, change, remedy)
+            else:
+                self._count(name, _VALUE_RETRACES, change, _AS_TENSOR)
         elif before.statics != now.statics:
-            name = change = "an argument is a new object on each call"
+            change = "an argument is a new object on each call"
+            self._count(change, _VALUE_RETRACES, change, _AS_TENSOR)
         elif before.modes == now.modes:
             change = "something that it closes over changes"
             self._count(change, _SHAPE_RETRACES, change, _IN_CLOSURE)
-            return
-        else:
-            return
-        if any(name == self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves):
-            remedy = "Make it contiguous." if "strides" in change else "Pad it to a few fixed shapes."
-            self._count(name, _SHAPE_RETRACES, change, remedy)
-        else:
-            self._count(name, _VALUE_RETRACES, change, _AS_TENSOR)
 
     def _count(self, cause: str, limit: int, change: str, remedy: str) -> None:
         self._causes[cause] += 1

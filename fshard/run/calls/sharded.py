@@ -22,7 +22,7 @@ from fshard.run.ranks.comm import communicator
 from fshard.run.ranks.mesh import mesh_device, mesh_shape
 from fshard.search import Auto
 from fshard.staging import Options
-from fshard.staging.edits import refuse_shared_edits, replay
+from fshard.staging.edits import locate, replay
 from fshard.trace import is_tracing
 from fshard.trees import flatten
 
@@ -114,8 +114,7 @@ class Sharded(Generic[P, R]):
         with outside_inference_mode():
             entry, items, tensors, seed = self._dispatcher.prepare(communicator(self._mesh), (args, kwargs))
         traced = entry.staged.traced
-        if traced.edited:
-            refuse_shared_edits((args, kwargs), traced.edited)
+        objects = locate((args, kwargs), traced.edited) if traced.edited else {}
         results = entry(tensors, seed)
         for position in traced.copied:
             results[position] = copy.copy(results[position])
@@ -123,7 +122,7 @@ class Sharded(Generic[P, R]):
             results[position] = items[item]
         returned, edits = traced.structure.unflatten(results)
         if edits:
-            replay((args, kwargs), traced.edited, edits)
+            replay(objects, traced.edited, edits)
         result: R = returned
         return result
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fshard.compat.schemas import Schema, definition, schema_of
 from fshard.graph import Target
+from fshard.trace.forms.random_domains import check_parameters
 from fshard.trace.forms.random_ops import POSITIONS, UNIFORM
 from fshard.trace.origins import refuse
 from fshard.trace.variance import Axes
@@ -94,7 +95,7 @@ def rewrite(recorder: "Recorder", op: Target, named: Named) -> Any:
             f"The random op {op} has no form that gives the same values on every mesh",
             "Build it from torch.rand or torch.randn, or draw outside the step and pass the values in.",
         )
-    _check_parameters(recorder, name, named)
+    check_parameters(recorder, name, named)
     tensors = [named[key] for key in schema.arguments if isinstance(named[key], Tensor)]
     shape = named.get("size", [named["n"]] if "n" in named else None)
     if shape is None:
@@ -111,22 +112,6 @@ def rewrite(recorder: "Recorder", op: Target, named: Named) -> Any:
         target = named[schema.returned[0]]
         return (target.resize_(result.shape) if schema.outs else target).copy_(result)
     return result if name == "multinomial" else result.to(dtype)
-
-
-def _check_parameters(recorder: "Recorder", name: str, named: Named) -> None:
-    """Numbers are checked now, and tensors when the step runs."""
-    if name not in _DOMAINS:
-        return
-    wanted, test = _DOMAINS[name]
-    holds, message = test(named), f"{name} expects {wanted}"
-    if isinstance(holds, Tensor):
-        recorder.checks.require(holds, message)
-    elif not holds:
-        raise RuntimeError(message)
-
-
-def _is_probability(p: Any) -> Any:
-    return (p >= 0) & (p <= 1)
 
 
 def _affine(x: Tensor, scale: Tensor | float, shift: Tensor | float) -> Tensor:
@@ -191,22 +176,6 @@ def _rrelu(draw: _Draw, named: Named) -> Tensor:
     named["noise"].copy_(slopes)
     return x * slopes
 
-
-_DOMAINS: dict[str, tuple[str, Callable[[Named], Any]]] = {
-    "bernoulli": ("0 <= p <= 1", lambda n: _is_probability(n["p" if "p" in n else "self"])),
-    "multinomial": (
-        "probabilities that are not negative, inf or nan",
-        lambda n: (n["self"] >= 0) & (n["self"] < math.inf),
-    ),
-    "normal": ("std >= 0", lambda n: n["std"] >= 0),
-    "log_normal": ("std > 0", lambda n: n["std"] > 0),
-    "exponential": ("lambd > 0", lambda n: n["lambd"] > 0),
-    "geometric": ("0 < p < 1", lambda n: 0 < n["p"] < 1),
-    "cauchy": ("sigma > 0", lambda n: n["sigma"] > 0),
-    "uniform": ("from <= to", lambda n: n["from"] <= n["to"]),
-    "random": ("from < to", lambda n: n.get("to") is None or n.get("from", 0) < n["to"]),
-    "randint": ("low < high", lambda n: n.get("low", 0) < n["high"]),
-}
 
 _SAMPLERS: dict[str, Callable[[_Draw, Named], Any]] = {
     "rand": _uniform,

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from fshard.compat.tracing import MODULE_INTERNALS, MODULE_TABLES, module_tables
+from fshard.trees.opaque import slots_of
 
 ATOMS = (str, bytes, int, float, type(None))
 CONTAINERS = (dict, list, tuple, deque)
@@ -84,16 +85,6 @@ def _attribute(name: str, parent: Holder, key: str) -> Holder:
 def _inherited(name: str, parent: Holder, key: str) -> Holder:
     """It can't be written to: an assignment would hide the class's attribute, and not replace it."""
     return Holder(name, parent, lambda owner: getattr(owner, key))
-
-
-def slots_of(kind: type) -> list[str]:
-    return [
-        key
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for key, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
 
 
 def class_data(kind: type) -> list[str]:

@@ -22,10 +22,10 @@ from fshard.trace.scope.holders import (
     fixed,
     indexed,
     is_users,
-    slots_of,
     variable,
 )
 from fshard.trace.scope.snapshots import Snapshot
+from fshard.trees.opaque import slots_of
 
 _MAX_OBJECTS = 20_000  # for each walk
 _MAX_DEPTH = 8  # steps through anything but a module's children

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fshard.compat.tracing import is_fake
-from fshard.trace.scope.holders import slots_of
+from fshard.trees.opaque import slots_of
 
 _ABSENT = object()
 
