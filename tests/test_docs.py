@@ -1,6 +1,8 @@
 """Runs the manual's `python` blocks, and follows its links. Each page continues the README's example."""
 
 import contextlib
+import io
+import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,22 +41,41 @@ def blocks(page):
     return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in found]
 
 
+@contextlib.contextmanager
+def files_written(folder):
+    """Collects the files in `folder` that Python opens for writing."""
+    written, original = set(), io.open
+
+    def noting(file, mode="r", *args, **kwargs):
+        if set(mode) & set("wxa+") and not isinstance(file, int):
+            path = Path(os.fsdecode(file)).resolve()
+            if path.is_relative_to(folder):
+                written.add(str(path.relative_to(folder)))
+        return original(file, mode, *args, **kwargs)
+
+    with mock.patch("builtins.open", noting), mock.patch("io.open", noting):
+        yield written
+
+
 def run(page, folder):
     sources = [(README, block) for block in blocks(README)]
     if page != README:
         sources += [("<given>", GIVEN.get(page.name, "")), *((page, block) for block in blocks(page))]
     names = {"__name__": "manual"}
     # These ranks have only Gloo, even on a machine with GPUs.
-    with contextlib.chdir(folder), mock.patch("fshard.run.ranks.mesh.default_device_type", lambda: "cpu"):
+    on_cpu = mock.patch("fshard.run.ranks.mesh.default_device_type", lambda: "cpu")
+    with contextlib.chdir(folder), on_cpu, files_written(folder) as written:
         for path, source in sources:
             exec(compile(source, path, "exec"), names)
+    return written
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_code_runs(ranks, page, tmp_path):
     if page.name in NEEDS and find_spec(NEEDS[page.name]) is None:
         pytest.skip(f"needs {NEEDS[page.name]}")
-    ranks(2).run(run, page, tmp_path)
+    first, second = ranks(2).run(run, page, tmp_path)
+    assert not first & second, "one rank can empty such a file while the other reads it"
 
 
 def anchors(page):

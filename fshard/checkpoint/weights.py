@@ -35,7 +35,8 @@ def save_safetensors(path: str | os.PathLike[str], params: object) -> None:
 
     `path` is a `.safetensors` file, or a folder for `model.safetensors`. A PEFT model's adapters
     alone go to `adapter_model.safetensors`, under the names that PEFT expects. The file is replaced
-    atomically. Write the config beside it with `config.save_pretrained`.
+    atomically, and is complete when any rank returns. Write the config beside it before this call,
+    with `config.save_pretrained` on one rank.
 
     >>> import tempfile, torch
     >>> with tempfile.TemporaryDirectory() as folder:
