@@ -5,7 +5,6 @@ import os
 import pickle
 import re
 import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -16,6 +15,7 @@ from torch import Tensor
 from fshard.checkpoint.index import Box, Record
 from fshard.checkpoint.pages import prefault
 from fshard.compat.checkpoint import elements_offset
+from fshard.run.tensors.crc import crc32
 from fshard.run.tensors.raw import memory_of, on_host
 
 Payload = tuple[Box, Tensor] | bytes
@@ -61,7 +61,7 @@ def _write(stream: BinaryIO, file: str, payload: Payload) -> Record:
     offset = stream.tell()
     if isinstance(payload, bytes):
         stream.write(payload)
-        return Record(file, offset, len(payload), None, zlib.crc32(payload))
+        return Record(file, offset, len(payload), None, crc32(payload))
     box, data = payload
     sink = _Sink(stream)
     torch.save(_alone(on_host(data)), cast(BinaryIO, sink))
@@ -92,7 +92,7 @@ class _Sink:
         if self.error is None:
             try:
                 self._stream.write(data)
-                self.crc = zlib.crc32(data, self.crc)
+                self.crc = crc32(data, self.crc)
             except OSError as error:
                 self.error = error
         return len(data)
@@ -131,7 +131,7 @@ def read_value(stream: BinaryIO, record: Record) -> Any:
     window = _Window(stream, record.offset, record.length)
     if record.crc is not None:
         data = window.readall()
-        _compare(zlib.crc32(data), record)
+        _compare(crc32(data), record)
         return unpack(io.BytesIO(data))
     try:
         _verify_archive(window)
@@ -154,12 +154,12 @@ def read_box(stream: BinaryIO, record: Record, dtype: torch.dtype, out: Tensor |
     if out is None or not (out.is_cpu and out.is_contiguous()):
         out = torch.empty(record.box.sizes, dtype=dtype, device="cpu")
     stream.seek(record.offset)
-    crc, memory = zlib.crc32(stream.read(record.elements)), memory_of(out)
+    crc, memory = crc32(stream.read(record.elements)), memory_of(out)
     for start in range(0, len(memory), _CHUNK_BYTES):
         chunk = memory[start : start + _CHUNK_BYTES]
         prefault(out.data_ptr() + start, len(chunk))
-        crc = zlib.crc32(chunk[: cast(io.BufferedIOBase, stream).readinto(chunk)], crc)
-    _compare(zlib.crc32(stream.read(record.length - record.elements - len(memory)), crc), record)
+        crc = crc32(chunk[: cast(io.BufferedIOBase, stream).readinto(chunk)], crc)
+    _compare(crc32(stream.read(record.length - record.elements - len(memory)), crc), record)
     return out
 
 

@@ -1,10 +1,11 @@
 """A tensor's raw bytes on the host, for checksums and files."""
 
 import ctypes
-import zlib
 
 import torch
 from torch import Tensor
+
+from fshard.run.tensors.crc import crc32
 
 _CHUNK_BYTES = 1 << 26
 
@@ -24,5 +25,5 @@ def checksum(x: Tensor) -> int:
     """The CRC-32 of the tensor's bytes. It waits for the device."""
     flat, crc = x.detach().reshape(-1), 0
     for chunk in map(on_host, flat.split(_CHUNK_BYTES // x.itemsize) if flat.numel() else ()):
-        crc = zlib.crc32(memory_of(chunk), crc)
+        crc = crc32(memory_of(chunk), crc)
     return crc
