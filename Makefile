@@ -2,13 +2,15 @@
 # For example: make test TORCH=2.11.0 ARGS="-k optim"
 TORCH ?= 2.13.0
 PYTHON ?= python3
+# Test files that run at once. Each starts up to four ranks. 0 runs them in pytest's own process.
+JOBS ?= 2
 VENV ?= .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 
 .PHONY: test example lint format bench clean
 
 test: $(VENV)/with-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
 
 example: $(VENV)/with-examples
 	$(BIN)/python examples/train_llama.py $(ARGS)

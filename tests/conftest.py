@@ -3,9 +3,12 @@ from collections.abc import Iterator
 import pytest
 import torch
 
+from fshard.trace.scope import reach
 from support import Pools
 
 torch.set_num_threads(1)
+# A pytest-xdist worker has a thread of its own, which the tracer would take for one of the user's.
+reach._OPAQUE += ("execnet.",)
 
 
 @pytest.fixture(scope="session")

@@ -21,9 +21,9 @@ from fshard.run.ranks.rank import Failure, Success, join_ranks, report
 
 R = TypeVar("R")
 
-# Ranks fork from a server that has imported torch, so a restart takes a fraction of a second.
+# Ranks fork from a server that has made the slow imports, so a restart takes a fraction of a second.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch.distributed.tensor", "torch._dynamo", "pytest"])
+_CONTEXT.set_forkserver_preload(["fshard", "torch._dynamo", "pytest", "transformers.modeling_utils"])
 
 
 @functools.cache
