@@ -22,8 +22,11 @@ from fshard.run.ranks.rank import Failure, Success, join_ranks, report
 R = TypeVar("R")
 
 # Ranks fork from a server that has made the slow imports, so a restart takes a fraction of a second.
+# It lacks pytest's sys.path, so it must not import fshard: it could find another copy.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["fshard", "torch._dynamo", "pytest", "transformers.modeling_utils"])
+_CONTEXT.set_forkserver_preload(
+    ["torch.distributed.tensor", "torch._dynamo", "pytest", "transformers.modeling_utils"]
+)
 
 
 @functools.cache
