@@ -43,7 +43,7 @@ def blocks(page):
 
 @contextlib.contextmanager
 def files_written(folder):
-    """Collects the files in `folder` that Python opens for writing."""
+    """Collects the files in `folder` that Python opens for writing, which leaves out `torch.save`'s."""
     written, original = set(), io.open
 
     def noting(file, mode="r", *args, **kwargs):
