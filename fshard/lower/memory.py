@@ -1,24 +1,27 @@
 """When each of a program's tensors holds memory, and where in one arena its buffers go."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from fshard.lower.program import Program, Var
 
 _ALIGNMENT = 256
 
 
-def lifetimes(program: Program) -> dict[Var, tuple[int, int]]:
-    """For each variable that owns memory, the first and last call during which it is needed."""
+def lifetimes(program: Program, fresh: Container[Var] = ()) -> dict[Var, tuple[int, int]]:
+    """For each variable that owns memory, the first and last call during which it is needed.
+
+    The copies in `fresh` don't keep their bases alive.
+    """
     spans = dict.fromkeys(program.inputs, (0, 0))
     for position, call in enumerate(program.calls):
         for var in call.outs:
             if var is not None and (not var.bases or var.copies):
                 spans[var] = (position, position)
         for var in call.reads:
-            for root in var.roots():
+            for root in var.roots(fresh):
                 spans[root] = (spans[root][0], position)
     for var in program.outputs:
-        for root in var.roots():
+        for root in var.roots(fresh):
             spans[root] = (spans[root][0], len(program.calls))
     return spans
 

@@ -103,6 +103,9 @@ def _emit(
     frame.vars.update(made)
     if fn is aten.reshape.default and op.inputs[0].strides and not op.results[0].strides:
         made[step.outputs[0]].copies = True
+    if isinstance(fn, Handled):
+        for var in made.values():
+            var.copies = True
     pure = made and op.target not in COLLECTIVES and not isinstance(fn, Handled)
     effect = "view" if packet_of(fn) in _TRUE_VIEWS else "pure" if pure else "other"
     outs = [None if piece is None else made[piece] for piece in _result_pieces(step, op)] if made else []

@@ -4,7 +4,7 @@ A pass makes new calls, but updates the `bases` of the variables that it keeps: 
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,12 +46,13 @@ class Var:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0
 
-    def roots(self) -> Iterator["Var"]:
-        """The variables that own the memory which this one may be."""
+    def roots(self, fresh: Container["Var"] = ()) -> Iterator["Var"]:
+        """The variables that own the memory which this one may be, if those in `fresh` are copies."""
         if not self.bases or self.copies:
             yield self
-        for base in self.bases:
-            yield from base.roots()
+        if self not in fresh:
+            for base in self.bases:
+                yield from base.roots(fresh)
 
 
 @dataclass(frozen=True)

@@ -1,32 +1,66 @@
-"""The collectives that a rule's handler issues, found by running it on meta tensors."""
+"""The collectives and the memory of a rule's handler, found by running it on meta tensors."""
 
 import contextlib
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fshard.axes import bind_axes
-from fshard.graph import op_name
+from fshard.compat.functorch import innermost
+from fshard.graph import find, op_name
 from fshard.layout import MeshShape, spell
 from fshard.lower.handlers import Handled
 from fshard.lower.program import Call, Collective, Kind
 
 
 def collectives_of(call: Call, mesh: MeshShape) -> Sequence[Collective]:
-    if not isinstance(call.fn, Handled):
-        return call.collectives
+    return _rehearse(call, mesh)[0] if isinstance(call.fn, Handled) else call.collectives
+
+
+def workspace_of(call: Call, mesh: MeshShape) -> int:
+    """The most bytes that a handler holds beyond its inputs and results."""
+    return max(_rehearse(call, mesh)[1] - sum(var.nbytes for var in call.outs if var is not None), 0)
+
+
+def _rehearse(call: Call, mesh: MeshShape) -> tuple[list[Collective], int]:
+    """The handler's collectives, and the peak of the memory that it allocates."""
+    assert isinstance(call.fn, Handled)
     found: list[Collective] = []
     reason = f"in the handler for {op_name(call.fn.op.target)}"
     axes = {
         name: _Recorder(name, size, found, reason, call.origin.source)
         for name, size in zip(mesh.names, mesh.sizes, strict=True)
     }
-    # A handler that reads values can't finish on meta tensors. The plan lists what it issued before.
-    with bind_axes(axes), contextlib.suppress(RuntimeError):
-        call.fn(*(torch.empty(var.shape, dtype=var.dtype, device="meta") for var in call.args))
-    return found
+    inputs = [torch.empty(var.shape, dtype=var.dtype, device="meta") for var in call.args]
+    meter = _Meter(inputs)
+    # A handler that reads values can't finish on meta tensors. The plan has what it did before.
+    with bind_axes(axes), meter, contextlib.suppress(RuntimeError):
+        call.fn(*inputs)
+    return found, meter.peak
+
+
+class _Meter(TorchFunctionMode):
+    """Finds the most bytes at once in the tensors that torch calls return, apart from `inputs`."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._given = {x.untyped_storage() for x in inputs}
+        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.peak = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        made = map(innermost, find([result], Tensor))
+        self._live.update(x.untyped_storage() for x in made if x.is_meta and x.layout is torch.strided)
+        self.peak = max(self.peak, sum(each.nbytes() for each in self._live if each not in self._given))
+        return result
 
 
 @dataclass

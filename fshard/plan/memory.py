@@ -8,8 +8,10 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from fshard.lower.handlers import Handled
 from fshard.lower.memory import arena_spans, lifetimes, pack_arena
 from fshard.lower.program import Program, Var
+from fshard.plan.handlers import workspace_of
 from fshard.plan.words import size
 from fshard.plan.work import launches
 from fshard.staging import Staged
@@ -45,7 +47,9 @@ _PARAMETERS, _STATE, _GRADIENTS, _ACTIVATIONS, _BUFFERS = range(5)
 
 def memory_of(staged: Staged, program: Program, device: torch.device) -> tuple[Memory, ...]:
     """One entry for each call, and one for the return."""
-    spans, end = lifetimes(program), len(program.calls)
+    handled = {position: call for position, call in enumerate(program.calls) if isinstance(call.fn, Handled)}
+    fresh = {var for call in handled.values() for var in call.outs if var is not None}
+    spans, end = lifetimes(program, fresh), len(program.calls)
     kinds = _kinds(staged, program)
     freed = _freed(staged, program)
     spans.update((var, (0, end)) for var in program.inputs if var not in freed)
@@ -57,6 +61,8 @@ def memory_of(staged: Staged, program: Program, device: torch.device) -> tuple[M
 
     for var, span in spans.items():
         hold(kinds.get(var, _ACTIVATIONS), var.nbytes, *span)
+    for position, call in handled.items():
+        hold(_ACTIVATIONS, workspace_of(call, staged.schedule.mesh), position, position)
     if device.type == "cpu":  # the arena is there throughout, and the scratch buffers lie within it
         packed = arena_spans(program)
         hold(_BUFFERS, pack_arena(packed)[1], 0, end)

@@ -90,7 +90,7 @@ def _flops(call: Call) -> float:
 
 def _traffic(call: Call, reads: Sequence[Var]) -> float:
     made = [var for var in call.outs if var is not None]
-    fresh = sum(var.nbytes for var in made if not var.bases or var.copies or isinstance(call.fn, Handled))
+    fresh = sum(var.nbytes for var in made if not var.bases or var.copies)
     target = call.fn.op.target if isinstance(call.fn, Handled) else call.fn
     if made and not fresh and "out" not in call.kwargs:
         return 0

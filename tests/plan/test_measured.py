@@ -23,6 +23,20 @@ def test_the_peak_is_what_the_allocator_sees(ranks, label, remat):
     assert predicted == pytest.approx(measured, rel=0.05)
 
 
+def peaks_with_a_split_vocabulary(names):
+    workload = Workload(Config(width=32, layers=1, vocab=2048), rows=4, length=32)
+    policy = fshard.path_policy(dict.fromkeys(names, fshard.Place(dp=fshard.Shard(0))))
+    trainer = Trainer(workload, mesh(dp=2), policy)
+    assert any("handler" in collective.reason for collective in trainer.plan.collectives)
+    return trainer.plan.peak_bytes, measured_peak(trainer, workload)
+
+
+@pytest.mark.parametrize("names", [["head.weight"], ["head.weight", "embed.weight"]])
+def test_the_peak_counts_what_handlers_make(ranks, names):
+    predicted, measured = ranks(2).run(peaks_with_a_split_vocabulary, names)[0]
+    assert predicted == pytest.approx(measured, rel=0.05)
+
+
 def plan_alone_then_calibrated():
     grid = fshard.make_mesh("cpu", calibrated=2)
     step = fshard.shard(lambda p, x: (x @ p["w"]).sum(), grid, lambda node: None)
