@@ -30,13 +30,14 @@ def data_parallel(
     strategy: Literal["full_shard", "shard_grad_op", "no_shard"] = "full_shard",
     compile: bool = False,
     remat: bool = False,
+    device: str = "cpu",
 ) -> Step:
     wrap = fshard.Wrap(strategy, remat=remat)
     policy = fshard.or_policy(
         fshard.path_policy({workload.block_pattern: wrap}),
         lambda node: node.path == "" and fshard.Wrap(strategy),
     )
-    return _started(workload, fshard.make_mesh("cpu", dp=-1), policy, compile)
+    return _started(workload, fshard.make_mesh(device, dp=-1), policy, compile)
 
 
 def without_overlap(workload: Workload) -> Step:
@@ -69,32 +70,47 @@ class Trainer:
     ) -> None:
         model, optimizer = workload.model(), optim.adamw(LEARNING_RATE)
 
+        def loss_of(params: Params, frozen: Params, batch: Batch) -> Tensor:
+            cast = {name: p.to(workload.compute or p.dtype) for name, p in params.items()}
+            loss: Tensor = functional_call(model, (cast, frozen), batch)
+            return loss
+
         def train_step(
-            params: Params, state: optim.AdamState, batch: Batch
+            params: Params, frozen: Params, state: optim.AdamState, batch: Batch
         ) -> tuple[Params, optim.AdamState, Tensor]:
-            grads, loss = grad_and_value(lambda p: functional_call(model, p, batch))(params)
+            grads, loss = grad_and_value(loss_of)(params, frozen, batch)
             updates, state = optimizer.update(grads, state, params)
             return optim.apply_updates(params, updates), state, loss
 
         self.model, self._optimizer, self._mesh = model, optimizer, mesh
-        self._step = fshard.shard(train_step, mesh, policy, donate_argnums=(0, 1), compile=compile)
-        shapes = {
-            name: torch.empty_like(p, device="meta").requires_grad_() for name, p in model.named_parameters()
-        }
-        self.plan = self._step.plan(shapes, optimizer.init(shapes), workload.batch(0))
+        self._step = fshard.shard(
+            train_step, mesh, policy, params_argnums=(0, 1), donate_argnums=(0, 2), compile=compile
+        )
+        shapes, frozen = _halves(
+            {
+                name: torch.empty_like(p, device="meta", requires_grad=p.requires_grad)
+                for name, p in model.named_parameters()
+            }
+        )
+        self.plan = self._step.plan(shapes, frozen, optimizer.init(shapes), workload.batch(0))
         if self.plan.fallbacks:
             raise AssertionError(f"Some ops have no rule, and would run replicated: {self.plan.fallbacks}")
 
     def start(self) -> Step:
-        params = fshard.distribute(self.model, self._mesh, self.plan.policy)
+        params, frozen = _halves(fshard.distribute(self.model, self._mesh, self.plan.policy))
         state = self._optimizer.init(params)
 
         def step(batch: Batch) -> Tensor:
             nonlocal params, state
-            params, state, loss = self._step(params, state, batch)
+            params, state, loss = self._step(params, frozen, state, batch)
             return loss
 
         return step
+
+
+def _halves(params: Params) -> tuple[Params, Params]:
+    """The parameters that train, and the frozen ones."""
+    return fshard.partition(params, lambda path, p: p.requires_grad)
 
 
 def _started(workload: Workload, mesh: DeviceMesh, policy: fshard.Policy, compile: bool = False) -> Step:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import (
@@ -19,13 +19,14 @@ import fshard
 from benchmarks.workloads import COLUMN_SPLIT, LEARNING_RATE, ROW_SPLIT, Batch, Step, System, Workload
 
 
-def fsdp2(workload: Workload, compile_blocks: bool = False) -> Step:
-    model, mesh = workload.model(), fshard.make_mesh("cpu", dp=-1)
+def fsdp2(workload: Workload, compile_blocks: bool = False, device: str = "cpu") -> Step:
+    model, mesh = workload.model(), fshard.make_mesh(device, dp=-1)
+    precision = MixedPrecisionPolicy(workload.compute, workload.compute and torch.float32)
     for block in workload.blocks(model):
         if compile_blocks:
             block.compile(dynamic=False)
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+        fully_shard(block, mesh=mesh, mp_policy=precision)
+    fully_shard(model, mesh=mesh, mp_policy=precision)
     return _trainer(model)
 
 
@@ -50,7 +51,8 @@ def tensor_parallel(workload: Workload) -> Step:
 
 def _trainer(model: nn.Module, split_batch: bool = True) -> Step:
     # One fused call can't mix DTensors with plain tensors.
-    groups = [[p for p in model.parameters() if isinstance(p, DTensor) == kind] for kind in (True, False)]
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [[p for p in trained if isinstance(p, DTensor) == kind] for kind in (True, False)]
     optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], LEARNING_RATE, fused=True)
     rank, size = (dist.get_rank(), dist.get_world_size()) if split_batch else (0, 1)
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from statistics import median
 
 from benchmarks.measure import Record
-
-LOSS_TOLERANCE = 1e-3
+from benchmarks.workloads import WORKLOADS
 
 
 def check_losses(workload: str, records: Mapping[str, Record], baseline: str) -> None:
+    tolerance = WORKLOADS[workload].loss_tolerance
     for name, record in records.items():
         for step, (loss, expected) in enumerate(zip(record.losses, records[baseline].losses, strict=True)):
-            if not math.isclose(loss, expected, rel_tol=LOSS_TOLERANCE, abs_tol=LOSS_TOLERANCE):
+            if not math.isclose(loss, expected, rel_tol=tolerance, abs_tol=tolerance):
                 raise AssertionError(
                     f"On {workload}, step {step} has a loss of {loss} in {name}, {expected} in {baseline}."
                 )

@@ -1,14 +1,18 @@
 """The standard workloads, and what a system must offer to be measured on them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from llama import Config, Llama
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Tensor, ...]
 Step = Callable[[Batch], Tensor]
 """Trains on a global batch, and returns the loss over the rows that this rank saw."""
 System = Callable[["Workload"], Step]
@@ -24,13 +28,15 @@ class Workload:
     rows: int
     length: int
     container: str = "blocks"  # the module whose children are units
+    loss_tolerance: float = 1e-3  # between systems. Their dropout masks differ
+    compute: torch.dtype | None = None  # what parameters are cast to. Those that train are stored in float32
 
     @property
     def block_pattern(self) -> str:
         return f"{self.container}.*"
 
     def model(self) -> nn.Module:
-        """Called with a batch's two tensors, it returns the loss."""
+        """Called with a batch's tensors, it returns the loss."""
         torch.manual_seed(0)
         return Llama(self.config)
 
@@ -63,11 +69,93 @@ class _NextTokenLoss(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+@dataclass(frozen=True)
+class HuggingFace(Workload):
+    """A causal language model from a config, in train mode, which computes its own loss."""
+
+    container: str = "model.model.layers"
+    family: str = "llama"
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    lora: Mapping[str, Any] | None = None  # PEFT's settings
+    masked: bool = True  # the batch has an attention mask of ones
+
+    def base(self) -> nn.Module:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        sizes = self.config
+        config = AutoConfig.for_model(
+            self.family,
+            hidden_size=sizes.width,
+            num_hidden_layers=sizes.layers,
+            num_attention_heads=sizes.width // sizes.head_dim,
+            num_key_value_heads=sizes.kv_heads,
+            vocab_size=sizes.vocab,
+            bos_token_id=0,
+            eos_token_id=0,
+            **self.settings,
+        )
+        model: nn.Module = AutoModelForCausalLM.from_config(config)
+        return model
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        model: Any = self.base()
+        if self.lora is not None:
+            from peft import LoraConfig, get_peft_model
+
+            frozen = model.to(self.compute or torch.float32)
+            model = get_peft_model(frozen, LoraConfig(**self.lora)).get_base_model()
+        return _OwnLoss(model).train()
+
+    def batch(self, step: int) -> Batch:
+        tokens, _ = super().batch(step)
+        return tokens, tokens.clone(), *([torch.ones_like(tokens)] if self.masked else [])
+
+
+class _OwnLoss(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+        loss: Tensor = self.model(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
+        return loss
+
+
+@dataclass(frozen=True)
+class FineTune(HuggingFace):
+    """Published weights, on the English of Python's manual. Every step has new text."""
+
+    name: str = ""
+
+    def base(self) -> nn.Module:
+        from transformers import AutoModelForCausalLM
+
+        model: nn.Module = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
+        return model
+
+    def batch(self, step: int) -> Batch:
+        text, count = _manual(self.name), self.rows * self.length
+        start = step % (len(text) // count) * count
+        tokens = text[start : start + count].view(self.rows, self.length)
+        return tokens, tokens.clone(), torch.ones_like(tokens)
+
+
+@cache
+def _manual(model: str) -> Tensor:
+    from transformers import AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(model)
+    return torch.tensor(tokenizer.encode("\n".join(dict.fromkeys(topics.values())), verbose=False))
+
+
 def free_weights(model: nn.Module) -> None:
     """A sharded step needs only the module's code. `model.to("meta")` would untie tied weights."""
     for parameter in model.parameters():
         parameter.data = torch.empty(0)
 
+
+GPT2_BLOCKS = "model.transformer.h"
 
 WORKLOADS = {
     "small": Workload(Config(width=128, layers=8, vocab=1024), rows=4, length=32),
@@ -75,5 +163,21 @@ WORKLOADS = {
     "long": Workload(Config(width=256, layers=4, vocab=4096), rows=8, length=256),
     "deep": Workload(Config(width=256, layers=16, vocab=4096), rows=8, length=256),
     "big": Workload(Config(width=768, layers=12, vocab=4096), rows=2, length=64),
-    "gpt2": PretrainedGPT2(Config(width=768, layers=12, vocab=50257), 2, 64, "model.transformer.h"),
+    "gpt2": PretrainedGPT2(Config(width=768, layers=12, vocab=50257), 2, 64, GPT2_BLOCKS),
+    "dropout": HuggingFace(Config(256, 4, 4096, head_dim=64), 8, 256, GPT2_BLOCKS, 1e-2, family="gpt2"),
+    "context": HuggingFace(Config(256, 2, 4096, kv_heads=2), 2, 2048, settings={"intermediate_size": 768}),
+    "vocab": HuggingFace(
+        Config(128, 1, 65_536, head_dim=16, kv_heads=2), 4, 1024, settings={"intermediate_size": 768}
+    ),
+    "finetune-gpt2": FineTune(
+        Config(768, 12, 50_257), 2, 1024, GPT2_BLOCKS, 5e-2, name="openai-community/gpt2"
+    ),
+    "finetune-lora": FineTune(
+        Config(576, 30, 49_152),
+        2,
+        1024,
+        loss_tolerance=1e-2,
+        lora={"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear"},
+        name="HuggingFaceTB/SmolLM2-135M-Instruct",
+    ),
 }

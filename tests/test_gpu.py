@@ -13,10 +13,10 @@ from torch.func import functional_call, grad, grad_and_value
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fshard
+from benchmarks import null_gpu
 from fshard import optim
 from fshard.run.ranks.mesh import mesh_device
 from fshard.trees import flatten
-from support import null_gpu
 from support.cases import CASES
 from support.llama import Block, Config, Llama
 
@@ -173,6 +173,7 @@ def test_on_gpus(check, options):
 def test_on_null_gpus(tmp_path, monkeypatch):
     for name, value in null_gpu.build(tmp_path).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so results are zeros, on which ranks agree
     assert fshard.launch(without_values, 2, "cuda") == [0, 1]
 
 

@@ -1,11 +1,13 @@
 /* Four GPUs that compute nothing, in place of the CUDA, cuBLAS and NCCL libraries.
  *
- * Device memory is host memory, and copies work. null_gpu.py makes every other function return success. */
+ * Device memory is host pages that stay untouched, and small copies work. Launches and copies are counted.
+ * null_gpu.py makes every other function return success. */
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include <driver_types.h>
 
@@ -62,13 +64,30 @@ int cudaGetDriverEntryPointByVersion(char *name, void **out, unsigned version, l
   return status ? *status = 0 : 0;
 }
 
-int cudaMalloc(void **out, size_t size) { return *out = memset(aligned_alloc(512, size + 512), 0, size), 0; }
-int cudaFree(void *memory) { return free(memory), 0; }
-int cudaHostAlloc(void **out, size_t size) { return cudaMalloc(out, size); }
+/* A page before each allocation holds its size. */
+enum { PAGE = 4096, LARGEST_COPY = 1 << 20 };
+int cudaMalloc(char **out, size_t size) {
+  size_t *pages = mmap(0, PAGE + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (pages == MAP_FAILED) return cudaErrorMemoryAllocation;
+  return *pages = PAGE + size, *out = (char *)pages + PAGE, 0;
+}
+int cudaFree(char *memory) { return memory ? munmap(memory - PAGE, *(size_t *)(memory - PAGE)) : 0; }
+int cudaHostAlloc(char **out, size_t size) { return cudaMalloc(out, size); }
 int cudaMemGetInfo(size_t *spare, size_t *total) { return *spare = *total = 80UL << 30, 0; }
-int cudaMemcpy(void *to, void *from, size_t size) { return memmove(to, from, size), 0; }
-int cudaMemcpyAsync(void *to, void *from, size_t size) { return memmove(to, from, size), 0; }
-int cudaMemsetAsync(void *to, int byte, size_t size) { return memset(to, byte, size), 0; }
+
+long null_gpu_launches;
+static int launched(void) { return __atomic_add_fetch(&null_gpu_launches, 1, __ATOMIC_RELAXED), 0; }
+#define LAUNCHES(name) \
+  int name() { return launched(); }
+LAUNCHES(cudaLaunchKernel)
+LAUNCHES(cudaLaunchKernelExC)
+LAUNCHES(cudaLaunchCooperativeKernel)
+LAUNCHES(__cudaLaunchKernel)
+LAUNCHES(cuLaunchKernel)
+LAUNCHES(cuLaunchKernelEx)
+int cudaMemcpy(void *to, void *from, size_t size) { return memmove(to, from, size > LARGEST_COPY ? 0 : size), launched(); }
+int cudaMemcpyAsync(void *to, void *from, size_t size) { return cudaMemcpy(to, from, size); }
+int cudaMemsetAsync(void *to, int byte, size_t size) { return memset(to, byte, size > LARGEST_COPY ? 0 : size), launched(); }
 int cudaPointerGetAttributes(struct cudaPointerAttributes *out) { return memset(out, 0, sizeof *out), 0; }
 
 int cublasLtMatmulAlgoGetHeuristic(

@@ -4,6 +4,7 @@ All of torch's host code is real: its choice of kernels, its checks of devices, 
 `ProcessGroupNCCL`, and its detection of syncs. Values mean nothing, and nothing runs concurrently.
 """
 
+import ctypes
 import re
 import shutil
 import subprocess
@@ -40,6 +41,10 @@ def build(folder: Path) -> dict[str, str]:
     subprocess.run(["cc", *options, _SOURCE, defaults, "-o", library, "-ldl"], check=True)
     return {
         "LD_PRELOAD": str(library),
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # so results are zeros, on which the ranks agree
         "TORCH_DISABLE_NATIVE_JIT": "1",  # torch's own Triton kernels need a real driver
     }
+
+
+def launches() -> int:
+    """How many kernels and copies this process has asked for, outside cuBLAS and NCCL."""
+    return ctypes.c_long.in_dll(ctypes.CDLL(None), "null_gpu_launches").value
