@@ -15,7 +15,7 @@ TREES = {path.relative_to(ROOT): ast.parse(path.read_bytes()) for path in (ROOT 
 # Each may import only those before it.
 ORDER = [
     *("errors", "layout", "graph", "compat", "trees", "axes", "group"),
-    *("trace", "manual", "optim", "accumulate"),
+    *("trace", "manual", "optim", "accumulate", "kernels", "rewrite"),
     *("rules", "policy", "propagate", "schedule", "lower", "staging", "plan", "search"),
     *("weights", "run", "run.ranks", "run.tensors", "run.calls", "checkpoint", "__init__"),
 ]

@@ -1,18 +1,42 @@
-"""The strides that CUDA's fused attention kernels need, beyond dense rows.
+"""torch's fused attention kernels behind one signature, and the strides that CUDA's need beyond dense rows.
 
-In eager torch they hold by construction. A tensor that was sliced or sent between ranks has lost them.
+In eager torch those hold by construction. A tensor that was sliced or sent between ranks has lost them.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 aten = torch.ops.aten
 
 _BIAS_ALIGNMENT = 8  # elements
+_SUMS_ALIGNMENT = 32  # of the efficient kernel's rows of log-sum-exps
 _HEADS_LAST = (0, 2, 1, 3)
+
+KERNELS: Mapping[str, tuple[Any, Any]] = {
+    name: (getattr(aten, op).default, getattr(aten, f"{op}_backward").default)
+    for name, op in {
+        "cpu": "_scaled_dot_product_flash_attention_for_cpu",
+        "flash": "_scaled_dot_product_flash_attention",
+        "efficient": "_scaled_dot_product_efficient_attention",
+        "cudnn": "_scaled_dot_product_cudnn_attention",
+    }.items()
+}
+"""The forward and backward op of each fused kernel."""
+
+
+def enabled_kernels() -> frozenset[SDPBackend]:
+    """The fused kernels that `sdpa_kernel` allows at this point."""
+    flags = {
+        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
+    }
+    return frozenset(kernel for kernel, enabled in flags.items() if enabled)
 
 
 def aligned_bias(bias: Tensor | None) -> Tensor | None:
@@ -62,3 +86,101 @@ FOR_ANY_STRIDES: Mapping[object, Callable[..., Any]] = {
     aten._scaled_dot_product_cudnn_attention_backward.default: _cudnn_backward,
 }
 """By op, a function with its arguments that first copies those that the kernel would refuse or misread."""
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def later_keys(scores: Tensor) -> Tensor:
+    """True above the diagonal of the last two dimensions."""
+    return scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(1)
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Keys or values, with a copy of each head for every query head in its group."""
+    return (
+        x if x.shape[1] == heads else x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
+    )
+
+
+def sum_heads(grad: Tensor, heads: int) -> Tensor:
+    """The gradient of `repeat_heads`, back to this many."""
+    return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, -1)).sum(2)
+
+
+def _operands(
+    kernel: str, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, bool]:
+    """The efficient kernel has no grouped heads, and eager torch never gives cuDNN's a causal bias."""
+    query, key, value = map(with_dense_rows, (query, key, value))
+    if kernel == "efficient":
+        key, value = (repeat_heads(x, query.shape[1]) for x in (key, value))
+    scores = (*query.shape[:3], key.shape[2])
+    if bias is not None and kernel == "cudnn" and causal:
+        bias = bias.expand(-1, -1, *scores[2:])
+        bias, causal = bias.masked_fill(later_keys(bias), -math.inf), False
+    if bias is not None and kernel != "cpu":
+        bias = bias.expand(scores if kernel == "efficient" else (scores[0], -1, *scores[2:]))
+    return query, key, value, bias, causal
+
+
+def run_attention(
+    kernel: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, the log-sum-exps as [batch, heads, length], and the dropout's seed and offset."""
+    *tensors, bias, causal = _operands(kernel, query, key, value, bias, causal)
+    forward = FOR_ANY_STRIDES.get(KERNELS[kernel][0], KERNELS[kernel][0])
+    if kernel == "cpu":
+        out, sums = forward(*tensors, dropout, causal, attn_mask=bias, scale=scale)
+        seeds = [query.new_zeros((), dtype=torch.int64) for _ in range(2)]
+    elif kernel == "efficient":
+        out, sums, *seeds = forward(*tensors, bias, True, dropout, causal, scale=scale)
+    else:
+        options = (dropout, causal) if kernel == "flash" else (bias, True, dropout, causal)
+        out, sums, _, _, _, _, *seeds, _ = forward(*tensors, *options, scale=scale)
+    return out, sums.flatten(2)[..., : query.shape[2]], seeds[0], seeds[1]
+
+
+def run_attention_backward(
+    kernel: str,
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    sums: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the query, the key and the value."""
+    *tensors, bias, causal = _operands(kernel, query, key, value, bias, causal)
+    backward = FOR_ANY_STRIDES.get(KERNELS[kernel][1], KERNELS[kernel][1])
+    given, out = (with_dense_rows(grad), *tensors), with_dense_rows(out)
+    lengths = (None, None, query.shape[2], key.shape[2])
+    if kernel == "cpu":
+        grads = backward(*given, out, sums, dropout, causal, attn_mask=bias, scale=scale)
+    elif kernel == "flash":
+        grads = backward(*given, out, sums.contiguous(), *lengths, dropout, causal, seed, offset, scale=scale)
+    elif kernel == "cudnn":
+        sums = sums.contiguous().unsqueeze(-1)
+        grads = backward(*given, out, sums, seed, offset, bias, *lengths, dropout, causal, scale=scale)
+    else:
+        if padding := -sums.shape[-1] % _SUMS_ALIGNMENT:
+            sums = torch.nn.functional.pad(sums, (0, padding), value=math.inf)
+        wanted = [True, True, True, False]
+        grads = backward(
+            *given, bias, out, sums.contiguous(), seed, offset, dropout, wanted, causal, scale=scale
+        )
+    return grads[0], sum_heads(grads[1], key.shape[1]), sum_heads(grads[2], key.shape[1])

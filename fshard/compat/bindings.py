@@ -20,6 +20,18 @@ _WITHOUT_OUT = _VIEWS | {"cat", "relu", "stack"}
 _DIRECT = {name: getattr(_FUNCTIONS, name) for name in (*_WITH_OUT, *_WITHOUT_OUT)} | {
     "expand": Tensor.expand
 }
+_IN_PYTHON: dict[object, Callable[..., Any]] = {}  # fshard's own ops
+
+
+def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """A new op of fshard's. A program calls `run` itself, so a profile shows the kernels inside it."""
+    name, _, signature = schema.partition("(")
+    torch.library.define(f"fshard::{name}", f"({signature}")
+    torch.library.impl(f"fshard::{name}", "default", run)
+    torch.library.register_fake(f"fshard::{name}", fake)
+    op = getattr(torch.ops.fshard, name).default
+    _IN_PYTHON[op] = run
+    return op
 
 
 def _direct_name(op: Any, args: Sequence[Any]) -> str | None:
@@ -36,8 +48,8 @@ def takes_out(op: Callable[..., Any], args: Sequence[Any]) -> bool:
 
 def binding(op: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
     """What to call for `op` on tensors with dense rows."""
-    if packet_of(op) is not None and op in FOR_ANY_STRIDES:
-        return FOR_ANY_STRIDES[op]
+    if packet_of(op) is not None and (own := FOR_ANY_STRIDES.get(op) or _IN_PYTHON.get(op)):
+        return own
     name = _direct_name(op, args)
     fn: Callable[..., Any] = _DIRECT[name] if name else getattr(op, "_op", op)
     return fn

@@ -111,6 +111,10 @@ def plain_dispatch() -> Iterator[None]:
         yield
 
 
+def has_dispatch_modes() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
 def no_function_modes() -> AbstractContextManager[None]:
     guard: AbstractContextManager[None] = _C.DisableTorchFunction()
     return guard
@@ -152,6 +156,11 @@ def active_transforms() -> list[str]:
 def running_node_number() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def rerun_node(grads: Sequence[Tensor | None]) -> Any:
+    """From a hook of the running autograd node, its results once more."""
+    return _C._current_autograd_node()(*grads)
 
 
 def running_backward_pass() -> int | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fshard.graph import map_call
 from fshard.lower.cross_entropy import fused_backward
+from fshard.lower.fusion import fuse
 from fshard.lower.program import Call, Program, Var
 from fshard.lower.strides import CONFORMERS, dense_variables
 from fshard.rules import is_elementwise
@@ -19,8 +20,10 @@ aten = torch.ops.aten
 RESHAPE = aten.reshape.default
 
 
-def tidy(program: Program) -> Program:
-    for rewrite in (_without_reshapes, _without_conformers, _with_addmm, _with_fused_cross_entropy):
+def tidy(program: Program, device: torch.device, *, all_draws: bool) -> Program:
+    """`all_draws` is as in `fuse`."""
+    program = fuse(_pruned(_with_fused_cross_entropy(program)), device, all_draws=all_draws)
+    for rewrite in (_without_reshapes, _without_conformers, _with_addmm):
         program = _pruned(rewrite(program))
     return program
 

@@ -1,11 +1,13 @@
 """A rank's share of the random ops."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fshard.kernels import IOTA
 from fshard.layout import Layout, Shape, Spans
 from fshard.lower.frame import Frame
 from fshard.lower.movers import span_indices
@@ -15,20 +17,22 @@ from fshard.schedule.steps import Piece
 
 def positions(frame: Frame, piece: Piece) -> Var:
     """The counters that random values are a hash of: only those of this rank's piece."""
-    layout, value = piece.layout, piece.value
+    layout, value, shape = piece.layout, piece.value, frame.shape(piece)
     window = layout.slot.segment.piece(layout.slot.index, frame.coords) if layout.slot else None
     held = Layout(layout.states).spans(value.shape, frame.coords)
-    return frame.code.make(
-        frame.shape(piece), value.dtype, _global_indices, value.shape, held, window, value.device
-    )
+    if window and all(spans == ((0, size),) for spans, size in zip(held, value.shape, strict=True)):
+        return frame.code.make(shape, value.dtype, IOTA, shape, [1], window[0], value.device)
+    if not window and all(len(spans) == 1 for spans in held):
+        strides = [math.prod(value.shape[dim + 1 :]) for dim in range(len(held))]
+        start = sum(spans[0][0] * stride for spans, stride in zip(held, strides, strict=True))
+        return frame.code.make(shape, value.dtype, IOTA, shape, strides, start, value.device)
+    return frame.code.make(shape, value.dtype, _global_indices, value.shape, held, window, value.device)
 
 
 def _global_indices(
     shape: Shape, held: Sequence[Spans], window: tuple[int, int] | None, device: torch.device
 ) -> Tensor:
     """The row-major position in the whole tensor of each element that this rank holds."""
-    if window and all(spans == ((0, size),) for spans, size in zip(held, shape, strict=True)):
-        return torch.arange(*window, device=device)
     indices = torch.zeros((), dtype=torch.int64, device=device)
     for size, spans in zip(shape, held, strict=True):
         indices = indices.unsqueeze(-1) * size + span_indices(spans, device)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from fshard.compat.bindings import takes_out
+from fshard.kernels import Fused
 from fshard.lower.memory import lifetimes
 from fshard.lower.program import Call, Program, Var
 from fshard.lower.strides import dense_variables
@@ -18,22 +19,33 @@ def in_place(program: Program) -> Program:
     constants: set[Var | None] = set()  # made once, for all calls
     owned: set[Var | None] = set()
     calls, reused = [], {}
+
+    def is_spare(var: Var, position: int, reads: list[Var]) -> bool:
+        roots = set(var.roots())
+        last = all(
+            root in owned and spans[root][1] == position and root.nbytes == var.nbytes for root in roots
+        )
+        return last and all(other is var or roots.isdisjoint(other.roots()) for other in reads)
+
     for position, call in enumerate(program.calls):
         reads, new = call.reads, call
         if call.effect in ("pure", "view") and constants.issuperset(reads):
             constants.update(call.outs)
         elif call.effect == "pure" or call.collectives:
             owned.update(call.outs)
-            for var in _candidates(call, dense):
-                roots = set(var.roots())
-                last = all(
-                    root in owned and spans[root][1] == position and root.nbytes == var.nbytes
-                    for root in roots
+            spare = [var for var in _candidates(call, dense) if is_spare(var, position, reads)]
+            targets = []
+            for out in call.outs:
+                fitting = (
+                    v for v in spare if out in dense and out and (v.shape, v.dtype) == (out.shape, out.dtype)
                 )
-                if last and all(other is var or roots.isdisjoint(other.roots()) for other in reads):
-                    new = replace(call, kwargs={**call.kwargs, "out": var}, effect="other")
-                    reused[call.outs[0]] = var
-                    break
+                targets.append(target := next(fitting, None))
+                if target is not None:
+                    spare.remove(target)
+                    reused[out] = target
+            if any(targets):
+                given = tuple(targets) if isinstance(call.fn, Fused) else targets[0]
+                new = replace(call, kwargs={**call.kwargs, "out": given}, effect="other")
         calls.append(new)
     for out, var in reused.items():
         assert out is not None
@@ -42,12 +54,14 @@ def in_place(program: Program) -> Program:
 
 
 def _candidates(call: Call, dense: set[Var]) -> list[Var]:
-    out = call.outs[0] if len(call.outs) == 1 else None
-    if out is None or out not in dense or len(out.shape) == 0 or not takes_out(call.fn, call.args):
+    """The operands that the call could write over, if nothing else needs them."""
+    operands = call.reads
+    if isinstance(call.fn, Fused):  # every thread of a row reads its one-column operands
+        operands = [var for var in operands if var.shape[-1:] > (1,)]
+    elif len(call.outs) != 1 or not takes_out(call.fn, call.args):
         return []
-    operands = (
-        call.reads if is_elementwise(call.fn) else call.reads[:1] if call.fn is aten.addmm.default else []
-    )
-    if call.fn is aten.addmm.default and call.reads.count(operands[0]) > 1:
+    elif call.fn is aten.addmm.default:
+        operands = operands[:1] if operands.count(operands[0]) == 1 else []
+    elif not is_elementwise(call.fn):
         return []
-    return [var for var in operands if var in dense and (var.shape, var.dtype) == (out.shape, out.dtype)]
+    return [var for var in dict.fromkeys(operands) if var in dense and var.shape]

@@ -50,9 +50,10 @@ def lower(schedule: Schedule, coords: Coords, *, functional: bool = False) -> Pr
             reductions.made(piece)
     loose = _own_memory(frame, [piece for piece in schedule.outputs if piece.layout.slot is None])
     outputs = (*(frame.result(bundle) for bundle in schedule.output_bundles), *loose)
-    program = tidy(
-        Program(tuple(frame.inputs), tuple(frame.code.calls), outputs, frozenset(frame.reused.values()))
-    )
+    program = Program(tuple(frame.inputs), tuple(frame.code.calls), outputs, frozenset(frame.reused.values()))
+    devices = {piece.value.device for step in schedule.steps for piece in step.outputs}
+    device = max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
+    program = tidy(program, device, all_draws=functional or device.type != "cpu")
     return program if functional else in_place(program)
 
 

@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from fshard.compat.attention import with_dim_order
+from fshard.compat.attention import with_dense_rows, with_dim_order
+from fshard.compat.ops import aten_op
 from fshard.graph import Op, Value, is_view, packet_of
+from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY, Fused
 from fshard.lower.program import Builder, Program, Var
 from fshard.rules import is_elementwise
 
@@ -22,6 +24,11 @@ _ANY_STRIDES = {
     aten.cat,
     aten.stack,
     aten.amax,
+    aten._softmax,
+    packet_of(aten_op("_safe_softmax")),
+    packet_of(aten_op("_softmax_backward_data")),
+    aten.slice_backward,
+    *map(packet_of, (ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY)),
 }
 _ALWAYS_DENSE = {
     aten.mm,
@@ -52,16 +59,12 @@ def conformed(code: Builder, op: Op, var: Var, value: Value) -> Var:
     if strides is None:
         return code.alias(var.shape, Tensor.contiguous, var)
     if strides[-1] == 1:
-        return code.alias(var.shape, _with_dense_rows, var)
+        return code.alias(var.shape, with_dense_rows, var)
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
     return var if 0 in strides else code.alias(var.shape, with_dim_order, var, order)
 
 
-def _with_dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-CONFORMERS = (Tensor.contiguous, _with_dense_rows)
+CONFORMERS = (Tensor.contiguous, with_dense_rows)
 
 
 def dense_variables(program: Program) -> set[Var]:
@@ -74,6 +77,9 @@ def dense_variables(program: Program) -> set[Var]:
             inherits = all(var in dense or not var.shape for var in call.reads)
             if packet not in _DENSE_FROM_DENSE:  # with no operand of its shape, the order is a guess
                 inherits &= any(var.shape == out.shape for var in call.reads for out in outs)
+        elif isinstance(call.fn, Fused):
+            inherits = all(call.args[i] in dense for i in call.fn.leaders)
+            outs = [var for k, var in enumerate(outs) if k not in call.fn.orders]
         if inherits or call.dense or packet in _ALWAYS_DENSE or call.fn is Tensor.contiguous:
             dense.update(outs)
     return dense

@@ -6,17 +6,21 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from fshard.graph import is_view
+from fshard.kernels import can_fuse
 from fshard.policy import Unit
 from fshard.policy.paths import enclosing
 from fshard.propagate import Way
 from fshard.rules import is_elementwise
 from fshard.schedule.order import ancestors, needed, redone
 from fshard.schedule.steps import Compute, Gather, Piece, Shift, Step
+from fshard.trace import POSITIONS, UNIFORM
 
 _WORTH_BYTES = 1 << 18
-_LONGEST_CHAIN = 2
+_SMALL = 16  # an operand this many times smaller than the result is worth keeping for it
+_MOST_EFFORT, _UNFUSED_EFFORT = 16, 8  # in ops of a fused kernel
 
 Region = tuple[str, int]  # a unit's path, and the backward pass that its forward steps lead to
 
@@ -37,8 +41,17 @@ def _unit_recipes(steps: Sequence[Step], paths: set[str]) -> dict[Piece, Step]:
     return recipes
 
 
+class _Remake(NamedTuple):
+    efforts: dict[Step, int]  # the steps that it takes
+    sources: set[Piece]  # what they start from
+
+
 def _cheap_recipes(steps: Sequence[Step], outputs: Sequence[Piece]) -> dict[Piece, Step]:
-    """Large elementwise results whose operands the backward pass keeps anyway, such as an activation's."""
+    """Large elementwise results, where keeping what they are made from takes less memory than keeping them.
+
+    An activation is made again from its operand, and a dropout mask from nothing. A fused kernel does that as
+    it goes, so its chains may be long.
+    """
     forward = [step for step in steps if not step.origin.backward]
     kept = {piece for step in steps if step.origin.backward for piece in step.inputs}
     returned = set(outputs)
@@ -46,31 +59,50 @@ def _cheap_recipes(steps: Sequence[Step], outputs: Sequence[Piece]) -> dict[Piec
         for readers in (kept, returned) if is_view(step.target) else ():
             readers.update(step.inputs if readers.intersection(step.outputs) else ())
     recipes: dict[Piece, Step] = {}
-    depth: dict[Piece, int] = {}  # how many ops it takes to make again
+    remakes: dict[Piece, _Remake] = {}  # of the pieces that are better made again than kept
     for step in forward:
         if is_view(step.target) and kept.issuperset(step.inputs):
             kept.update(step.outputs)  # it costs no memory of its own
-        if step.way is not Way.RULE or len(step.outputs) != 1 or (out := step.outputs[0]) not in kept:
-            continue
-        below = max((depth.get(piece, 0) for piece in step.inputs), default=0)
-        if is_view(step.target):
-            if below:
-                recipes[out], depth[out] = step, below
-        elif (
-            _is_cheap(step)
-            and out not in returned
-            and below < _LONGEST_CHAIN
-            and kept.issuperset(step.inputs)
+        if (
+            len(step.outputs) != 1
+            or (out := step.outputs[0]) in returned
+            or (effort := _effort(step)) is None
         ):
-            recipes[out], depth[out] = step, below + 1
+            continue
+        if is_view(step.target) and step.inputs[0] not in remakes:
+            continue
+        parts = [remakes.get(piece) or _Remake({}, {piece}) for piece in step.inputs]
+        remake = _Remake(
+            {step: effort} | {k: v for part in parts for k, v in part.efforts.items()},
+            {piece for part in parts for piece in part.sources},
+        )
+        smaller = sum(piece.value.nbytes for piece in remake.sources) < out.value.nbytes
+        saves = smaller or kept.issuperset(
+            p for p in remake.sources if p.value.nbytes * _SMALL > out.value.nbytes
+        )
+        if is_view(step.target) or (saves and sum(remake.efforts.values()) <= _MOST_EFFORT):
+            remakes[out] = remake
+            if out in kept:
+                recipes.update((redo.outputs[0], redo) for redo in remake.efforts)
+                kept |= remake.sources
     return recipes
 
 
-def _is_cheap(step: Step) -> bool:
-    assert isinstance(step.action, Compute)
-    target = step.action.op.target
-    ours = getattr(target, "namespace", None) == "aten" and not step.action.choice.handled
-    return ours and is_elementwise(target) and step.outputs[0].value.nbytes >= _WORTH_BYTES
+def _effort(step: Step) -> int | None:
+    """What it costs to run a step again, or None if that is not cheap."""
+    if not isinstance(step.action, Compute) or step.action.choice.handled:
+        return None
+    op, large = step.action.op, step.outputs[0].value.nbytes >= _WORTH_BYTES
+    if op.target is POSITIONS and step.outputs[0].layout.slot is None:
+        return 0 if large else None
+    if step.way is not Way.RULE:
+        return None
+    if is_view(op.target):
+        return 0
+    known = op.target is UNIFORM or getattr(op.target, "namespace", None) == "aten"
+    if not (large and known and is_elementwise(op.target)):
+        return None
+    return 1 if can_fuse(op) else _UNFUSED_EFFORT
 
 
 def _recomputed(steps: Sequence[Step], outputs: Sequence[Piece], recipes: dict[Piece, Step]) -> list[Step]:

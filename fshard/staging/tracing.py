@@ -13,6 +13,7 @@ from fshard.compat.tracing import is_fake
 from fshard.errors import TraceError
 from fshard.layout import Place
 from fshard.manual.specs import spread
+from fshard.rewrite import rewritten
 from fshard.staging.edits import Address, EditWatcher
 from fshard.staging.options import Argument, Options
 from fshard.staging.signature import Signature
@@ -74,7 +75,7 @@ def trace_call(options: Options, signature: Signature, items: Sequence[Any], dev
         return [results[i] for i in positions]
 
     statics = [item for item in items if not isinstance(item, Tensor)]
-    traced = trace(flat, signature.leaves, device, [options.fn, *statics])
+    traced = rewritten(trace(flat, signature.leaves, device, [options.fn, *statics]), device)
     return Traced(signature, traced, in_specs=in_specs, **found)
 
 

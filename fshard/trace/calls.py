@@ -1,7 +1,7 @@
 """Python-level calls that need care before they reach the dispatcher."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -13,12 +13,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fshard.compat.assertions import ASSERT, VERDICTS, complaint
+from fshard.compat.attention import enabled_kernels
 from fshard.compat.functorch import innermost
-from fshard.compat.tracing import active_transforms, is_fake, no_vendor_kernels, plain_dispatch
-from fshard.graph import map_arguments
+from fshard.compat.tracing import active_transforms, is_fake, no_vendor_kernels, plain_dispatch, rerun_node
+from fshard.graph import leaves_of, map_arguments
 from fshard.trace.forms.ctc import with_tensor_lengths
 from fshard.trace.forms.scalars import FORMS
 from fshard.trace.forms.subscripts import Subscripts
+from fshard.trace.mutation import store
 from fshard.trace.origins import refuse
 from fshard.trace.recorder import PLAIN_OPS, READS_DATA, Recorder
 
@@ -40,6 +42,9 @@ _CTC = frozenset({F.ctc_loss, torch.ctc_loss})
 _CONTROL_FLOW = frozenset({"cond", "while_loop", "scan", "associative_scan", "map_impl"})
 _SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 _CONSTRUCTORS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
+_LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)  # from torch 2.13
+_NORMS = frozenset({F.rms_norm, torch.rms_norm, F.group_norm, torch.group_norm})
+_FUSED_NORMS = ("FusedRmsNormBackward", "NativeGroupNormBackward")
 _SPLITS = frozenset({torch.tensor_split, Tensor.tensor_split})
 _ATTENTION = frozenset({F.scaled_dot_product_attention, F.multi_head_attention_forward})
 
@@ -112,7 +117,35 @@ class Calls(TorchFunctionMode):
             # Fused kernels have no batching rule, forward derivative or second derivative.
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)
-        return func(*args, **kwargs)
+        if func in _ATTENTION:
+            self._recorder.attention_kernels &= enabled_kernels()
+        if func is _LINEAR_CROSS_ENTROPY:  # its chunked form fails under torch.func, and fshard has its own
+            kwargs = {**kwargs, "options": None}
+        result = func(*args, **kwargs)
+        if func in _NORMS and active_transforms() in ([], ["Grad"]):
+            self._use_fused_backward(result)
+        return result
+
+    def _use_fused_backward(self, result: Tensor) -> None:
+        """Records a norm's gradients as those of its fused backward kernel.
+
+        A backward pass that may itself be differentiated, as `torch.func.grad`'s may, writes them out op by op.
+        Those ops keep their autograd history, and stay in the graph only if a second derivative reads them.
+        """
+        node, recorder = result.grad_fn, self._recorder
+        if node is None or not node.name().startswith(_FUSED_NORMS):
+            return
+
+        def substitute(written_out: Sequence[Tensor | None], given: Sequence[Tensor | None]) -> None:
+            if not torch.is_grad_enabled() or given[0] is None or any(x is not None for x in given[1:]):
+                return
+            with torch.no_grad():
+                fused = leaves_of(rerun_node(given))
+            for old, new in zip(written_out, fused, strict=True):
+                if old is not None and new is not None and old.shape == new.shape:
+                    store(recorder, innermost(old), innermost(new))
+
+        node.register_hook(substitute)
 
     def _format(self, tensor: Tensor, spec: str) -> str:
         if tensor.ndim:

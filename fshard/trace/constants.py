@@ -1,5 +1,6 @@
 """Real contents for values that depend only on Python data, so that the step may branch on them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,8 +9,7 @@ from torch import Tensor
 from fshard.compat.ops import aten_op, has_tag
 from fshard.compat.tracing import plain_dispatch
 from fshard.graph import Op, Value, leaves_of, map_call
-from fshard.trace.builder import Builder
-from fshard.trace.simplify import RESHAPES
+from fshard.trace.simplify import RESHAPES, Producers
 
 aten = torch.ops.aten
 
@@ -17,8 +17,8 @@ _DEEPEST_FILLING = 8
 
 
 class Constants:
-    def __init__(self, builder: Builder, literals: dict[Value, Tensor]) -> None:
-        self._builder, self._literals = builder, literals
+    def __init__(self, producers: Producers, literals: Mapping[Value, Tensor]) -> None:
+        self._producers, self._literals = producers, literals
 
     def evaluate(self, value: Value) -> Tensor | None:
         """The value's contents on the CPU, or None if they depend on the step's inputs."""
@@ -27,7 +27,7 @@ class Constants:
         with plain_dispatch():
             while pending:
                 top = pending[-1]
-                op = self._builder.producers.get(top)
+                op = self._producers.get(top)
                 if top in known:
                     pending.pop()
                 elif top in self._literals:
@@ -45,7 +45,7 @@ class Constants:
 
     def filling(self, value: Value, depth: int = _DEEPEST_FILLING) -> Tensor | None:
         """One element of a value that is known to be the same everywhere. Call it under `plain_dispatch`."""
-        op, shape = self._builder.producers.get(value), [1] * len(value.shape)
+        op, shape = self._producers.get(value), [1] * len(value.shape)
         if op is None or not depth:
             return None
         if op.target is aten.full.default:
@@ -65,7 +65,7 @@ class Constants:
         """The outcome of comparing a uniform draw with 0 or 1, as layer drop does when it is off."""
         if op.target not in (aten.lt.Scalar, aten.ge.Scalar) or 0 < op.args[1] < 1:
             return None
-        source = self._builder.producers.get(op.inputs[0])
+        source = self._producers.get(op.inputs[0])
         if source is None or source.target is not torch.ops.fshard.uniform.default:
             return None
         return bool(op.args[1] >= 1) == (op.target is aten.lt.Scalar)

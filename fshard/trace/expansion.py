@@ -1,5 +1,6 @@
 """One op as several: records a decomposition in the op's place."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from fshard.compat.schemas import is_op, schema_of
 from fshard.compat.tracing import plain_dispatch
-from fshard.graph import Op, Target, Value, find, leaves_of, map_call, substitute
+from fshard.graph import Graph, Op, Target, Value, find, leaves_of, map_call, substitute
 from fshard.trace.builder import live_ops
 from fshard.trace.recorder import Recorder
 from fshard.trace.values import Outputs, signature, twin
@@ -39,6 +40,16 @@ def expand(op: Op, fn: Target) -> tuple[list[Op], Outputs] | None:
         args, kwargs = map_call(step.args, step.kwargs, Value, renamed.__getitem__)
         ops.append(Op(step.target, args, kwargs, tuple(v and renamed[v] for v in step.outputs), op.origin))
     return ops, tuple(value and renamed[value] for value in outputs)
+
+
+def graph_of(fn: Target, inputs: Sequence[Value]) -> Graph:
+    """The ops of a pure function that takes these tensors and returns a list of new ones."""
+    recorder = Recorder(inputs[0].device)
+    fakes = [recorder.inputs.fake_for(value, value.strides) for value in inputs]
+    with plain_dispatch(), recorder.recording():
+        results = fn(*fakes)
+    outputs = tuple(map(recorder.value_of, results))
+    return Graph(tuple(inputs), tuple(live_ops(recorder.builder.ops, outputs)), outputs)
 
 
 def _record(op: Op, fn: Target) -> Template | None:

@@ -1,22 +1,17 @@
 """Cheaper forms of the formulas that autograd writes out op by op."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fshard.compat.ops import aten_op
-from fshard.compat.schemas import is_op, schema_of
 from fshard.graph import Op, Value, map_call
 from fshard.trace.builder import Builder, live_ops
-from fshard.trace.simplify import constant_of
+from fshard.trace.patterns import Bindings, matches
 
 aten = torch.ops.aten
-
-# A pattern is (op name, *arguments), a variable's name, or a number.
-Pattern = tuple[Any, ...] | str | float
-Bindings = dict[str, Any]
 
 _SIGMOID = ("sigmoid", "x")
 _SILU_BACKWARD = ("mul", ("mul", "g", _SIGMOID), ("add", ("mul", "x", ("sub", 1, _SIGMOID)), 1))
@@ -86,7 +81,7 @@ def _transposed_product(builder: Builder, product: Op) -> Value:
 def _by_formula(builder: Builder, op: Op) -> Value | None:
     for pattern, build in _FORMULAS.get(op.target, ()):
         out = op.results[0]
-        for found in _match_op(builder, pattern, op, {}):
+        for found in matches(pattern, op, builder.producers):
             alike = all(isinstance(found[k], Value) and found[k].shape == out.shape for k in ("g", "x"))
             same_dtype = all(item.dtype == out.dtype for item in found.values() if isinstance(item, Value))
             if alike and same_dtype and out.dtype.is_floating_point and (fused := build(builder, found)):
@@ -110,31 +105,6 @@ def _rms_backward(builder: Builder, found: Bindings) -> Value | None:
     if "rest" in found:
         return builder.call(aten.addcmul.default, found["rest"], across, r)
     return builder.call(aten.mul.Tensor, across, r)
-
-
-def _match(builder: Builder, pattern: Pattern, item: Any, found: Bindings) -> Iterator[Bindings]:
-    if isinstance(pattern, str):
-        if found.get(pattern, item) == item:
-            yield found | {pattern: item}
-    elif not isinstance(pattern, tuple):
-        if (constant_of(item, builder.producers) if isinstance(item, Value) else item) == pattern:
-            yield found
-    elif isinstance(item, Value) and item in builder.producers:
-        yield from _match_op(builder, pattern, builder.producers[item], found)
-
-
-def _match_op(builder: Builder, pattern: tuple[Any, ...], op: Op, found: Bindings) -> Iterator[Bindings]:
-    name, *parts = pattern
-    if not is_op(op.target) or op.kwargs or len(op.args) != len(parts):
-        return
-    schema = schema_of(op.target)
-    if (schema.namespace, schema.name) != ("aten", name):
-        return
-    for args in (op.args, op.args[::-1]) if name in ("add", "mul") else (op.args,):
-        partial = [found]
-        for part, arg in zip(parts, args, strict=True):
-            partial = [more for so_far in partial for more in _match(builder, part, arg, so_far)]
-        yield from partial
 
 
 _FORMULAS: dict[Any, list[tuple[tuple[Any, ...], Callable[[Builder, Bindings], Value | None]]]] = {

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from fshard.compat import tracing
 from fshard.compat.schemas import Schema, definition, is_op, schema_of
@@ -46,9 +47,10 @@ class Recorder:
         self.builder = Builder(salts)
         self.memory = Memory(self.builder)
         self.inputs = Inputs(device, self.fakes, self.builder, self.memory)
-        self.constants = Constants(self.builder, self.inputs.literals)
+        self.constants = Constants(self.builder.producers, self.inputs.literals)
         self.checks = Checks(self.builder, self.constants, self.inputs, self.memory)
         self.variance = Variance()
+        self.attention_kernels = frozenset(SDPBackend.__members__.values())
         self._shapes = Shapes(self.fakes)
         self._origins = origins
         self._interceptor = tracing.Interceptor(self._intercept)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from fshard.graph import Graph
 from fshard.layout import Shape
@@ -61,3 +62,4 @@ class Trace:
     ]  # False once a module, an optimizer or a captured tensor's kind has changed
     reads_grad: tuple[int, ...] = ()  # leaves whose earlier `.grad` counts in eager torch, but not in `graph`
     leaves_grad: tuple[int, ...] = ()  # leaves whose `.grad` eager torch fills, but `graph` doesn't
+    attention_kernels: frozenset[SDPBackend] = frozenset()  # those that every call of attention was allowed

@@ -1,6 +1,6 @@
 """Local rewrites that give each op one spelling and remove those that do nothing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ RESHAPES = (
     aten.squeeze.dims,
     aten.squeeze.default,
 )
-_TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
+TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
 _RULES: dict[Target, Rule] = {}
 
 
@@ -118,16 +118,20 @@ def _copy(op: Op, producers: Producers) -> Op | Value | None:
     return None if options == op.kwargs else _instead(op, op.target, x, **options)
 
 
-def _order(op: Op) -> list[int]:
-    rank = len(op.inputs[0].shape)
+def dim_order(target: Target, rank: int, args: Sequence[Any]) -> list[int]:
+    """The permutation that one of `TRANSPOSES` makes, given its arguments after the tensor."""
     order = list(range(rank))
     if rank < 2:
         return order
-    if op.target is aten.permute.default:
-        return [dim % rank for dim in op.args[1]]
-    a, b = op.args[1:] or (0, 1)
+    if target is aten.permute.default:
+        return [dim % rank for dim in args[0]]
+    a, b = args or (0, 1)
     order[a], order[b] = order[b], order[a]
     return order
+
+
+def _order(op: Op) -> list[int]:
+    return dim_order(op.target, len(op.inputs[0].shape), op.args[1:])
 
 
 @_rule("t.default", "transpose.int", "permute.default")
@@ -136,7 +140,7 @@ def _transpose(op: Op, producers: Producers) -> Op | Value | None:
     if order == sorted(order):
         return x
     source = producers.get(x)
-    if source and source.target in _TRANSPOSES:
+    if source and source.target in TRANSPOSES:
         inner = _order(source)
         return _instead(op, aten.permute.default, source.inputs[0], [inner[dim] for dim in order])
     if len(order) == 2 and op.target is not aten.t.default:

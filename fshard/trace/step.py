@@ -77,4 +77,5 @@ def _trace(fn: Step, leaves: Sequence[Leaf], device: torch.device, roots: Sequen
         still_valid=still_valid,
         reads_grad=tuple(run.gradients.inherited()),
         leaves_grad=tuple(run.gradients.left()),
+        attention_kernels=recorder.attention_kernels,
     )

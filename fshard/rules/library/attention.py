@@ -4,11 +4,14 @@ from collections.abc import Iterator
 
 from torch.distributed.tensor import Shard
 
-from fshard.rules.base import Entry, OpInfo, Spec
-from fshard.rules.build import REPLICATED, SUM, Strategies, aligned, strategy, table
+from fshard.compat.attention import KERNELS
+from fshard.graph import Target
+from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS
+from fshard.rules.base import Entry, OpInfo, Rule, Spec
+from fshard.rules.build import REPLICATED, SUM, Strategies, aligned, strategy
 from fshard.rules.call import named
+from fshard.rules.library.pointwise import pointwise
 
-_KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 _LIKE_QUERY = ("query", "out", "logsumexp", "grad_out", "grad_out_")
 
 
@@ -48,9 +51,14 @@ def _backward(info: OpInfo) -> Strategies:
         yield strategy(info, (query, *grads), **inputs)
 
 
-_FORWARD = table({f"_scaled_dot_product_{kernel}": _forward for kernel in _KERNELS})
+def _bias(info: OpInfo) -> Strategies:
+    """Whether a mask hides anything is a question about whole rows and columns."""
+    return (s for s in pointwise(info) if s.outputs[0] in (Shard(0), Shard(1)))
 
-RULES = _FORWARD | table({f"_scaled_dot_product_{kernel}_backward": _backward for kernel in _KERNELS})
+
+_PAIRS = (*KERNELS.values(), (ATTENTION, ATTENTION_BACKWARD))
+_FORWARD: dict[Target, Rule] = {forward: _forward for forward, _ in _PAIRS}
+RULES = _FORWARD | {backward: _backward for _, backward in _PAIRS} | {ATTENTION_BIAS: _bias}
 
 
 def is_opaque(info: OpInfo, output: Spec) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import Shard
 
 from fshard.graph import Target
+from fshard.kernels.cross_entropy import LINEAR_CROSS_ENTROPY, HeadSplit, linear_cross_entropy
 from fshard.rules.base import OpInfo, Strategy
 from fshard.rules.build import REPLICATED, SUM, Strategies, aligned, broadcast, strategy, table, unstrided
 from fshard.rules.call import Lowering, named, named_local, run_changed
@@ -103,6 +104,27 @@ def _ctc(info: OpInfo) -> Strategies:
     yield strategy(info, Shard(0 if info.op is CTC_LOSS else 1), **entries)
 
 
+def _linear_cross_entropy(info: OpInfo) -> Strategies:
+    """The outputs are two numbers for each row, then the gradients of the input, the weight and the bias."""
+    rows, columns = Shard(0), Shard(1)
+    by_row = dict.fromkeys(("input", "target", "picked_grad", "totals_grad"), rows)
+    yield strategy(info, (rows, rows, rows, SUM, SUM), **by_row)
+    yield strategy(info, (REPLICATED, REPLICATED, SUM, rows, rows), _of_own_classes, weight=rows, bias=rows)
+    outputs = (REPLICATED, REPLICATED, columns, columns, REPLICATED)
+    yield strategy(info, outputs, _of_own_features, input=columns, weight=columns)
+
+
+def _of_own_classes(info: OpInfo, axis: str) -> tuple[Tensor | None, ...]:
+    weight = named(info)["weight"]
+    return linear_cross_entropy(
+        **named_local(info), split=HeadSplit(axis, "classes", weight.offset(0), weight.shape[0])
+    )
+
+
+def _of_own_features(info: OpInfo, axis: str) -> tuple[Tensor | None, ...]:
+    return linear_cross_entropy(**named_local(info), split=HeadSplit(axis, "features"))
+
+
 RULES = table(
     {
         ELEMENTWISE: _elementwise,
@@ -110,6 +132,6 @@ RULES = table(
         "nll_loss_forward nll_loss2d_forward": _nll,
         "nll_loss_backward nll_loss2d_backward": _nll_backward,
     }
-) | {CTC_LOSS: _ctc, CTC_LOSS_BACKWARD: _ctc}
+) | {CTC_LOSS: _ctc, CTC_LOSS_BACKWARD: _ctc, LINEAR_CROSS_ENTROPY: _linear_cross_entropy}
 
 LOWERINGS: dict[Target, Lowering] = table({"nll_loss2d_backward": unstrided})

@@ -1,0 +1,22 @@
+"""fshard's own kernels. Each takes one rank's plain tensors.
+
+- `Fused` runs a graph of elementwise ops and row reductions as one loop: `formulas` turns its ops into scalar
+  terms, `source` writes those as C++, and `build` compiles that for the CPU or for CUDA.
+- `attention` and `cross_entropy` are the ops that `fshard.rewrite` puts in place of a step's own.
+"""
+
+from fshard.kernels.attention import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS
+from fshard.kernels.cross_entropy import LINEAR_CROSS_ENTROPY
+from fshard.kernels.formulas import IOTA, can_fuse, part_width
+from fshard.kernels.fused import Fused
+
+__all__ = [
+    "ATTENTION",
+    "ATTENTION_BACKWARD",
+    "ATTENTION_BIAS",
+    "IOTA",
+    "LINEAR_CROSS_ENTROPY",
+    "Fused",
+    "can_fuse",
+    "part_width",
+]

@@ -1,0 +1,222 @@
+"""Attention gets the kernel that eager torch gets, or a better one, whatever mask the model builds."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.func import functional_call, grad, grad_and_value
+
+import fshard
+from fshard.kernels import ATTENTION, ATTENTION_BIAS
+from support.kernels import watching
+from support.pool import mesh
+
+LENGTH = 12
+
+
+def kernel_calls(step, *args):
+    """The result, and for each attention kernel: whether it was causal, its mask's shape, and its key heads."""
+    step(*args)
+    with watching() as seen:
+        result = step(*args)
+    found = set()
+    for op, given, options, _ in seen:
+        if "scaled_dot_product" in str(op):
+            named = dict(zip((a.name for a in op._schema.arguments), given, strict=False)) | options
+            mask = named.get("attn_mask")
+            found.add(
+                (
+                    named.get("is_causal", False),
+                    mask if mask is None else tuple(mask.shape[1:]),
+                    named["key"].shape[1],
+                )
+            )
+    squares = [x for *_, x in seen if isinstance(x, torch.Tensor) and x.shape[-2:] == (LENGTH, LENGTH)]
+    return fshard.gather(result), found, bool(squares)
+
+
+def language_model(family="llama", **settings):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=50, num_hidden_layers=2, **sizes | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).double()
+    fn = grad_and_value(lambda p, batch: functional_call(model, p, kwargs=batch | {"use_cache": False}).loss)
+    return model, fn, {name: p.detach() for name, p in model.named_parameters()}
+
+
+def batches():
+    tokens, positions = torch.randint(50, (6, LENGTH)), torch.arange(LENGTH).expand(6, -1)
+    plain, lengths = {"input_ids": tokens, "labels": tokens}, torch.tensor([[3], [12], [7], [1], [12], [5]])
+    one_row = torch.ones_like(tokens)
+    one_row[0, -1] = 0
+    return {
+        "none": plain,
+        "ones": plain | {"attention_mask": torch.ones_like(tokens)},
+        "right": plain | {"attention_mask": (positions < lengths).long()},
+        "left": plain | {"attention_mask": (positions >= LENGTH - lengths).long()},
+        "one row": plain | {"attention_mask": one_row},
+        "positions": plain | {"position_ids": positions.contiguous()},
+        "packed": plain | {"position_ids": positions % 5},
+    }
+
+
+def check_llama(size):
+    model, fn, params = language_model()
+    step = fshard.shard(fn, mesh(dp=size), fshard.ModuleWrapPolicy({type(model.model.layers[0])}))
+    padding, square = (1, 1, LENGTH), (1, LENGTH, LENGTH)
+    first = torch.distributed.get_rank() == 0
+    masks = {"right": padding, "left": padding, "one row": padding if first else None, "packed": square}
+    for name, batch in batches().items():
+        result, calls, squares = kernel_calls(step, params, batch)
+        torch.testing.assert_close(result, fn(params, batch), rtol=1e-5, atol=1e-6)
+        assert {call[1:] for call in calls} == {(masks.get(name), 2)}, (name, calls)
+        assert name == "packed" or (not squares and all(causal for causal, _, _ in calls)), name
+        assert {c.kind for c in step.plan(params, batch).collectives if c.unit is None} <= {"all_reduce"}
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_llama_gets_causal_grouped_attention_with_a_mask_only_where_it_hides_something(ranks, size):
+    ranks(size).run(check_llama, size)
+
+
+def check_windows():
+    for window, mask in ((5, (1, LENGTH, LENGTH)), (LENGTH, None)):
+        _, fn, params = language_model("mistral", sliding_window=window)
+        step = fshard.shard(fn, mesh(dp=2), lambda node: None)
+        for name in ("none", "ones", "left"):
+            batch = batches()[name]
+            result, calls, _ = kernel_calls(step, params, batch)
+            torch.testing.assert_close(result, fn(params, batch), rtol=1e-5, atol=1e-6)
+            assert name == "left" or calls == {(True, mask, 2)}
+
+
+def test_a_sliding_window_is_a_mask_only_if_the_sequence_is_longer(ranks):
+    ranks(2).run(check_windows)
+
+
+def check_split_heads(size):
+    _, fn, params = language_model()
+    split = ("q_proj", "k_proj", "v_proj") if size == 2 else ("q_proj",)  # else a group lies on two ranks
+    places = {f"model.layers.*.self_attn.{name}.weight": fshard.Place(tp=fshard.Shard(0)) for name in split}
+    places["model.layers.*.self_attn.o_proj.weight"] = fshard.Place(tp=fshard.Shard(1))
+    step = fshard.shard(fn, mesh(tp=size), fshard.path_policy(places))
+    for name in ("ones", "left", "packed"):
+        batch = batches()[name]
+        result, calls, _ = kernel_calls(step, params, batch)
+        torch.testing.assert_close(result, fn(params, batch), rtol=1e-5, atol=1e-6)
+        assert {heads for *_, heads in calls} == {1}, calls
+        plan = step.plan(params, batch)
+        assert {c.kind for c in plan.collectives} == {"all_reduce"}, str(plan)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_heads_stay_split(ranks, size):
+    ranks(size).run(check_split_heads, size)
+
+
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+
+
+def hand_written_masks():
+    """Each makes a mask from which keys are real, and says whether the kernel is causal, and gets a mask."""
+    ones, index = torch.ones(LENGTH, LENGTH, dtype=torch.bool), torch.arange(LENGTH)
+
+    def square():
+        return torch.ones(LENGTH, LENGTH, dtype=torch.bool)
+
+    def order():
+        return torch.arange(LENGTH)
+
+    return [
+        (lambda real: square().tril(), True, False),
+        (lambda real: torch.full((LENGTH, LENGTH), -math.inf, dtype=torch.float64).triu(1), True, False),
+        (lambda real: order()[:, None] >= order(), True, False),
+        (lambda real: order() - 1 < order()[:, None], True, False),
+        (lambda real: real[:, None, None], False, False),
+        (lambda real: square().tril() & real[:, None, None], True, False),
+        (lambda real: square().tril() & ~real[:, None, :, None], True, True),
+        (lambda real: square().tril() & (real[:, None, None] ^ square().tril(-3)), True, True),
+        (lambda real: real.cumsum(1)[:, None, :, None] >= real.cumsum(1)[:, None, None], True, False),
+        (
+            lambda real: real.cumsum(1)[:, None, :, None] // 2 >= real.cumsum(1)[:, None, None] // 2,
+            False,
+            True,
+        ),
+        (lambda real: square().tril(1), False, True),
+        (lambda real: square().tril(-1), False, True),
+        (lambda real: square().triu(), False, True),
+        (lambda real: order()[:, None] > order(), False, True),
+        (lambda real: order()[:, None] + 1 >= order(), False, True),
+        (lambda real: order()[:, None] <= order(), False, True),
+        (lambda real: order()[:, None] == order(), False, True),
+        (lambda real: order()[:, None] // 4 >= order() // 4, False, True),
+        (lambda real: square().tril() | (order() < 3), False, True),
+        (lambda real: torch.full((LENGTH, LENGTH), -3.0, dtype=torch.float64).triu(1), False, True),
+        (lambda real: ones.tril(), False, True),  # closed over, so it may change
+        (lambda real: index[:, None] >= index, False, True),
+    ]
+
+
+def check_hand_written():
+    x, real = torch.randn(2, 4, LENGTH, 8, dtype=torch.float64), torch.ones(2, LENGTH, dtype=torch.bool)
+    params = {"scale": torch.randn(3, 8, dtype=torch.float64)}
+    for k, (mask, causal, masked) in enumerate(hand_written_masks()):
+
+        def fn(p, x, real, mask=mask):
+            query, key, value = (x * scale for scale in p["scale"])
+            return (
+                F.scaled_dot_product_attention(
+                    query, repeated(key[:, :2]), repeated(value[:, 2:]), mask(real)
+                )
+                .sin()
+                .sum()
+            )
+
+        step = fshard.shard(grad_and_value(fn), mesh(dp=2), lambda node: None)
+        result, calls, _ = kernel_calls(step, params, x, real)
+        torch.testing.assert_close(result, grad_and_value(fn)(params, x, real))
+        assert {(is_causal, shape is not None) for is_causal, shape, _ in calls} == {(causal, masked)}, k
+        assert {heads for *_, heads in calls} == {2} or (masked and not causal), k
+        other = torch.rand(2, LENGTH) < 0.6
+        torch.testing.assert_close(
+            fshard.gather(step(params, x, other)), grad_and_value(fn)(params, x, other)
+        )
+
+
+def test_hand_written_masks(ranks):
+    ranks(2).run(check_hand_written)
+
+
+def check_gradients_of_repeated_keys():
+    def fn(p, x):
+        return grad(lambda key: F.scaled_dot_product_attention(x, key, key, is_causal=True).sin().sum())(
+            repeated(x[:, :2])
+        )
+
+    x = torch.randn(2, 4, LENGTH, 8)
+    result, calls, _ = kernel_calls(fshard.shard(fn, mesh(dp=2), lambda node: None), {}, x)
+    torch.testing.assert_close(result, fn({}, x))
+    assert calls == {(True, None, 4)}
+
+
+def test_keys_stay_repeated_if_each_copy_needs_its_own_gradient(ranks):
+    ranks(2).run(check_gradients_of_repeated_keys)
+
+
+@pytest.mark.parametrize("causal", ["always", "never", "marked"])
+def test_an_idle_bias_means_the_same_once_it_is_copied(causal):
+    """Rows from a rank that found nothing to hide may be gathered with rows from one that did."""
+    x, order = torch.randn(2, 2, LENGTH, 8), torch.arange(LENGTH).expand(2, 1, 1, -1)
+    real = torch.ones(2, 1, 1, LENGTH, dtype=torch.bool)
+    real[1, ..., 3] = False
+    compared = [
+        ([row.mT[None]], [row[None]], ["ge"]) if causal == "marked" else ([], [], []) for row in order
+    ]
+    biases = [ATTENTION_BIAS([real[k : k + 1]], *compared[k], causal, x.dtype) for k in range(2)]
+    assert [bias.stride(-1) for bias in biases] == [0, 1]
+    got = ATTENTION(x, x, x, torch.cat(biases), 0.0, causal, None, ["cpu", "cpu"])[0]
+    mask = real if causal == "never" else real & (order.mT >= order)
+    torch.testing.assert_close(got, F.scaled_dot_product_attention(x, x, x, mask))
