@@ -65,7 +65,7 @@ class _Meter(TorchDispatchMode):
     """Counts each op's launches, and the bytes of those that launch but are no matmul or attention."""
 
     def __init__(self, work: Work) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._work = work
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,7 +1,6 @@
 """The standard workloads, and what a system must offer to be measured on them."""
 
-from collections.abc import Callable
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pydoc_data.topics import topics

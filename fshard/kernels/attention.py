@@ -1,9 +1,9 @@
 """Attention that takes a mask only when the mask hides something that the kernel would not.
 
-A mask arrives as its conditions: flags, and comparisons of a query's number with a key's. `ATTENTION_BIAS` tests
-them in time linear in the length. If they are idle, its result is one broadcast number, and `ATTENTION` runs the
-kernel that eager torch has for no mask. Each rank decides for its own rows. The number is a true value of the
-bias, so a copy that has lost its strides, as in a move between ranks, is only slower.
+A mask arrives as its conditions: flags, and comparisons of a query's number with a key's. `ATTENTION_BIAS`
+tests them in time linear in the length. If they are idle, its result is one broadcast number, and `ATTENTION`
+runs the kernel that eager torch has for no mask. Each rank decides for its own rows. The number is a true
+value of the bias, so a copy that has lost its strides, as in a move between ranks, is only slower.
 """
 
 import functools
@@ -135,13 +135,13 @@ ATTENTION = define_op(
 )
 """Fused attention with grouped heads, and a bias from `ATTENTION_BIAS`.
 
-`kernels` names the one to run with no bias, and the one with. It returns the output, the log-sum-exps, and the
-kernel's two notes on its dropout.
+`kernels` names the one to run with no bias, and the one with. It returns the output, the log-sum-exps, and
+the kernel's two notes on its dropout.
 """
 
 ATTENTION_BACKWARD = define_op(
-    "attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor? attn_bias, Tensor out, "
-    f"Tensor logsumexp, Tensor seed, Tensor offset, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    "attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor? attn_bias, "
+    f"Tensor out, Tensor logsumexp, Tensor seed, Tensor offset, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     _backward,
     lambda grad_out, *rest: tuple(_heads_last(x, x.shape[-1]) for x in rest[:3]),
 )

@@ -48,9 +48,9 @@ def kernel_for(source: str, device: torch.device, threaded: bool) -> Kernel | No
             "NVRTC, which comes with torch" if device.type == "cuda" else "a C++ compiler, as c++ or in CXX"
         )
         warn(
-            f"fshard can't build its fused kernels for {device.type}, so their ops run one by one in ATen. The "
-            f"results are right, but the step is slower. The kernels need {needs}. To do without them and "
-            f"this warning, set FSHARD_KERNELS=0. The cause: {str(error)[:1000]}"
+            f"fshard can't build its fused kernels for {device.type}, so their ops run one by one in ATen. "
+            f"The results are right, but the step is slower. The kernels need {needs}. To do without them "
+            f"and this warning, set FSHARD_KERNELS=0. The cause: {str(error)[:1000]}"
         )
         return None
 

@@ -187,8 +187,8 @@ def _shapes(input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, .
 
 LINEAR_CROSS_ENTROPY = define_op(
     "linear_cross_entropy(Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? picked_grad, "
-    "Tensor? totals_grad, int ignore_index, float gain, float? cap, float slope, int chunk, bool[5] output_mask)"
-    " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    "Tensor? totals_grad, int ignore_index, float gain, float? cap, float slope, int chunk, "
+    "bool[5] output_mask) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     linear_cross_entropy,
     _shapes,
 )

@@ -170,7 +170,7 @@ def _start(op: Op) -> int:
 
 
 def part_width(ops: Iterable[Op]) -> int:
-    """The widest parts that the rows of all these ops can be cut into. It is 0 if every row is one element."""
+    """The widest parts that the rows of all these ops can be cut into; 0 if every row is one element."""
     edges = []
     for op in ops:
         edges += [value.shape[-1] for value in (*op.inputs, *op.results) if value.shape[-1:] > (1,)]

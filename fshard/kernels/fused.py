@@ -74,7 +74,7 @@ class Fused:
         return [i for i, x in enumerate(self.graph.inputs) if x.shape[:-1] == rows and x.shape[-1:] > (1,)]
 
     def __call__(self, *inputs: Tensor, out: Sequence[Tensor | None] = ()) -> list[Tensor]:
-        """`out` offers contiguous inputs, which nothing else shares or reads again, as the outputs' memory."""
+        """`out` offers contiguous inputs, which nothing shares or reads again, as the outputs' memory."""
         if inputs[0].is_meta:  # the planner asks what it allocates
             pairs = itertools.zip_longest(self.graph.outputs, out)
             return [inputs[0].new_empty(v.shape, dtype=v.dtype) if x is None else x for v, x in pairs]
@@ -119,7 +119,7 @@ class Fused:
         order = tuple(range(len(outputs[0].shape)))
         leader = next((inputs[i] for i in self.leaders if all(inputs[i].stride())), None)
         if leader is not None and not leader.is_contiguous():
-            order = tuple(sorted(order, key=lambda dim: -leader.stride(dim)))
+            order = tuple(sorted(order, key=leader.stride().__getitem__, reverse=True))
         strides = [_dense_strides(value.shape, self.orders.get(k, order)) for k, value in enumerate(outputs)]
         for x, value in zip(inputs, self.graph.inputs, strict=True):
             assert (x.shape, x.dtype) == (value.shape, value.dtype), (
@@ -211,7 +211,7 @@ def _vector(formula: Formula, width: int, bases: Sequence[tuple[int, int]], step
 
 
 def _grid(rowwise: bool, tasks: int, pieces: int) -> build.Grid:
-    """A thread for each piece; or for each row a warp, or a block whose threads take about two pieces each."""
+    """A thread for each piece; or for each row a warp, or a block whose threads take two pieces or so."""
     if not rowwise:
         return -(-tasks // 256), 256, 1
     across = min(512, -(-pieces // 64) * 32)

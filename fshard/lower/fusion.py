@@ -1,7 +1,7 @@
 """Groups a rank's elementwise calls and row reductions into fused kernels.
 
-Calls are taken in order, and each joins the recent groups that it shares a tensor with. One of the two moves to
-the other's place, if no call in between is in the way. Views belong to no group: they are made when needed.
+Calls are taken in order, and each joins the recent groups that it shares a tensor with. One of the two moves
+to the other's place, if no call in between is in the way. Views belong to no group: each is made when needed.
 """
 
 from collections import Counter
@@ -170,11 +170,11 @@ class _Fuser:
 
         def follow(var: Var) -> bool:
             view = self._views.get(var)
-            if view in self._ops and view is not None and view.reads[0].shape[:-1] == var.shape[:-1]:
-                if follow(view.reads[0]) or view.reads[0] in inside:
-                    ordered[view] = None
-                    return True
-            return False
+            if view is None or view not in self._ops or view.reads[0].shape[:-1] != var.shape[:-1]:
+                return False
+            if follow(view.reads[0]) or view.reads[0] in inside:
+                ordered[view] = None
+            return view in ordered
 
         for call in calls:
             for var in call.reads:

@@ -1,8 +1,8 @@
 """Takes what a fused attention kernel can do itself out of its operands: a causal mask, and repeated heads.
 
-A model that is being traced can't ask whether its mask hides anything, so it builds the whole square, and then
-repeats its keys and values, because few kernels take both a mask and grouped heads. Here the mask is taken apart
-into the conditions that it is the conjunction of. Constant ones are settled now, and the rest as the step runs.
+A model that is being traced can't ask whether its mask hides anything, so it builds the whole square. Then it
+repeats its keys and values, because few kernels take both a mask and grouped heads. Here the mask is taken
+apart into the conditions that must all hold. Constant ones are settled now, and the rest as the step runs.
 """
 
 import math
@@ -162,7 +162,8 @@ class AttentionRewriter:
 
         flags = [*map(padded, mask.flags)]
         flags = [code.call(aten.expand.default, x, [*x.shape[:3], key.shape[2]]) for x in flags]
-        of_queries, of_keys = ([padded(each[side]) for each in mask.comparisons] for side in (1, 2))
+        of_queries = [padded(column) for _, column, _ in mask.comparisons]
+        of_keys = [padded(row) for _, _, row in mask.comparisons]
         tests = [test for test, _, _ in mask.comparisons]
         return code.call(ATTENTION_BIAS, flags, of_queries, of_keys, tests, mask.causal, query.dtype)
 
@@ -238,9 +239,9 @@ class AttentionRewriter:
             return None
         for name, (column, row) in ((test, op.inputs), (_SWAPPED[test], op.inputs[::-1])):
             integers = column.dtype == row.dtype and column.dtype in (torch.int32, torch.int64)
-            if integers and len(column.shape) > 1 and column.shape[-2] > 1 == column.shape[-1]:
-                if (1, 1, *row.shape)[-2] == 1 < (1, *row.shape)[-1]:
-                    return name, column, row
+            is_column = len(column.shape) > 1 and column.shape[-2] > 1 == column.shape[-1]
+            if integers and is_column and (1, 1, *row.shape)[-2] == 1 < (1, *row.shape)[-1]:
+                return name, column, row
         return None
 
     def _constant(self, value: Value) -> Tensor | None:
@@ -289,7 +290,7 @@ def _present(value: Value | None) -> Value:
 def _kernel_for(
     kinds: tuple[Any, ...], dropout: float, causal: bool, allowed: frozenset[SDPBackend]
 ) -> str | None:
-    """The fused kernel that eager torch gives such a query, key and value with no mask, if it takes them as they are."""
+    """The fused kernel that eager torch gives these operands with no mask, if it takes them unpadded."""
 
     def attend(*tensors: Tensor) -> list[Tensor]:
         query, key, value = (x.requires_grad_() for x in tensors)

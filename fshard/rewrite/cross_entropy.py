@@ -1,4 +1,4 @@
-"""Replaces a linear layer followed by cross-entropy, and their backward pass, with one op that holds no logits.
+"""Replaces a linear layer, its cross-entropy and their backward pass with one op that holds no logits.
 
 The pattern, of which nothing else may read any part:
 
@@ -40,9 +40,7 @@ class _Chain:
     """The ops between the logits and the softmax, or between their gradients, from the softmax's side."""
 
     ops: list[Op] = field(default_factory=list)
-    factors: list[float] = field(
-        default_factory=lambda: [1.0]
-    )  # before the tanh, and after it if there is one
+    factors: list[float] = field(default_factory=lambda: [1.0])  # up to the tanh; then beyond it
     tanh: Value | None = None  # its result
 
     def take(self, editor: Editor, op: Op, classes: int) -> bool:

@@ -8,7 +8,7 @@ from fshard.trace.builder import Builder, live_ops
 
 
 class Editor:
-    """`producers` and `readers` describe the graph as it was. A result of the graph has `None` as a reader."""
+    """`producers` and `readers` describe the graph as it was. Its outputs have `None` as a reader."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._builder = graph, Builder()
@@ -43,7 +43,8 @@ class Editor:
     def result(self) -> Graph:
         if not self._replaced:
             return self._graph
-        new, added = self._builder.ops, defaultdict(list)
+        new = self._builder.ops
+        added: defaultdict[Op, list[Op]] = defaultdict(list)
         stops = [start for start, _ in self._anchors[1:]]
         for (start, anchor), stop in zip(self._anchors, [*stops, len(new)], strict=True):
             added[anchor] += new[start:stop]
@@ -73,7 +74,7 @@ class Editor:
 
     def _ancestors(self, values: Iterable[Value], done: set[Op]) -> Iterator[Op]:
         """The ops that make these values, each after those that it reads, but for those already `done`."""
-        stack: list[Value | Op] = list(values)[::-1]
+        stack: list[Value | Op] = [*reversed(list(values))]
         while stack:
             top = stack.pop()
             if isinstance(top, Op):

@@ -129,8 +129,8 @@ class Calls(TorchFunctionMode):
     def _use_fused_backward(self, result: Tensor) -> None:
         """Records a norm's gradients as those of its fused backward kernel.
 
-        A backward pass that may itself be differentiated, as `torch.func.grad`'s may, writes them out op by op.
-        Those ops keep their autograd history, and stay in the graph only if a second derivative reads them.
+        A differentiable backward pass, such as `torch.func.grad`'s, writes them out op by op. Those ops keep
+        their autograd history, and stay in the graph only if a second derivative reads them.
         """
         node, recorder = result.grad_fn, self._recorder
         if node is None or not node.name().startswith(_FUSED_NORMS):

@@ -1,7 +1,7 @@
 """Finds a pattern of ATen ops in a graph.
 
-A pattern is `(op's name, *arguments)`. An argument is another pattern, a name that captures what is there, or a
-number, which a tensor filled with it matches too. A last argument of `...` allows any further ones.
+A pattern is `(op's name, *arguments)`. An argument is another pattern, a name that captures what is there,
+or a number, which a tensor filled with it matches too. A last argument of `...` allows any further ones.
 """
 
 from collections.abc import Iterator

@@ -17,7 +17,7 @@ LENGTH = 12
 
 
 def kernel_calls(step, *args):
-    """The result, and for each attention kernel: whether it was causal, its mask's shape, and its key heads."""
+    """The result; for each attention kernel, its causality, mask and key heads; and if any T x T exists."""
     step(*args)
     with watching() as seen:
         result = step(*args)
@@ -33,7 +33,8 @@ def kernel_calls(step, *args):
                     named["key"].shape[1],
                 )
             )
-    squares = [x for *_, x in seen if isinstance(x, torch.Tensor) and x.shape[-2:] == (LENGTH, LENGTH)]
+    made = [x for *_, x in seen if isinstance(x, torch.Tensor) and all(x.stride()[-2:])]
+    squares = [x for x in made if x.shape[-2:] == (LENGTH, LENGTH)]
     return fshard.gather(result), found, bool(squares)
 
 
@@ -108,7 +109,8 @@ def check_split_heads(size):
         torch.testing.assert_close(result, fn(params, batch), rtol=1e-5, atol=1e-6)
         assert {heads for *_, heads in calls} == {1}, calls
         plan = step.plan(params, batch)
-        assert {c.kind for c in plan.collectives} == {"all_reduce"}, str(plan)
+        others = [c for c in plan.collectives if c.kind != "all_reduce"]
+        assert len(others) == (0 if size == 2 else 8), str(plan)  # to sum a group's gradients, for K and V
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -156,7 +158,7 @@ def hand_written_masks():
         (lambda real: square().tril() | (order() < 3), False, True),
         (lambda real: torch.full((LENGTH, LENGTH), -3.0, dtype=torch.float64).triu(1), False, True),
         (lambda real: ones.tril(), False, True),  # closed over, so it may change
-        (lambda real: index[:, None] >= index, False, True),
+        (lambda real: index[:, None] >= index, True, False),
     ]
 
 
