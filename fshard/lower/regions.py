@@ -2,6 +2,9 @@
 
 Collectives and writes to buffers stay outside, in their order. So Inductor can't reorder them, nor
 merge a regather with the first gather. Stretches that are alike, such as two layers', compile once.
+
+What the default program does well also stays outside: fshard's own kernels, and a stretch that has nothing to
+fuse. Those calls write over their operands as they do without compilation.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -19,7 +22,9 @@ from fshard.lower.codegen import to_python
 from fshard.lower.kernels import Tiled
 from fshard.lower.peephole import renamed
 from fshard.lower.program import Call, Program, Var
-from fshard.lower.strides import CONFORMERS
+from fshard.lower.reuse import overwriting
+from fshard.lower.strides import CONFORMERS, dense_variables
+from fshard.rules import is_elementwise
 
 _SHORTEST, _LONGEST = 4, 200  # calls in a region
 _TRACEABLE = (*CONFORMERS, with_dim_order, torch.reshape, torch.narrow, torch.sum, torch.neg, Tensor.to)
@@ -69,13 +74,20 @@ def compiled(program: Program, cache: Cache) -> Program:
         inputs = tuple(dict.fromkeys(var for call in group for var in call.reads if var not in made))
         results = tuple(var for var in made if var in later)
         later.update(inputs)
-        if sum(not _is_view(call) for call in group) >= _SHORTEST:
+        if _gains(group):
             region = Region(Program(inputs, tuple(group), results), cache)
             origin, label = group[0].origin, group[-1].label
             calls.append(Call(region, inputs, {}, results, "pure", single=False, origin=origin, label=label))
         else:
             calls += [_kernel(call, cache) for call in reversed(group)]
-    return replace(program, calls=tuple(reversed(calls)), outputs=outputs)
+    result = replace(program, calls=tuple(reversed(calls)), outputs=outputs)
+    return overwriting(result, dense_variables(result, dense_variables(program)))[0]
+
+
+def _gains(group: Sequence[Call]) -> bool:
+    """Whether the stretch is long enough to repay the call of a region, and has elementwise work to fuse."""
+    work = [call for call in group if not _is_view(call)]
+    return len(work) >= _SHORTEST and sum(is_elementwise(call.fn) for call in work) > 1
 
 
 def _kernel(call: Call, cache: Cache) -> Call:

@@ -15,7 +15,16 @@ aten = torch.ops.aten
 
 
 def in_place(program: Program) -> Program:
-    spans, dense = lifetimes(program), dense_variables(program)
+    """The program with `out=` arguments. Its variables note which of them now share memory."""
+    program, reused = overwriting(program, dense_variables(program))
+    for out, var in reused.items():
+        out.bases = tuple(var.roots())
+    return program
+
+
+def overwriting(program: Program, dense: set[Var]) -> tuple[Program, dict[Var, Var]]:
+    """The program with `out=` arguments, and the operand that each such result is written over."""
+    spans = lifetimes(program)
     constants: set[Var | None] = set()  # made once, for all calls
     owned: set[Var | None] = set()
     calls, reused = [], {}
@@ -40,17 +49,14 @@ def in_place(program: Program) -> Program:
                     v for v in spare if out in dense and out and (v.shape, v.dtype) == (out.shape, out.dtype)
                 )
                 targets.append(target := next(fitting, None))
-                if target is not None:
+                if out is not None and target is not None:
                     spare.remove(target)
                     reused[out] = target
             if any(targets):
                 given = tuple(targets) if isinstance(call.fn, Fused) else targets[0]
                 new = replace(call, kwargs={**call.kwargs, "out": given}, effect="other")
         calls.append(new)
-    for out, var in reused.items():
-        assert out is not None
-        out.bases = tuple(var.roots())
-    return replace(program, calls=tuple(calls))
+    return replace(program, calls=tuple(calls)), reused
 
 
 def _candidates(call: Call, dense: set[Var]) -> list[Var]:

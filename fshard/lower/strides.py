@@ -1,6 +1,7 @@
 """Strides: moves don't keep them, but some kernels silently assume those that were traced."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -67,9 +68,9 @@ def conformed(code: Builder, op: Op, var: Var, value: Value) -> Var:
 CONFORMERS = (Tensor.contiguous, with_dense_rows)
 
 
-def dense_variables(program: Program) -> set[Var]:
-    """The variables that are contiguous on every call."""
-    dense: set[Var] = set()
+def dense_variables(program: Program, known: Iterable[Var] = ()) -> set[Var]:
+    """The variables that are contiguous on every call, given some that are."""
+    dense = set(known)
     for call in program.calls:
         outs = [var for var in call.outs if var is not None]
         packet, inherits = packet_of(call.fn), False

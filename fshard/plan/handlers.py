@@ -1,4 +1,4 @@
-"""The collectives and the memory of a rule's handler, found by running it on meta tensors."""
+"""The collectives and memory of a rule's handler or the chunked loss, from a run on meta tensors."""
 
 import contextlib
 import weakref
@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fshard.axes import bind_axes
+from fshard.compat.bindings import binding
 from fshard.compat.functorch import innermost
-from fshard.graph import find, op_name
+from fshard.graph import find, map_call, op_name
+from fshard.kernels import LINEAR_CROSS_ENTROPY
 from fshard.layout import MeshShape, spell
 from fshard.lower.handlers import Handled
-from fshard.lower.program import Call, Collective, Kind
+from fshard.lower.program import Call, Collective, Kind, Var
 
 
 def collectives_of(call: Call, mesh: MeshShape) -> Sequence[Collective]:
@@ -23,24 +25,27 @@ def collectives_of(call: Call, mesh: MeshShape) -> Sequence[Collective]:
 
 
 def workspace_of(call: Call, mesh: MeshShape) -> int:
-    """The most bytes that a handler holds beyond its inputs and results."""
+    """The most bytes that a call holds beyond its inputs and results. An ATen op's are not known."""
+    if not isinstance(call.fn, Handled) and call.fn is not LINEAR_CROSS_ENTROPY:
+        return 0
     return max(_rehearse(call, mesh)[1] - sum(var.nbytes for var in call.outs if var is not None), 0)
 
 
 def _rehearse(call: Call, mesh: MeshShape) -> tuple[list[Collective], int]:
-    """The handler's collectives, and the peak of the memory that it allocates."""
-    assert isinstance(call.fn, Handled)
+    """The call's collectives, and the peak of the memory that it allocates."""
     found: list[Collective] = []
-    reason = f"in the handler for {op_name(call.fn.op.target)}"
+    reason = f"in the handler for {op_name(call.fn.op.target if isinstance(call.fn, Handled) else call.fn)}"
     axes = {
         name: _Recorder(name, size, found, reason, call.origin.source)
         for name, size in zip(mesh.names, mesh.sizes, strict=True)
     }
-    inputs = [torch.empty(var.shape, dtype=var.dtype, device="meta") for var in call.args]
-    meter = _Meter(inputs)
+    args, kwargs = map_call(
+        call.args, call.kwargs, Var, lambda var: torch.empty(var.shape, dtype=var.dtype, device="meta")
+    )
+    meter = _Meter([*find([args, *kwargs.values()], Tensor)])
     # A handler that reads values can't finish on meta tensors. The plan has what it did before.
     with bind_axes(axes), meter, contextlib.suppress(RuntimeError):
-        call.fn(*inputs)
+        binding(call.fn, args)(*args, **kwargs)
     return found, meter.peak
 
 

@@ -47,8 +47,8 @@ _PARAMETERS, _STATE, _GRADIENTS, _ACTIVATIONS, _BUFFERS = range(5)
 
 def memory_of(staged: Staged, program: Program, device: torch.device) -> tuple[Memory, ...]:
     """One entry for each call, and one for the return."""
-    handled = {position: call for position, call in enumerate(program.calls) if isinstance(call.fn, Handled)}
-    fresh = {var for call in handled.values() for var in call.outs if var is not None}
+    handled = [call for call in program.calls if isinstance(call.fn, Handled)]
+    fresh = {var for call in handled for var in call.outs if var is not None}
     spans, end = lifetimes(program, fresh), len(program.calls)
     kinds = _kinds(staged, program)
     freed = _freed(staged, program)
@@ -61,7 +61,7 @@ def memory_of(staged: Staged, program: Program, device: torch.device) -> tuple[M
 
     for var, span in spans.items():
         hold(kinds.get(var, _ACTIVATIONS), var.nbytes, *span)
-    for position, call in handled.items():
+    for position, call in enumerate(program.calls):
         hold(_ACTIVATIONS, workspace_of(call, staged.schedule.mesh), position, position)
     if device.type == "cpu":  # the arena is there throughout, and the scratch buffers lie within it
         packed = arena_spans(program)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY
 from fshard.trace.forms.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
 from rules.recording import Sample, record
 
@@ -246,11 +247,25 @@ def attention() -> Calls:
     for heads in (3, 1):
         grouped = functools.partial(attend, is_causal=True, enable_gqa=True)
         yield grouped, x(2, 6, 3, 4), x(2, heads, 3, 4), x(2, heads, 3, 4)
+    flags, order = data(2, 1, 1, 3) > -1, torch.arange(3).repeat(2, 3, 1, 1)
+    flags[:, :, :, 1] = False
+    yield ATTENTION_BIAS, [flags], [order.mT], [order], ["ge"], "marked", torch.float64
+    for heads, bias in ((6, None), (3, None), (3, data(2, 1, 1, 3))):
+        operands = data(2, 6, 3, 4), data(2, heads, 3, 4), data(2, heads, 3, 4), bias
+        options = 0.0, "always", None, ["cpu", "cpu"]
+        yield ATTENTION, *operands, *options
+        yield ATTENTION_BACKWARD, data(2, 6, 3, 4), *operands, *ATTENTION(*operands, *options), *options
+
+
+def output_loss() -> Calls:
+    for bias, cap in ((None, None), (data(7), 2.0)):
+        operands = data(6, 4), data(7, 4), bias, ints(7, 6), data(6), data(6)
+        yield LINEAR_CROSS_ENTROPY, *operands, -100, 0.5, cap, 0.5, 4, [*[True] * 4, bias is not None]
 
 
 FAMILIES: list[Callable[[], Calls]] = [
     *(pointwise, reductions, scans, products, views, factories, slices),
-    *(indexing, norms, losses, ctc, checks, convolutions, attention),
+    *(indexing, norms, losses, ctc, checks, convolutions, attention, output_loss),
 ]
 
 
