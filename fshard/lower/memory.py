@@ -10,7 +10,7 @@ _ALIGNMENT = 256
 def lifetimes(program: Program, fresh: Container[Var] = ()) -> dict[Var, tuple[int, int]]:
     """For each variable that owns memory, the first and last call during which it is needed.
 
-    The copies in `fresh` don't keep their bases alive.
+    The copies in `fresh` don't keep their bases alive. What no call makes is there from the start.
     """
     spans = dict.fromkeys(program.inputs, (0, 0))
     for position, call in enumerate(program.calls):
@@ -19,10 +19,10 @@ def lifetimes(program: Program, fresh: Container[Var] = ()) -> dict[Var, tuple[i
                 spans[var] = (position, position)
         for var in call.reads:
             for root in var.roots(fresh):
-                spans[root] = (spans[root][0], position)
+                spans[root] = (spans.get(root, (0,))[0], position)
     for var in program.outputs:
         for root in var.roots(fresh):
-            spans[root] = (spans[root][0], len(program.calls))
+            spans[root] = (spans.get(root, (0,))[0], len(program.calls))
     return spans
 
 
