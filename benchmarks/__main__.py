@@ -14,7 +14,7 @@ import fshard
 from benchmarks import measure
 from benchmarks.chart import bar_chart
 from benchmarks.measure import SYSTEMS, Record
-from benchmarks.report import check_losses, ratio, table
+from benchmarks.report import check_losses, progress, ratio, table
 from benchmarks.workloads import WORKLOADS
 
 CAVEAT = "These CPU ratios reflect Gloo and framework overhead. They predict nothing about a GPU cluster."
@@ -82,6 +82,8 @@ def main() -> None:
 
     print(f"\n{command.title} as a multiple of {baseline}'s (torch {torch.__version__}, 2 ranks):\n")
     print(table(results, baseline, command.unit, speedup=options.command == "speed"))
+    if options.command == "speed":
+        print(f"\n{progress(results)}")
     print(f"\nEvery system followed the same loss curve. {CAVEAT}")
     if options.chart and options.command == "speed":
         speeds = {

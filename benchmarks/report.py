@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from statistics import median
+from statistics import mean, median
 
 from benchmarks.measure import Record
 from benchmarks.workloads import WORKLOADS
@@ -22,6 +22,20 @@ def ratio(record: Record, baseline: Record, speedup: bool) -> float:
     """The median of the ratios of paired steps."""
     pairs = zip(record.samples, baseline.samples, strict=True)
     return median(base / own if speedup else own / base if base else math.nan for own, base in pairs)
+
+
+def progress(results: Mapping[str, Mapping[str, Record]]) -> str:
+    """Each system's tokens a second, and its mean loss over the first and last thirds of the steps."""
+    lines = []
+    for workload, records in results.items():
+        tokens = WORKLOADS[workload].rows * WORKLOADS[workload].length
+        for name, record in records.items():
+            third = max(len(record.losses) // 3, 1)
+            lines.append(
+                f"{workload}, {name}: {1e3 * tokens / median(record.samples):,.0f} tokens a second, "
+                f"loss from {mean(record.losses[:third]):.3f} to {mean(record.losses[-third:]):.3f}"
+            )
+    return "\n".join(lines)
 
 
 def table(results: Mapping[str, Mapping[str, Record]], baseline: str, unit: str, speedup: bool) -> str:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from torch.func import functional_call, grad, grad_and_value
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -18,9 +19,11 @@ from fshard import optim
 from fshard.run.ranks.mesh import mesh_device
 from fshard.trees import flatten
 from support.cases import CASES
+from support.kernels import GRAPHS, at_any_size, check_kernel, counting, operands, rms_norm
 from support.llama import Block, Config, Llama
 
 GPUS = min(torch.cuda.device_count(), 4)
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 needs_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
 
@@ -145,7 +148,70 @@ def draws_on_the_host(device):
     assert step({}, torch.ones(8)).device == mesh_device(mesh)
 
 
-CHECKS = [cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host]
+def fused_kernels(device):
+    """Each kind of kernel, with aligned rows and without."""
+    place = mesh_device(fshard.make_mesh(device, dp=-1))
+    if device == "cpu":
+        check_kernel(rms_norm, operands(rms_norm, (3, 5, 42), torch.float32))
+        return
+    for fn in GRAPHS:
+        check_kernel(fn, operands(fn, (3, 5, 4096), torch.bfloat16, device=place))
+        check_kernel(fn, operands(fn, (3, 5, 42), torch.float32, "unaligned", place))
+
+
+def dropout_as_on_the_cpu(device):
+    def fn(params, x):
+        return F.dropout(x, 0.5), torch.rand_like(x)
+
+    results = []
+    for mesh in (fshard.make_mesh(device, dp=-1), fshard.make_mesh("cpu", dp=-1)):
+        torch.manual_seed(0)
+        step = fshard.shard(fn, mesh, lambda node: None)
+        results.append([x.cpu() for x in fshard.gather(step({}, torch.ones(8, 100, 100)))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def language_model(device):
+    """A Hugging Face Llama: flash attention unless it is padded, fused chains, and the loss in chunks."""
+    mesh = fshard.make_mesh(device, dp=-1)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(300, num_hidden_layers=1, **sizes))
+    model.to(mesh_device(mesh), torch.bfloat16 if device == "cuda" else torch.float32)
+    fn = grad_and_value(lambda p, batch: functional_call(model, p, kwargs=batch | {"use_cache": False}).loss)
+    step, params = fshard.shard(fn, mesh, lambda node: None), dict(model.named_parameters())
+    tokens = torch.randint(300, (8, 24))
+    for real in (torch.ones_like(tokens), (torch.arange(24) < torch.arange(16, 24)[:, None]).long()):
+        batch = moved({"input_ids": tokens, "labels": tokens, "attention_mask": real}, mesh)
+        with at_any_size(chunk=20), sdpa_kernel(_WITHOUT_CUDNN):
+            step(params, batch)
+            with counting() as calls:
+                got = step(params, batch)
+        torch.testing.assert_close(fshard.gather(got), fn(params, batch), rtol=3e-2, atol=3e-3)
+        assert calls["fused"] and not calls["_log_softmax"], calls
+        if batch["attention_mask"].all() and (device == "cpu" or torch.cuda.get_device_capability()[0] >= 8):
+            assert any("flash_attention" in name for name in calls), calls
+
+
+def fused_norm_backward(device):
+    def loss(params, x):
+        return F.layer_norm(F.rms_norm(x, [64], params["gain"]), [64], params["gain"]).sin().sum()
+
+    mesh = fshard.make_mesh(device, dp=-1)
+    torch.manual_seed(0)
+    arguments = moved({"gain": torch.randn(64)}, mesh), torch.randn(8, 64).to(mesh_device(mesh))
+    step = fshard.shard(grad(loss), mesh, lambda node: None)
+    torch.testing.assert_close(fshard.gather(step(*arguments)), grad(loss)(*arguments), rtol=1e-4, atol=1e-4)
+    with counting() as calls:
+        step(*arguments)
+    assert calls["native_layer_norm_backward"] == 1, calls
+    assert calls["_fused_rms_norm_backward"] == (device == "cuda"), calls
+
+
+CHECKS = [
+    *(cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host),
+    *(fused_kernels, dropout_as_on_the_cpu, language_model, fused_norm_backward),
+]
 
 
 def without_values(device):
