@@ -176,7 +176,9 @@ def language_model(device):
     mesh = fshard.make_mesh(device, dp=-1)
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(300, num_hidden_layers=1, **sizes))
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=300, num_hidden_layers=1, **sizes)
+    )
     model.to(mesh_device(mesh), torch.bfloat16 if device == "cuda" else torch.float32)
     fn = grad_and_value(lambda p, batch: functional_call(model, p, kwargs=batch | {"use_cache": False}).loss)
     step, params = fshard.shard(fn, mesh, lambda node: None), dict(model.named_parameters())
