@@ -11,7 +11,7 @@ from fshard.errors import RankMismatchError, TraceError
 from fshard.graph import Value, map_arguments, op_name
 from fshard.layout import spell
 from fshard.run.ranks.host import Host, digest
-from fshard.run.ranks.together import Fault
+from fshard.run.ranks.together import Fault, earlier
 from fshard.run.tensors.raw import checksum
 from fshard.run.tensors.values import form_held
 from fshard.schedule.steps import Compute, Kernel, Start, Step
@@ -77,29 +77,27 @@ def checksums(staged: Staged, options: Options, tensors: Sequence[Tensor]) -> tu
 
 def compare(host: Host, what: str, mine: Report, staged: Staged | None) -> None:
     """Raise on every rank if any failed or they differ. A rank that failed raises its own error instead."""
-    reports = host.share(mine, what)
+    fault = host.reduce(mine.fault, earlier, what)
     if staged is None:
         return
-    if fault := next((report.fault for report in reports if report.fault), None):
+    if fault:
         raise (fault.kind or TraceError)(f"Rank {fault.rank} failed while preparing {what}. {fault.text}")
-    for rank, report in enumerate(reports):
-        if report.plan != reports[0].plan:
-            outlines = host.share(outline(staged), what)
-            pairs = zip((*outlines[0], "nothing"), (*outlines[rank], "nothing"), strict=False)
-            first, other = next(pair for pair in pairs if pair[0] != pair[1])
-            raise RankMismatchError(
-                f"The ranks made different plans for {what}: rank 0 has {first[:300]} where rank {rank} has "
-                f"{other[:300]}. The policy, the modules' modes, and the Python values that the step reads "
-                "must not depend on the rank."
-            )
-    for rank, report in enumerate(reports):
-        for (name, value), expected in zip(report.checksums, reports[0].checksums, strict=True):
-            if value != expected[1]:
-                raise RankMismatchError(
-                    f"{name} differs between rank 0 and rank {rank} in {what}. A plain tensor is the whole "
-                    "value, the same on every rank. Join each rank's own batch with fshard.from_local, and "
-                    "give parameters rank 0's values with fshard.distribute."
-                )
+    if host.compare(mine.plan, what) and (outlines := host.compare(outline(staged), what)):
+        pairs = zip((*outlines.first, "nothing"), (*outlines.other, "nothing"), strict=False)
+        first, other = next(pair for pair in pairs if pair[0] != pair[1])
+        raise RankMismatchError(
+            f"The ranks made different plans for {what}: rank 0 has {first[:300]} where rank {outlines.rank} "
+            f"has {other[:300]}. The policy, the modules' modes, and the Python values that the step reads "
+            "must not depend on the rank."
+        )
+    if sums := host.compare([value for _, value in mine.checksums], what):
+        named = zip(mine.checksums, sums.first, sums.other, strict=True)
+        name = next(name for (name, _), expected, value in named if value != expected)
+        raise RankMismatchError(
+            f"{name} differs between rank 0 and rank {sums.rank} in {what}. A plain tensor is the whole "
+            "value, the same on every rank. Join each rank's own batch with fshard.from_local, and "
+            "give parameters rank 0's values with fshard.distribute."
+        )
 
 
 def plan_code(staged: Staged) -> int:

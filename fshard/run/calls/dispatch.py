@@ -1,6 +1,5 @@
 """From a call's arguments to its cached entry, once all the ranks agree on it."""
 
-import contextlib
 import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fshard.compat.tensors import is_ordinary
-from fshard.errors import RankMismatchError, TraceError
+from fshard.errors import TraceError
 from fshard.lower import lower
 from fshard.lower.regions import Cache
 from fshard.run.calls import agreement
@@ -21,7 +20,7 @@ from fshard.run.calls.executable import Arena, Executable
 from fshard.run.calls.notices import give_notices
 from fshard.run.ranks.comm import Communicator
 from fshard.run.ranks.host import digest
-from fshard.run.ranks.together import Fault
+from fshard.run.ranks.together import Fault, report_instead_of_agreeing
 from fshard.run.tensors.flat_shard import FlatShard
 from fshard.run.tensors.raw import checksum
 from fshard.run.tensors.values import form_held
@@ -64,19 +63,18 @@ class Dispatcher:
                 (k for k in self._known.get(key, ()) if k.entry.staged.traced.trace.still_valid()), None
             )
             lines = known.lines if known else self._lines(items, structure)
+            detail = (
+                known.plan ^ _watch([tensors[i] for i in known.watched])
+                if known and self._check_ranks and comm.host.size > 1
+                else 0
+            )
         except Exception as error:
             if self._check_ranks:  # the others must not wait for a rank that has given up
-                with contextlib.suppress(RankMismatchError):
-                    comm.host.agree(self._what, [f"the error {error!r}"])
+                report_instead_of_agreeing(comm.host, self._what, error)
             raise
         seed = _draw(known) if known else 0
         unsettled = known is None
         if self._check_ranks:
-            detail = (
-                known.plan ^ _watch([tensors[i] for i in known.watched])
-                if known and comm.host.size > 1
-                else 0
-            )
             flag, seed = comm.host.agree(
                 self._what, lines, known.code if known else None, unsettled, seed, detail
             )

@@ -12,12 +12,12 @@ from fshard.errors import MeshError
 from fshard.group import Group
 from fshard.layout import Coords
 from fshard.run.ranks.axis import MeshAxis
-from fshard.run.ranks.gloo import PairwiseGroup
+from fshard.run.ranks.gloo import DATA_TAG, HOST_TAG, PairwiseGroup
 from fshard.run.ranks.groups import SoloGroup
 from fshard.run.ranks.host import Host
 from fshard.run.ranks.mesh import group_along, mesh_device, mesh_shape, mesh_timeout
 from fshard.run.ranks.nccl import NativeGroup
-from fshard.run.ranks.world import DEFAULT_TIMEOUT, channel
+from fshard.run.ranks.world import DEFAULT_TIMEOUT, channel, new_group
 
 
 class Communicator:
@@ -53,7 +53,7 @@ class Communicator:
         if len(ranks) == 1:
             return SoloGroup()
         if self.device.type == "cpu" and dist.get_backend() != "fake":
-            return self._on_gloo(ranks)
+            return self._on_gloo(ranks, DATA_TAG)
         return NativeGroup(self._process_group(axes, ranks))
 
     def _process_group(self, axes: tuple[int, ...], ranks: list[int]) -> dist.ProcessGroup:
@@ -67,25 +67,25 @@ class Communicator:
             return self.mesh.get_group(wide[0])
         if self._grid.numel() == dist.get_world_size():
             return group_along(self._grid, axes, self.timeout)
-        group: dist.ProcessGroup = dist.new_group(ranks, self.timeout, use_local_synchronization=True)
-        return group
+        return new_group(ranks, self.timeout, members_only=True)
 
     @cached_property
     def _gloo(self) -> dist.ProcessGroup:
         ranks = sorted(self._grid.flatten().tolist())
         if "gloo" in dist.get_backend_config() or len(ranks) == dist.get_world_size():
             return channel() or _gloo_world(dist.group.WORLD)
-        group: dist.ProcessGroup = dist.new_group(ranks, self.timeout, "gloo", use_local_synchronization=True)
-        return group
+        return new_group(ranks, self.timeout, "gloo", members_only=True)
 
-    def _on_gloo(self, ranks: Sequence[int]) -> PairwiseGroup:
-        return PairwiseGroup(self._gloo, [dist.get_group_rank(self._gloo, r) for r in ranks], self.timeout)
+    def _on_gloo(self, ranks: Sequence[int], tag: int) -> PairwiseGroup:
+        members = [dist.get_group_rank(self._gloo, rank) for rank in ranks]
+        return PairwiseGroup(self._gloo, members, self.timeout, tag)
 
     @cached_property
     def host(self) -> Host:
         """The whole mesh, on the CPU: for agreeing before any tensor moves."""
         ranks = self.ranks(range(self.shape.ndim))
-        return Host(None if len(ranks) == 1 or dist.get_backend() == "fake" else self._on_gloo(ranks))
+        alone = len(ranks) == 1 or dist.get_backend() == "fake"
+        return Host(None if alone else self._on_gloo(ranks, HOST_TAG))
 
     @cached_property
     def axes(self) -> Mapping[str, Axis]:
@@ -112,12 +112,9 @@ def world_host(mesh: DeviceMesh | None) -> Host:
     if world is None or world.size() == 1 or dist.get_backend() == "fake":
         return Host(None)
     timeout = (group_timeout(world) or DEFAULT_TIMEOUT) if mesh is None else mesh_timeout(mesh)
-    return Host(PairwiseGroup(channel() or _gloo_world(world), range(world.size()), timeout))
+    return Host(PairwiseGroup(channel() or _gloo_world(world), range(world.size()), timeout, HOST_TAG))
 
 
 @cache
 def _gloo_world(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    if "gloo" in dist.get_backend_config():
-        return world
-    group: dist.ProcessGroup = dist.new_group(timeout=DEFAULT_TIMEOUT, backend="gloo")
-    return group
+    return world if "gloo" in dist.get_backend_config() else new_group(None, DEFAULT_TIMEOUT, "gloo")

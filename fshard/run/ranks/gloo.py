@@ -1,8 +1,10 @@
 """Collectives on the CPU."""
 
+import re
 import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -13,7 +15,10 @@ from fshard.group import Wait
 from fshard.layout.cut import chunk_sizes
 from fshard.run.ranks.groups import ranges_of, reduce_gathered, then
 
-_TAG = 0x66736864  # keeps our messages apart from the user's own on the same process group
+DATA_TAG = 0x66736864  # keeps our messages apart from the user's own on the same process group
+HOST_TAG = DATA_TAG + 2  # a check between the ranks never pairs with a tensor
+# Gloo's words for a rank that stays silent. "Timed out connecting" is for one that refuses.
+_SILENCE = re.compile(r"timed out (?!connecting)|(connect|wait) timeout", re.IGNORECASE)
 _GRACE = timedelta(seconds=0.1)
 _SMALL_BYTES = 1 << 16
 
@@ -27,17 +32,22 @@ class PairwiseGroup:
     """
 
     def __init__(
-        self, process_group: dist.ProcessGroup, ranks: Sequence[int], timeout: timedelta, tag: int = _TAG
+        self, process_group: dist.ProcessGroup, ranks: Sequence[int], timeout: timedelta, tag: int = DATA_TAG
     ) -> None:
-        self._process_group, self._ranks, self._timeout, self._tag = process_group, tuple(ranks), timeout, tag
-        self._names = [dist.get_global_rank(process_group, rank) for rank in ranks]
+        self._process_group, self._ranks, self._timeout, self._tag = process_group, ranks, timeout, tag
         self.size = len(ranks)
-        self.index = self._ranks.index(process_group.rank())
-        self._peers = [(self.index + step) % self.size for step in range(1, self.size)]
+        self.index = ranks.index(process_group.rank())
+
+    @cached_property
+    def _peers(self) -> list[int]:
+        return [(self.index + step) % self.size for step in range(1, self.size)]
 
     def aside(self) -> "PairwiseGroup":
         """The same ranks, for another thread: its messages never pair with this group's."""
         return PairwiseGroup(self._process_group, self._ranks, self._timeout, self._tag + 1)
+
+    def within(self, timeout: timedelta) -> "PairwiseGroup":
+        return PairwiseGroup(self._process_group, self._ranks, timeout, self._tag)
 
     def exchange(self, receives: Messages, sends: Messages, what: str) -> Wait:
         works = []
@@ -63,13 +73,13 @@ class PairwiseGroup:
         return wait
 
     def _lost(self, peer: int, what: str, error: RuntimeError) -> MeshError:
-        rank = self._names[peer]
-        if "timed out" in str(error).lower():
+        rank = dist.get_global_rank(self._process_group, self._ranks[peer])
+        if _SILENCE.search(str(error)):
             cause = f"it didn't answer within the mesh's timeout of {self._timeout.total_seconds():g} s"
         else:
             cause = "the connection closed: it has exited, or given up waiting for another rank"
         return MeshError(
-            f"Rank {self._names[self.index]} was waiting for rank {rank} in {what}, but {cause}. "
+            f"Rank {dist.get_rank()} was waiting for rank {rank} in {what}, but {cause}. "
             f"Look for the first error in the output of rank {rank}."
         )
 

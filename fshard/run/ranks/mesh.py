@@ -16,6 +16,7 @@ from fshard.layout import MeshShape
 from fshard.run.ranks.world import (
     DEFAULT_TIMEOUT,
     default_device_type,
+    new_group,
     open_channel,
     select_device,
     start_world,
@@ -131,5 +132,5 @@ def group_along(ranks: torch.Tensor, axes: Sequence[int], timeout: timedelta) ->
     rows: list[list[int]] = ranks.movedim(list(axes), list(range(-len(axes), 0))).reshape(-1, size).tolist()
     if len(rows) == 1 and group_timeout(_world()) in (timeout, None):
         return _world()
-    groups: list[dist.ProcessGroup] = [dist.new_group(row, timeout=timeout) for row in rows]
+    groups = [new_group(row, timeout) for row in rows]
     return next(group for group, row in zip(groups, rows, strict=True) if dist.get_rank() in row)

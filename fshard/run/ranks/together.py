@@ -1,10 +1,10 @@
 """Work that each rank does alone, but that must fail on all of them or on none."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from fshard.errors import FshardError
+from fshard.errors import FshardError, RankMismatchError
 from fshard.run.ranks.host import Host
 
 
@@ -24,11 +24,30 @@ class Fault:
         return Fault(host.index, None, text)
 
 
+def earlier(one: Fault | None, other: Fault | None) -> Fault | None:
+    return min(one, other, key=lambda fault: fault.rank) if one and other else one or other
+
+
 def first_fault(host: Host, what: str, error: Exception | None) -> Fault | None:
     """Every rank says whether it failed, and hears of the first that did. Success is one small exchange."""
     if not host.agree(what, (), flag=error is not None)[0]:
         return None
-    return next(filter(None, host.share(None if error is None else Fault.of(host, error), what)))
+    return host.reduce(None if error is None else Fault.of(host, error), earlier, what)
+
+
+@contextmanager
+def before_agreeing(host: Host, what: str) -> Iterator[None]:
+    """For work that leads up to an `agree`. If it raises, the other ranks' `agree` raises and quotes it."""
+    try:
+        yield
+    except Exception as error:
+        report_instead_of_agreeing(host, what, error)
+        raise
+
+
+def report_instead_of_agreeing(host: Host, what: str, error: Exception) -> None:
+    with suppress(RankMismatchError):
+        host.agree(what, [f"the error {error!r}"])
 
 
 @contextmanager

@@ -13,8 +13,11 @@ import torch
 import torch.distributed as dist
 
 from fshard.errors import MeshError
+from fshard.run.ranks.gloo import HOST_TAG, PairwiseGroup
+from fshard.run.ranks.host import Host
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 UNFINISHED: list[Callable[[], None]] = []
 """Each waits for work in the background, and raises its failure. A launched rank ends by calling them."""
@@ -94,17 +97,41 @@ def start_world(device: torch.device, timeout: timedelta, store: dist.Store | No
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if store is not None:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     elif under_torchrun():
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-        attempt = dist.PrefixStore(f"fshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-        dist.init_process_group(backend, timeout=timeout, store=attempt, rank=rank, world_size=size)
+        store = dist.PrefixStore(f"fshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
     else:
         bind_to_loopback()
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+        store, rank, size = dist.HashStore(), 0, 1
+    with _lazy_gloo(backend):
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     atexit.unregister(_end_world)
     atexit.register(_end_world)
+
+
+def new_group(
+    ranks: list[int] | None, timeout: timedelta, backend: str | None = None, *, members_only: bool = False
+) -> dist.ProcessGroup:
+    """`dist.new_group`, with lazy Gloo connections on GPUs. All ranks call it, unless `members_only`."""
+    with _lazy_gloo(dist.get_backend_config()):
+        group: dist.ProcessGroup = dist.new_group(
+            ranks, timeout, backend, use_local_synchronization=members_only
+        )
+    return group
+
+
+@contextlib.contextmanager
+def _lazy_gloo(backend: str) -> Iterator[None]:
+    """Beside NCCL, a Gloo group that starts in here connects two ranks only once they have a message.
+
+    By default it connects every pair at once, which only collectives on the CPU need.
+    """
+    with contextlib.ExitStack() as stack:
+        if "nccl" in backend and _LAZY not in os.environ:
+            os.environ[_LAZY] = "1"
+            stack.callback(os.environ.pop, _LAZY)
+        yield
 
 
 _CHANNELS: dict[dist.ProcessGroup | None, dist.ProcessGroup] = {}
@@ -122,7 +149,9 @@ def open_channel(timeout: timedelta) -> None:
         return
     _CHANNELS.clear()
     with _batch_policy():
-        _CHANNELS[world] = dist.new_group(timeout=timeout, backend="gloo")
+        _CHANNELS[world] = group = new_group(None, timeout, "gloo")
+    # Connect now: only a rank that is connected is known at once to have died.
+    Host(PairwiseGroup(group, range(group.size()), timeout, HOST_TAG)).agree("make_mesh()", ())
 
 
 def channel() -> dist.ProcessGroup | None:
