@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,14 +11,16 @@ from fshard.axes import bind_axes
 from fshard.compat.tensors import below_autograd, no_autocast, profiling
 from fshard.errors import MeshError
 from fshard.graph import find
-from fshard.lower.codegen import interrupted, to_python
+from fshard.lower.codegen import failed_call, to_python
 from fshard.lower.labels import labelled
 from fshard.lower.memory import arena_spans, pack_arena
 from fshard.lower.program import Call, GroupOf, Program, Var
 from fshard.lower.regions import Cache, compiled
 from fshard.run.calls.modes import outside_inference_mode
-from fshard.run.calls.recovery import confirm, issue_the_rest
+from fshard.run.calls.recovery import Recovery, Reshards
 from fshard.run.ranks.comm import Communicator
+
+T = TypeVar("T")
 
 _LARGEST_CONSTANT = 1 << 18  # bytes
 
@@ -36,11 +38,15 @@ class Arena:
 
     def reserve(self, nbytes: int, user: "Executable") -> torch.Tensor:
         if nbytes > len(self._memory):
-            for other in self._users:
-                other.unbind()
+            self.release()
             self._memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         self._users.add(user)
         return self._memory
+
+    def release(self) -> None:
+        for user in self._users:
+            user.unbind()
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class Executable:
@@ -48,29 +54,29 @@ class Executable:
         self, program: Program, comm: Communicator, arena: Arena, compiled: Cache | None, check_ranks: bool
     ) -> None:
         self.program, self._comm, self._arena, self._compiled = program, comm, arena, compiled
-        self._confirms = check_ranks and comm.host.size > 1
+        # Without the checks, ranks on GPUs never wait for each other on the host, so none could be told.
+        recovers = (check_ranks or comm.device.type == "cpu") and comm.host.size > 1
+        self._recovery = Recovery(comm, program, arena.release, check_ranks) if recovers else None
         self._runs: dict[bool, Callable[[list[Any]], list[Any]]] = {}  # by whether a profiler is on
 
     def unbind(self) -> None:
         self._runs.clear()
 
+    def together(self, call: Callable[[], T], reshards: Callable[[], tuple[Reshards, Reshards]]) -> T:
+        """The result of `call`, which runs this program. If it raises on one rank, it raises on all."""
+        return call() if self._recovery is None else self._recovery.run(call, reshards)
+
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """Empties `inputs`, so that each can be freed after its last use."""
         with torch.no_grad(), no_autocast(), bind_axes(self._comm.axes):
             try:
-                outputs = self.run(inputs)
+                return self.run(inputs)
             except MeshError:
                 raise
             except Exception as error:
-                if (stopped := interrupted(error)) is not None:
-                    error.add_note(f"It comes from the step's op at {stopped.call.origin.source}.")
-                    if self._confirms:
-                        issue_the_rest(stopped, self._comm)
-                        confirm(self._comm, error)
+                if (call := failed_call(error)) is not None:
+                    error.add_note(f"It comes from the step's op at {call.origin.source}.")
                 raise
-        if self._confirms:
-            confirm(self._comm, None)
-        return outputs
 
     def run(self, inputs: list[Any]) -> list[Any]:
         if self._compiled is not None:

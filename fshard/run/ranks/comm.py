@@ -17,6 +17,7 @@ from fshard.run.ranks.groups import SoloGroup
 from fshard.run.ranks.host import Host
 from fshard.run.ranks.mesh import group_along, mesh_device, mesh_shape, mesh_timeout
 from fshard.run.ranks.nccl import NativeGroup
+from fshard.run.ranks.progress import CountedGroup
 from fshard.run.ranks.world import DEFAULT_TIMEOUT, channel, new_group
 
 
@@ -35,6 +36,7 @@ class Communicator:
         self._grid = mesh.mesh.clone()
         self.holds_first = 0 in self.ranks(range(self.shape.ndim))  # of the whole process group
         self._groups: dict[tuple[int, ...], Group] = {}
+        self._pairwise: list[PairwiseGroup] = []
 
     def ranks(self, axes: Sequence[int]) -> list[int]:
         """The global ranks that differ from this one only along `axes`, in row-major order."""
@@ -53,8 +55,9 @@ class Communicator:
         if len(ranks) == 1:
             return SoloGroup()
         if self.device.type == "cpu" and dist.get_backend() != "fake":
-            return self._on_gloo(ranks, DATA_TAG)
-        return NativeGroup(self._process_group(axes, ranks))
+            self._pairwise.append(self._on_gloo(ranks, DATA_TAG))
+            return CountedGroup(self._pairwise[-1])
+        return CountedGroup(NativeGroup(self._process_group(axes, ranks)))
 
     def _process_group(self, axes: tuple[int, ...], ranks: list[int]) -> dist.ProcessGroup:
         if ranks != sorted(ranks):
@@ -86,6 +89,17 @@ class Communicator:
         ranks = self.ranks(range(self.shape.ndim))
         alone = len(ranks) == 1 or dist.get_backend() == "fake"
         return Host(None if alone else self._on_gloo(ranks, HOST_TAG))
+
+    @property
+    def store(self) -> dist.Store:
+        """The ranks' key-value store, which outlives their connections."""
+        return self._gloo.get_group_store()
+
+    def disconnect(self) -> None:
+        """Gives up on the mesh for good. Ranks that wait for this one on the CPU get a `MeshError`."""
+        self.host.disconnect()
+        for group in self._pairwise:
+            group.disconnect()
 
     @cached_property
     def axes(self) -> Mapping[str, Axis]:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
 
@@ -17,9 +18,10 @@ from fshard.run.ranks.groups import ranges_of, reduce_gathered, then
 
 DATA_TAG = 0x66736864  # keeps our messages apart from the user's own on the same process group
 HOST_TAG = DATA_TAG + 2  # a check between the ranks never pairs with a tensor
+_UNUSED_TAG = DATA_TAG + 4
 # Gloo's words for a rank that stays silent. "Timed out connecting" is for one that refuses.
 _SILENCE = re.compile(r"timed out (?!connecting)|(connect|wait) timeout", re.IGNORECASE)
-_GRACE = timedelta(seconds=0.1)
+_GRACE, _INSTANT = timedelta(seconds=0.1), timedelta(milliseconds=1)
 _SMALL_BYTES = 1 << 16
 
 Messages = Iterable[tuple[int, Tensor]]
@@ -71,6 +73,16 @@ class PairwiseGroup:
             works.clear()
 
         return wait
+
+    def disconnect(self, peers: Iterable[int] | None = None) -> None:
+        """Closes all the connections of the process group, which Gloo does when a wait times out.
+
+        That takes one open connection, to any of `peers`.
+        """
+        inbox = torch.empty(1, device="cpu")
+        for peer in self._peers if peers is None else peers:
+            with suppress(RuntimeError):
+                self._process_group.recv([inbox], self._ranks[peer], _UNUSED_TAG).wait(_INSTANT)
 
     def _lost(self, peer: int, what: str, error: RuntimeError) -> MeshError:
         rank = dist.get_global_rank(self._process_group, self._ranks[peer])

@@ -89,6 +89,10 @@ class Host:
         """The same ranks, with another timeout."""
         return Host(self._group and self._group.within(timeout))
 
+    def disconnect(self) -> None:
+        if self._group is not None:
+            self._group.disconnect(peer for each in self._rounds for peer in (*each.sources, *each.targets))
+
     def agree(
         self,
         what: str,
