@@ -3,7 +3,6 @@
 import math
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from fshard.compat.bindings import binding
@@ -32,31 +31,18 @@ def to_python(
         )
     lines.append(f"return [{writer.names(program.outputs)}]")
     source = "def program(inputs):\n    " + "\n    ".join(lines)
-    writer.scope["listing"] = (program.calls, positions, writer.handles)
+    writer.scope["listing"] = (program.calls, positions)
     exec(compile(source, _FILE_NAME, "exec"), writer.scope)
     function: Callable[[list[Any]], list[Any]] = writer.scope.pop("program")
     return function
 
 
-@dataclass(frozen=True)
-class Interrupted:
-    """Where a program was when it raised."""
-
-    call: Call
-    remaining: Sequence[Call]
-    handles: Mapping[Var, Any]  # of the collectives in flight
-
-
-def interrupted(error: BaseException) -> Interrupted | None:
+def failed_call(error: BaseException) -> Call | None:
+    """The call that a program was making when it raised."""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_filename == _FILE_NAME:
-            calls, positions, handles = frame.f_globals["listing"]
-            live = {var: frame.f_locals[name] for var, name in handles.items() if name in frame.f_locals}
-            return (
-                Interrupted(calls[positions[line]], calls[positions[line] + 1 :], live)
-                if line in positions
-                else None
-            )
+            calls, positions = frame.f_globals["listing"]
+            return calls[positions[line]] if line in positions else None
     return None
 
 
@@ -66,10 +52,6 @@ class _Writer:
         self._names: dict[Var, str] = {}
         self._constants: dict[int, str] = {}
         self.scope: dict[str, Any] = {}
-
-    @property
-    def handles(self) -> dict[Var, str]:
-        return {var: name for var, name in self._names.items() if var.dtype is None}
 
     def names(self, variables: Sequence[Var | None]) -> str:
         return ", ".join("_" if var is None else self._spell(var) for var in variables)

@@ -13,11 +13,12 @@ from fshard.layout import Layout
 from fshard.run.calls.edges import Edge
 from fshard.run.calls.executable import Executable
 from fshard.run.calls.grads import GradGuard
+from fshard.run.calls.recovery import Reshards
 from fshard.run.calls.sharing import Claims, shared_write
 from fshard.run.ranks.comm import Communicator
 from fshard.run.tensors.blocks import as_block, lies_in, local_in, packed_block
 from fshard.run.tensors.flat_shard import Block, FlatShard, Form, form_of
-from fshard.run.tensors.values import form_held, local_held, wrap, wrap_member
+from fshard.run.tensors.values import form_held, local_held, public_form, wrap, wrap_member
 from fshard.schedule.steps import Piece
 from fshard.staging import Options, Staged
 
@@ -79,10 +80,19 @@ class Entry:
 
     def __call__(self, tensors: list[Tensor], seed: int) -> list[Any]:
         """The leaves of the traced call's result."""
+        closed_over: list[Any] = [captured.read() for captured in self.staged.traced.trace.captured]
+        tensors = [*tensors, *closed_over, *self._literals]
+        results, finals, pieces = self._executable.together(
+            lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
+        )
+        if finals:
+            self._write_back(tensors, finals, pieces, results)
+        return results
+
+    def _run(self, tensors: list[Tensor], seed: int) -> tuple[list[Any], dict[int, Tensor], list[Tensor]]:
+        """The results, the final values of the inputs that it writes to, and this rank's pieces of those."""
         traced, trace = self.staged.traced, self.staged.traced.trace
         self._grads.check(tensors)
-        closed_over: list[Any] = [captured.read() for captured in trace.captured]
-        tensors = [*tensors, *closed_over, *self._literals]
         if trace.random:
             tensors.append(
                 torch.full((), seed, dtype=torch.int64, device=self.staged.schedule.inputs[-1].value.device)
@@ -101,10 +111,22 @@ class Entry:
         outputs = self._wrap(self._executable(inputs))
         for i, output in zip(self.staged.computed, outputs, strict=False):
             results[traced.positions[i]] = output
-        if trace.written:
-            finals = dict(zip(trace.written, outputs[len(self.staged.computed) :], strict=True))
-            self._write_back(tensors, finals, results)
-        return results
+        finals = dict(zip(trace.written, outputs[len(self.staged.computed) :], strict=True))
+        return results, finals, [local_in(x, self._written_form(tensors[i])) for i, x in finals.items()]
+
+    def _reshards(self, tensors: Sequence[Tensor]) -> tuple[Reshards, Reshards]:
+        """What `_run` passes to `local_in`, in order: before the program, and after it."""
+        placed = (*(i for edge in self._edges for i in edge.positions), *self._loose)
+        finals = zip(
+            self.staged.traced.trace.written, self._out_forms[len(self.staged.computed) :], strict=True
+        )
+        return (
+            [(form_held(tensors[i]), self._forms[i]) for i in placed if i < len(tensors)],
+            [(public_form(form), self._written_form(tensors[i])) for i, form in finals],
+        )
+
+    def _written_form(self, x: Tensor) -> Form:
+        return form_held(x) or form_of(tuple(x.shape), x.dtype, Layout.whole(self._comm.shape), self._comm)
 
     def _place(self, tensors: Sequence[Tensor]) -> tuple[list[Block], dict[int, Tensor]]:
         overwrites, claims = self._executable.program.overwrites, Claims()
@@ -186,14 +208,16 @@ class Entry:
                 "Pass a clone as one of them."
             )
 
-    def _write_back(self, tensors: Sequence[Tensor], finals: dict[int, Tensor], results: list[Any]) -> None:
+    def _write_back(
+        self,
+        tensors: Sequence[Tensor],
+        finals: dict[int, Tensor],
+        pieces: Sequence[Tensor],
+        results: list[Any],
+    ) -> None:
         """Leave the arguments that the step changes in place as it would leave them."""
-        for position, final in finals.items():
-            x = tensors[position]
-            target = form_held(x) or form_of(
-                tuple(x.shape), x.dtype, Layout.whole(self._comm.shape), self._comm
-            )
-            old, new = local_held(x), local_in(final, target)
+        for position, new in zip(finals, pieces, strict=True):
+            old = local_held(tensors[position])
             if old.data_ptr() != new.data_ptr():
                 old.copy_(new)
         for i, leaf in self._passed:
