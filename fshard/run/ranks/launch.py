@@ -13,12 +13,12 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar, TypeVarTuple
 
-import torch
 import torch.distributed as dist
 
 from fshard.errors import MeshError
 from fshard.run.ranks.rank import Failure, Success, run_rank
-from fshard.run.ranks.world import DEFAULT_TIMEOUT, default_device_type, start_world, under_torchrun
+from fshard.run.ranks.rendezvous import under_torchrun, warn_of_separate_tasks
+from fshard.run.ranks.world import DEFAULT_TIMEOUT, start_world
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -47,9 +47,11 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
     """
     if type(nprocs) is not int or nprocs < 1:
         raise MeshError(f"launch needs a positive number of ranks, not {nprocs!r}.")
+    if not dist.is_initialized():
+        warn_of_separate_tasks()
     if under_torchrun():
         if not dist.is_initialized():
-            start_world(torch.device(default_device_type()), DEFAULT_TIMEOUT)
+            start_world(None, DEFAULT_TIMEOUT)
         return [fn(*args)]
     call = _pickle_call(fn, args)
     context = multiprocessing.get_context("spawn")

@@ -11,11 +11,13 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.compat.process import group_timeout
-from fshard.errors import MeshError
+from fshard.errors import MeshError, warn
 from fshard.layout import MeshShape
+from fshard.run.ranks.rendezvous import warn_of_separate_tasks
 from fshard.run.ranks.world import (
     DEFAULT_TIMEOUT,
     default_device_type,
+    idle_gpus,
     new_group,
     open_channel,
     select_device,
@@ -36,9 +38,13 @@ def make_mesh(
     >>> print(mesh_shape(make_mesh("cpu", dp=-1, tp=1)))
     (dp=1, tp=1)
     """
+    if not dist.is_initialized():
+        warn_of_separate_tasks()
     shape = fit_axes(axes, world_size())
     limit = _as_timeout(timeout)
     target = _as_device(device)
+    if device is None and (idle := idle_gpus()):
+        warn(f"The mesh is on the CPU. {idle}. If the CPU is what you want, pass 'cpu' to make_mesh.")
     if dist.is_initialized():
         if f"{target.type}:" not in dist.get_backend_config():
             raise MeshError(
@@ -47,7 +53,7 @@ def make_mesh(
             )
         select_device(target)
     else:
-        start_world(target, limit)
+        start_world(None if device is None else target, limit)
     open_channel(limit)
     ranks = torch.arange(world_size(), dtype=torch.int, device="cpu").view(shape.sizes)
     groups = [group_along(ranks, [axis], limit) for axis in range(shape.ndim)]

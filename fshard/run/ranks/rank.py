@@ -20,7 +20,6 @@ from fshard.run.ranks.world import (
     DEFAULT_TIMEOUT,
     UNFINISHED,
     bind_to_loopback,
-    default_device_type,
     start_world,
 )
 
@@ -82,7 +81,7 @@ def join_ranks(rank: int, nprocs: int, folder: str, device: str | None = None) -
         torch.set_num_threads(1)
     bind_to_loopback()
     store = dist.FileStore(os.path.join(folder, "store"), nprocs)
-    start_world(torch.device(device or default_device_type()), DEFAULT_TIMEOUT, store)
+    start_world(torch.device(device) if device else None, DEFAULT_TIMEOUT, store)
 
 
 def report(parent: Connection, outcome: Success | Failure) -> None:

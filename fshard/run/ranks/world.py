@@ -15,17 +15,13 @@ import torch.distributed as dist
 from fshard.errors import MeshError
 from fshard.run.ranks.gloo import HOST_TAG, PairwiseGroup
 from fshard.run.ranks.host import Host
+from fshard.run.ranks.rendezvous import rendezvous, under_torchrun
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 UNFINISHED: list[Callable[[], None]] = []
 """Each waits for work in the background, and raises its failure. A launched rank ends by calling them."""
-
-
-def under_torchrun() -> bool:
-    """Whether torchrun, or a launcher that sets the same variables, started this process."""
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
 def world_size() -> int:
@@ -41,7 +37,28 @@ def default_device_type() -> str:
         return "cpu"
     if dist.is_initialized():
         return "cuda" if any(name in dist.get_backend_config() for name in ("nccl", "fake")) else "cpu"
-    return "cuda" if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= torch.cuda.device_count() else "cpu"
+    return "cpu" if idle_gpus() else "cuda"
+
+
+_IDLE_GPUS: dict[dist.ProcessGroup | None, str | None] = {}
+
+
+def idle_gpus() -> str | None:
+    """Why the default device is the CPU although there are GPUs, and the remedy. None if it was a choice."""
+    if dist.is_initialized():
+        return _IDLE_GPUS.get(dist.group.WORLD)
+    if not torch.cuda.is_available():
+        return None
+    if not dist.is_nccl_available():
+        return "This build of torch has no NCCL, which fshard needs to use GPUs. Install one that has"
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if ranks <= gpus:
+        return None
+    return (
+        f"This node has {ranks} ranks but shows them {gpus} GPU{'s' * (gpus > 1)}, and NCCL can't share one. "
+        f"Start at most {gpus} here (torchrun's --nproc-per-node, or launch's nprocs), or make more GPUs "
+        "visible (CUDA_VISIBLE_DEVICES, or the scheduler's request)"
+    )
 
 
 def select_device(device: torch.device) -> None:
@@ -88,24 +105,27 @@ def bind_to_loopback() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = next(names, "lo")
 
 
-def start_world(device: torch.device, timeout: timedelta, store: dist.Store | None = None) -> None:
+def start_world(device: torch.device | None, timeout: timedelta, store: dist.Store | None = None) -> None:
     """Starts the default group: from `store`, else torchrun's environment, else as the only rank.
 
     On CUDA the group has Gloo as well as NCCL, so that ranks can exchange values on the host.
     """
+    idle = None if device else idle_gpus()
+    device = device or torch.device(default_device_type())
     select_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if store is not None:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     elif under_torchrun():
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-        store = dist.PrefixStore(f"fshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        store, rank, size = rendezvous(device.type == "cuda", timeout)
     else:
         bind_to_loopback()
         store, rank, size = dist.HashStore(), 0, 1
     with _lazy_gloo(backend):
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+    _IDLE_GPUS.clear()
+    if idle:
+        _IDLE_GPUS[dist.group.WORLD] = idle
     atexit.unregister(_end_world)
     atexit.register(_end_world)
 
@@ -171,6 +191,7 @@ def _batch_policy() -> Iterator[None]:
 
 def _end_world() -> None:
     _CHANNELS.clear()
+    _IDLE_GPUS.clear()
     if not dist.is_initialized():
         return
     # After an uncaught error, NCCL's shutdown would wait for collectives that will never finish.
