@@ -4,7 +4,7 @@ A call is a sequence of events, the starts and the waits of its collectives, in 
 rank. `Progress` counts them as they happen. `Rehearsal` lists them all, from a run that sends nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,15 +21,21 @@ from fshard.group import Group, Wait
 class Start:
     """A collective, with meta tensors for its buffers."""
 
-    group: Group
-    method: str
+    collective: Callable[..., Wait]  # a method of a `Group`
     out: Tensor
     x: Tensor
-    rest: tuple[Any, ...]
+    rest: Sequence[Any]
 
 
 Event = Start | int
 """A wait is the position of its start."""
+
+
+class _Uncounted:
+    """Lets the collectives outside a call through."""
+
+    def start(self, collective: Callable[..., Wait], *args: Any) -> Wait:
+        return collective(*args)
 
 
 class Progress:
@@ -45,9 +51,9 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         _CURRENT.reset(self._token)
 
-    def start(self, group: Group, method: str, out: Tensor, x: Tensor, *rest: Any) -> Wait:
+    def start(self, collective: Callable[..., Wait], *args: Any) -> Wait:
         """One that raises hasn't started: a group allocates what it needs before it sends anything."""
-        self._in_flight[self.position] = getattr(group, method)(out, x, *rest)
+        self._in_flight[self.position] = collective(*args)
         self.position += 1
         return partial(self._wait, self.position - 1)
 
@@ -63,7 +69,9 @@ class Progress:
         in the order, since its wait may send the second half.
         """
         early = {
-            i for i, event in enumerate(events) if isinstance(event, Start) and event.method != "all_reduce"
+            i
+            for i, event in enumerate(events)
+            if isinstance(event, Start) and event.collective.__name__ != "all_reduce"
         }
         while True:
             for start in sorted(early.intersection(self._in_flight)):
@@ -79,7 +87,7 @@ class Progress:
     def _start_on_zeros(self, event: Start, device: torch.device) -> bool:
         try:
             out, x = torch.empty_like(event.out, device=device), torch.zeros_like(event.x, device=device)
-            self.start(event.group, event.method, out, x, *event.rest)
+            self.start(event.collective, out, x, *event.rest)
         except (RuntimeError, MemoryError):
             return False
         return True
@@ -102,13 +110,15 @@ class Rehearsal(Progress):
         super().__init__()
         self.events: list[Event] = []
 
-    def start(self, group: Group, method: str, out: Tensor, x: Tensor, *rest: Any) -> Wait:
+    def start(self, collective: Callable[..., Wait], *args: Any) -> Wait:
+        out, x, *rest = args
         buffers = (torch.empty(len(t), dtype=t.dtype, device="meta") for t in (out.zero_(), x))
-        self.events.append(Start(group, method, next(buffers), next(buffers), rest))
+        self.events.append(Start(collective, next(buffers), next(buffers), rest))
         return partial(self.events.append, len(self.events) - 1)
 
 
-_CURRENT: ContextVar[Progress | None] = ContextVar("fshard_progress", default=None)
+_UNCOUNTED = _Uncounted()
+_CURRENT: ContextVar[Progress | _Uncounted] = ContextVar("fshard_progress", default=_UNCOUNTED)
 
 
 class CountedGroup:
@@ -117,23 +127,16 @@ class CountedGroup:
     def __init__(self, group: Group) -> None:
         self._group, self.size, self.index = group, group.size, group.index
 
-    def _start(self, method: str, *args: Any) -> Wait:
-        progress = _CURRENT.get()
-        wait: Wait = (
-            progress.start(self._group, method, *args) if progress else getattr(self._group, method)(*args)
-        )
-        return wait
-
     def all_gather(self, whole: Tensor, part: Tensor, sizes: Sequence[int], what: str) -> Wait:
-        return self._start("all_gather", whole, part, sizes, what)
+        return _CURRENT.get().start(self._group.all_gather, whole, part, sizes, what)
 
     def reduce_scatter(self, part: Tensor, whole: Tensor, sizes: Sequence[int], what: str) -> Wait:
-        return self._start("reduce_scatter", part, whole, sizes, what)
+        return _CURRENT.get().start(self._group.reduce_scatter, part, whole, sizes, what)
 
     def all_reduce(self, out: Tensor, x: Tensor, kind: str, what: str) -> Wait:
-        return self._start("all_reduce", out, x, kind, what)
+        return _CURRENT.get().start(self._group.all_reduce, out, x, kind, what)
 
     def all_to_all(
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int], what: str
     ) -> Wait:
-        return self._start("all_to_all", out, x, receive, send, what)
+        return _CURRENT.get().start(self._group.all_to_all, out, x, receive, send, what)
