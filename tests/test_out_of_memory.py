@@ -15,6 +15,7 @@ from torch.func import grad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fshard
+from benchmarks import null_gpu
 from fshard import FshardError, MeshError, Place, Shard, Wrap
 from support import Pool, mesh, on_ranks
 
@@ -161,6 +162,36 @@ def test_from_local_raises_on_every_rank():
         fshard.from_local(batch, mesh(dp=-1))
         with FailingAllocation(point) if dist.get_rank() == 1 else contextlib.nullcontext():
             assert CAUSE in error_of(fshard.from_local, batch, mesh(dp=-1))[1]
+
+
+def collectives_after_each_failure():
+    """How many collectives each call gives to NCCL. Only the last call succeeds."""
+    grid = fshard.make_mesh("cuda", 120, dp=-1)
+    step = fshard.shard(grad(loss), grid, by_layer())
+    group = grid.get_group()._get_backend(torch.device("cuda"))
+    args = fshard.distribute(layers(8), grid, by_layer()), fshard.from_local(torch.ones(2, 8), grid)
+    step(*args)
+    issued = []
+    for point in itertools.count():
+        before = group._get_sequence_number_for_group()
+        with FailingAllocation(point) if dist.get_rank() == 1 else contextlib.nullcontext():
+            kind, text = error_of(step, *args)
+        issued.append(group._get_sequence_number_for_group() - before)
+        if kind is None:
+            break
+        assert CAUSE in text and kind is not MeshError, (point, text)
+    return issued
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not null_gpu.AVAILABLE, reason="needs a CUDA 13 build of torch and a C compiler")
+def test_on_gpus_a_failed_rank_issues_as_many_collectives_as_the_others(tmp_path, monkeypatch):
+    for name, value in null_gpu.build(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so results are zeros, on which ranks agree
+    healthy, failed = fshard.launch(collectives_after_each_failure, 2)
+    assert healthy == failed == [healthy[-1]] * len(healthy)
+    assert len(healthy) >= 8 and healthy[-1] >= 6
 
 
 @contextlib.contextmanager
