@@ -1,4 +1,6 @@
-"""A rank's peak resident memory while `distribute` fills a model from the meta device. Linux only.
+"""A rank's peak resident memory and CPU time while `distribute` fills a model from the meta device.
+
+Linux only. With `init`, the time is given for each number of ranks: it should follow a rank's share.
 
 python -m benchmarks.loading
 """
@@ -29,14 +31,14 @@ def build(width: int, layers: int) -> nn.Module:
 
 
 def measure(width: int, layers: int, weights: Path | None) -> tuple[float, float]:
-    """Peak MiB above this rank's size before the call, and seconds."""
+    """Peak MiB above this rank's size before the call, and CPU seconds."""
     mesh = fshard.make_mesh("cpu", dp=-1)
     fshard.distribute(build(4, 1), mesh, POLICY)  # so that torch's lazy imports are not counted
     model = build(width, layers)
     Path("/proc/self/clear_refs").write_text("5")
-    before, start = _resident("VmRSS"), time.perf_counter()
+    before, start = _resident("VmRSS"), time.process_time()
     fshard.distribute(model, mesh, POLICY, weights=weights)
-    return _resident("VmHWM") - before, time.perf_counter() - start
+    return _resident("VmHWM") - before, time.process_time() - start
 
 
 def _resident(field: str) -> float:
@@ -47,6 +49,7 @@ def _resident(field: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--scaling", type=int, nargs="*", default=[1, 2, 4, 8], help="numbers of ranks")
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=16)
     options = parser.parse_args()
@@ -63,7 +66,12 @@ def main() -> None:
             results = fshard.launch(measure, options.ranks, options.width, options.layers, weights)
             peak, seconds = map(max, zip(*results, strict=True))
             peaks.append(peak)
-            print(f"{name}: peak {peak:.0f} MiB in {seconds:.1f} s")
+            print(f"{name}: peak {peak:.0f} MiB in {seconds:.1f} CPU s")
+    billions = sum(x.numel() for x in leaves.values()) / 1e9
+    for ranks in options.scaling:
+        results = fshard.launch(measure, ranks, options.width, options.layers, None)
+        seconds = max(seconds for _, seconds in results) / billions
+        print(f"init on {ranks}: the slowest rank takes {seconds:.1f} CPU s for each billion parameters")
     if max(peaks) >= limit:
         raise SystemExit("The peak is over a rank's share and two units.")
 

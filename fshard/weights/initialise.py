@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -34,18 +35,21 @@ def initialise(
                 lazies[name], parts = _held(model, name), name.split(".")
                 for depth in range(len(parts)):
                     under.setdefault(".".join(parts[:depth]), []).append((index, name))
+        defers = any(workspace.defers(leaves[index].tensor) for index in workspace.writable)
         with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
-            for path, module in _children_first(model, "", set()):
-                if any(index in workspace.writable for index, _ in under.get(path, ())):
-                    digest = hashlib.blake2b(f"{seed} {path}".encode(), digest_size=8).digest()
-                    torch.default_generator.manual_seed(int.from_bytes(digest))
-                    function(module)
-                    for _, name in under[path]:
-                        _adopt(model, name, lazies[name])
+            with workspace.deferral.active(Lazy) if defers else nullcontext():
+                for path, module in _children_first(model, "", set()):
+                    if any(index in workspace.writable for index, _ in under.get(path, ())):
+                        digest = hashlib.blake2b(f"{seed} {path}".encode(), digest_size=8).digest()
+                        torch.default_generator.manual_seed(int.from_bytes(digest))
+                        function(module)
+                        for _, name in under[path]:
+                            _adopt(model, name, lazies[name])
             workspace.release(force=True)
     finally:
         for leaf in leaves:
             assign(model, leaf.names, leaf.tensor)
+        workspace.deferral.compute_all()  # what `init` has kept for itself
 
 
 def assign(model: nn.Module, names: Sequence[str], x: Tensor) -> None:

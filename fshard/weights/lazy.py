@@ -8,10 +8,11 @@ from torch import Tensor
 
 from fshard.compat.tensors import make_wrapper, no_torch_function, storage_users
 from fshard.graph import find_in_call, map_call
+from fshard.weights import deferral
+from fshard.weights.formulas import Formula, Search
 
 aten = torch.ops.aten
 
-_OVERWRITES = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_, aten.copy_)
 _UNSET_BYTE = 0xA5
 _CHUNK = 1 << 18
 
@@ -19,26 +20,44 @@ _CHUNK = 1 << 18
 class Workspace:
     """The leaves that are whole just now. Leaves are known by their positions.
 
+    A large leaf starts as a deferred tensor. If it is still one when released, it goes to `formulas`.
+
     Args:
         writable: The leaves that have no value yet. Writes to the others are dropped.
         store: Keeps this rank's piece of a whole leaf.
         fetch: A new, whole copy of a leaf, from its pieces.
+        shared: Whether there are other ranks. If not, deferring would save nothing.
     """
 
     def __init__(
-        self, writable: Collection[int], store: Callable[[int, Tensor], None], fetch: Callable[[int], Tensor]
+        self,
+        writable: Collection[int],
+        store: Callable[[int, Tensor], None],
+        fetch: Callable[[int], Tensor],
+        search: Search,
+        *,
+        shared: bool,
     ) -> None:
         self.writable, self._store, self._fetch = frozenset(writable), store, fetch
-        self.unwritten = set(writable)
+        self.deferral, self._shared = deferral.Deferral(search), shared
+        self.formulas: dict[int, Formula] = {}
+        self.unwritten = set(writable)  # a formula may have gaps too, which show when it is computed
         self._blank = set(writable)
         self._open: dict[int, tuple[Tensor, int]] = {}
+
+    def defers(self, leaf: Tensor) -> bool:
+        return self._shared and leaf.numel() >= deferral.LARGE and _is_inexact(leaf)
 
     def touched(self, index: int) -> bool:
         return index in self._open or index not in self._blank
 
     def whole(self, leaf: "Lazy", *, overwritten: bool) -> Tensor:
         if leaf.position not in self._open:
-            x = _unset(leaf) if overwritten or leaf.position in self._blank else self._fetch(leaf.position)
+            formula = self.formulas.pop(leaf.position, None)
+            if overwritten or leaf.position in self._blank:
+                x = self._unset(leaf)
+            else:
+                x = self.deferral.make(leaf.shape, formula) if formula else self._fetch(leaf.position)
             self._open[leaf.position] = x, storage_users(x)
         return self._open[leaf.position][0]
 
@@ -48,10 +67,26 @@ class Workspace:
             if index in keep or (storage_users(x) > users and not force):
                 continue
             del self._open[index]
-            if index in self.writable:
+            if index not in self.writable:
+                continue
+            self._blank.discard(index)
+            self.unwritten.discard(index)
+            if formula := self.deferral.formula_of(x):
+                self.formulas[index] = formula
+            else:
                 self._store(index, x)
-                self._blank.discard(index)
-                (self.unwritten.add if _has_unset(x) else self.unwritten.discard)(index)
+                if has_unset(x):
+                    self.unwritten.add(index)
+
+    def _unset(self, like: Tensor) -> Tensor:
+        """A tensor in which `has_unset` can tell that nothing was written."""
+        if self.defers(like):
+            return self.deferral.make(like.shape, Formula.full(like.numel(), like.dtype, torch.nan))
+        x = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        if _is_inexact(x):
+            return x.fill_(torch.nan)
+        x.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
+        return x
 
 
 class Lazy(Tensor):
@@ -91,7 +126,7 @@ class Lazy(Tensor):
         first, workspace = used[0], used[0].workspace
         if op.overloadpacket in (aten.detach, aten.alias):
             return Lazy.of(workspace, first.position, first, first.defers)
-        overwritten = op.overloadpacket in _OVERWRITES and len(used) == 1 and args[0] is first
+        overwritten = op.overloadpacket in deferral.OVERWRITES and len(used) == 1 and args[0] is first
         settled = first.position not in workspace.writable or (
             first.defers and workspace.touched(first.position)
         )
@@ -99,7 +134,7 @@ class Lazy(Tensor):
             return first
         workspace.release(keep=[leaf.position for leaf in used])
         plain, named = map_call(args, kwargs, Lazy, lambda x: workspace.whole(x, overwritten=overwritten))
-        result = op(*plain, **named)
+        result = workspace.deferral.call(op, plain, named)
         return kwargs.get("out", args[0] if plain and result is plain[0] else result)
 
 
@@ -107,16 +142,9 @@ def _is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-def _unset(like: Tensor) -> Tensor:
-    """A tensor in which `_has_unset` can tell that nothing was written."""
-    x = torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    if _is_inexact(x):
-        return x.fill_(torch.nan)
-    x.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
-    return x
-
-
-def _has_unset(x: Tensor) -> bool:
-    if _is_inexact(x):
-        return any(chunk.isnan().any() for chunk in x.view(-1).split(_CHUNK))
-    return bool((x.view(-1).view(torch.uint8) == _UNSET_BYTE).all())
+def has_unset(x: Tensor) -> bool:
+    if not _is_inexact(x):
+        return bool((x.view(-1).view(torch.uint8) == _UNSET_BYTE).all())
+    # A sum is many times quicker than `isnan`, but inf - inf is NaN too, and float8 has no sum.
+    suspects = (chunk for chunk in x.view(-1).split(_CHUNK) if x.itemsize == 1 or chunk.sum().isnan())
+    return any(chunk.isnan().any() for chunk in suspects)

@@ -21,11 +21,9 @@ Ranges = Iterable[tuple[int, int]]
 
 def ranges_of(shape: Shape, layout: Layout, coords: Coords) -> Ranges:
     """The ranges of the flattened tensor that the rank at `coords` stores, in order."""
-    ranges = _box_ranges(shape, layout.spans(shape, coords))
+    ranges = box_ranges(shape, layout.spans(shape, coords))
     return (
-        ranges
-        if layout.slot is None
-        else _clip(ranges, *layout.slot.segment.piece(layout.slot.index, coords))
+        ranges if layout.slot is None else clip(ranges, *layout.slot.segment.piece(layout.slot.index, coords))
     )
 
 
@@ -62,7 +60,8 @@ def _read_at(stream: FileIO, file: Path, offset: int, into: memoryview) -> int:
     return count
 
 
-def _box_ranges(shape: Shape, spans: Sequence[Spans]) -> Iterator[tuple[int, int]]:
+def box_ranges(shape: Shape, spans: Sequence[Spans]) -> Iterator[tuple[int, int]]:
+    """The ranges of the flattened tensor that hold these indices of each dimension."""
     cut = [dim for dim, size in enumerate(shape) if spans[dim] != ((0, size),)]
     if not cut:
         yield 0, math.prod(shape)
@@ -75,7 +74,7 @@ def _box_ranges(shape: Shape, spans: Sequence[Spans]) -> Iterator[tuple[int, int
             yield base + start * strides[last], base + stop * strides[last]
 
 
-def _clip(ranges: Ranges, first: int, last: int) -> Iterator[tuple[int, int]]:
+def clip(ranges: Ranges, first: int, last: int) -> Iterator[tuple[int, int]]:
     """Elements `first` to `last` of the ranges laid end to end."""
     seen = 0
     for start, stop in ranges:

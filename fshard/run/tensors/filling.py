@@ -14,11 +14,12 @@ from fshard.run.tensors.blocks import local_in
 from fshard.run.tensors.flat_shard import Form
 from fshard.run.tensors.relayout import relayout
 from fshard.run.tensors.scatter import scatter
+from fshard.run.tensors.shared_work import SharedWork
 from fshard.run.tensors.values import form_held
 from fshard.weights.defaults import Init
 from fshard.weights.files import Stored
 from fshard.weights.initialise import initialise
-from fshard.weights.lazy import Workspace
+from fshard.weights.lazy import Workspace, has_unset
 from fshard.weights.matching import Wanted, listed
 from fshard.weights.reading import ranges_of, read
 
@@ -58,7 +59,7 @@ def fill_from_init(
     comm: Communicator,
 ) -> None:
     """Buffers that the user's `init` leaves alone get the model's own initialisation."""
-    leaves = [target.leaf for target in targets]
+    leaves, sharing = [target.leaf for target in targets], SharedWork(comm, WHAT)
     with all_or_none(comm.host, WHAT) as check:
 
         def store(index: int, whole: Tensor) -> None:
@@ -66,17 +67,27 @@ def fill_from_init(
 
         def fetch(index: int) -> Tensor:
             form, local = targets[index].form, targets[index].local
+            reading = f"an init that reads {leaves[index].names[0]}"
+            sharing.in_step(reading)
             check()
-            comm.host.agree(WHAT, [f"an init that reads {leaves[index].names[0]}"])
+            comm.host.agree(WHAT, [reading])
             whole = relayout(local, form.shape, form.layout, Layout.whole(comm.shape), comm)
             return whole.to("cpu", copy=True).view(form.shape)
 
         def unwritten_after(indices: Collection[int], function: Init | None) -> set[int]:
             if model is None or not indices:
                 return set(indices)
-            workspace = Workspace(indices, store, fetch)
-            initialise(model, leaves, workspace, function, seed)
-            return workspace.unwritten
+            workspace = Workspace(indices, store, fetch, sharing.search, shared=comm.host.size > 1)
+            with sharing.leaving_on_error():
+                initialise(model, leaves, workspace, function, seed)
+            formulas = sorted(workspace.formulas.items())
+            pieces = [(formula, targets[index].form, targets[index].local) for index, formula in formulas]
+            sharing.compute(pieces, check)
+            gaps = {index for index, _ in formulas if has_unset(targets[index].local)}
+            check()
+            if comm.host.agree(WHAT, (), flag=bool(gaps))[0]:
+                gaps = gaps.union(*comm.host.share(gaps, WHAT))
+            return workspace.unwritten | gaps
 
         unwritten = unwritten_after(blank, init)
         if init is not None:
