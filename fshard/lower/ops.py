@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from fshard.compat.bindings import binding, returns_one_tensor, takes_out
+from fshard.compat.bindings import returns_one_tensor, takes_out
 from fshard.graph import (
     Op,
     Value,
@@ -55,7 +55,6 @@ def lower_op(frame: Frame, reductions: Reductions, step: Step, compute: Compute,
         if draws(op):
             shard = frame.mesh.index(step.outputs[0].layout.split_axes, frame.coords)
             fn, args, kwargs = local
-            fn = binding(fn, args)
             local = seeded, (frame.seed, salt * 1_000_003 + shard, op.results[0].device, fn, *args), kwargs
         _emit(frame, reductions, step, op, inputs, local)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.compat.bindings import binding
 from fshard.kernels import IOTA
 from fshard.layout import Layout, Shape, Spans
 from fshard.lower.frame import Frame
@@ -49,6 +50,6 @@ def seeded(
     state = generator.get_state()
     generator.manual_seed((seed + salt * 0x9E3779B97F4A7C15) % (1 << 63))
     try:
-        return fn(*args, **kwargs)
+        return binding(fn, args)(*args, **kwargs)
     finally:
         generator.set_state(state)
