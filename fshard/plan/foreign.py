@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-_DROPOUT_POSITION = 4
+_DROPOUT_POSITIONS: Mapping[object, int] = {
+    F.scaled_dot_product_attention: 4,
+    F.multi_head_attention_forward: 10,
+}
 
 
 def as_on(device: torch.device) -> AbstractContextManager[object]:
@@ -27,7 +30,7 @@ class _FusedAttention(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if func is F.scaled_dot_product_attention:
+        if func in _DROPOUT_POSITIONS and not kwargs.get("need_weights"):
             kwargs.pop("dropout_p", None)
-            args = [0.0 if position == _DROPOUT_POSITION else arg for position, arg in enumerate(args)]
+            args = [0.0 if position == _DROPOUT_POSITIONS[func] else arg for position, arg in enumerate(args)]
         return func(*args, **kwargs)

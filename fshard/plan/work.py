@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from fshard.compat.schemas import is_op
 from fshard.graph import Origin, Value, find, op_name, packet_of, substitute
 from fshard.layout import MeshShape
 from fshard.lower.handlers import Handled
@@ -42,7 +43,7 @@ def tasks_of(program: Program, mesh: MeshShape, device: torch.device) -> tuple[T
     """One task for each call."""
     started: dict[Var, int] = {}
     tasks: list[Task] = []
-    for position, call in enumerate(program.calls):
+    for position, call in enumerate(map(_unwrapped, program.calls)):
         reads, name = call.reads, op_name(call.fn)
         phase, module = _phase(call.origin), call.origin.module
         collectives = tuple(collectives_of(call, mesh))
@@ -67,6 +68,14 @@ def launches(call: Call) -> bool:
     return any(var is not None and var.dtype is None for var in call.outs)
 
 
+def _unwrapped(call: Call) -> Call:
+    """A wrapper, such as the one that seeds a kernel, takes the op and then the op's own arguments."""
+    for index, arg in enumerate(call.args):
+        if is_op(arg) or isinstance(arg, Handled):
+            return _unwrapped(replace(call, fn=arg, args=call.args[index + 1 :]))
+    return call
+
+
 def _phase(origin: Origin) -> Phase:
     return "backward" if origin.backward else "update" if origin.sweep and not origin.module else "forward"
 
@@ -81,10 +90,6 @@ def _flops(call: Call) -> float:
     if isinstance(call.fn, Handled):
         op = call.fn.op
         return flops(op.target, *substitute(op.args, op.kwargs, Value, call.args), numel)
-    # A wrapper, such as the one that seeds a kernel, takes the op and then the op's own arguments.
-    inner = next((i for i, arg in enumerate(call.args) if packet_of(arg) is not None), None)
-    if inner is not None:
-        return flops(call.args[inner], call.args[inner + 1 :], call.kwargs, numel)
     return flops(call.fn, call.args, call.kwargs, numel)
 
 
