@@ -29,8 +29,7 @@ class Chooser:
         self, trace: Callable[[], Traced], stagings: dict[Assignment, Staged]
     ) -> tuple[Traced, Chosen]:
         """Every rank calls it for each new trace. If tracing or the search fails on one, it fails on all."""
-        host = Host(None) if isinstance(self._mesh, AbstractMesh) else communicator(self._mesh).host
-        hardware, found = self._hardware(), None
+        host, hardware, found = self._host(), self._hardware(), None
         with all_or_none(host, _WHAT):
             traced = trace()
             leaves = traced.signature.leaves
@@ -49,6 +48,12 @@ class Chooser:
             )
         self._earlier[key] = chosen
         return traced, chosen
+
+    def on_any_rank(self, fact: bool) -> bool:
+        return bool(self._host().agree(_WHAT, (), flag=fact)[0])
+
+    def _host(self) -> Host:
+        return Host(None) if isinstance(self._mesh, AbstractMesh) else communicator(self._mesh).host
 
     def _hardware(self) -> Hardware:
         if isinstance(self._mesh, AbstractMesh):
