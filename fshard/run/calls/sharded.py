@@ -90,13 +90,13 @@ class Sharded(Generic[P, R]):
         self._dispatcher = Dispatcher(options, self._traces, compile, check_ranks)
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
-        """What a call with these arguments would do. They may be meta tensors.
+        """What a call with these arguments would do. They and the model's buffers may be meta tensors.
 
         Nothing communicates, unless the policy is `auto()` on a real mesh: then every rank must call it.
         """
         _refuse_nesting()
         with outside_inference_mode():
-            staged = self._traces.staged(*flatten((args, kwargs)))
+            staged = self._traces.staged(*flatten((args, kwargs)), planning=True)
         if chosen := self._traces.chosen(staged):
             plan = replace(
                 plan_of(staged, self._device, chosen.hardware), policy=chosen.policy, search=chosen.search

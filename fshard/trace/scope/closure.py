@@ -17,6 +17,7 @@ from fshard.graph import Value
 from fshard.trace.inputs import Closed
 from fshard.trace.recorder import Recorder
 from fshard.trace.result import Captured
+from fshard.trace.scope import meta
 from fshard.trace.scope.generators import Generators
 from fshard.trace.scope.gradients import Gradients, grad_in
 from fshard.trace.scope.holders import Holder, fixed
@@ -57,7 +58,7 @@ class Closure:
     @contextmanager
     def watching(self) -> Iterator[None]:
         calls = watching_calls(lambda f: self._reach.enter(f.f_code, f.f_globals), self.generators.excused)
-        with self.optimizers.watching(), calls:
+        with self.optimizers.watching(), meta.on_device(self._recorder.inputs), calls:
             yield
 
     def alone(self) -> bool:
@@ -192,7 +193,7 @@ class Closure:
             if item.value not in used and item.value not in effects.captured:
                 continue
             holders = self._holders_of(item)
-            if item.tensor.is_meta:
+            if item.tensor.is_meta and not meta.excuse():
                 raise TraceError(
                     f"The step uses {holders[0].name} at {item.source}, but it is on the meta device "
                     "and has no data. Pass it as an argument, or give the model to fshard.distribute, "

@@ -12,7 +12,7 @@ from fshard.trace.scope.reach import Reach
 
 
 def _kind(x: Tensor) -> tuple[object, ...]:
-    return x.shape, x.dtype, x.is_contiguous() or x.stride(), x.requires_grad, x.is_meta
+    return x.shape, x.dtype, x.is_contiguous() or x.stride(), x.requires_grad
 
 
 def _size(item: Any) -> int | None:
@@ -35,7 +35,7 @@ def validity(reach: Reach, tensors: Sequence[tuple[Tensor, list[Holder]]]) -> Ca
     """For the tensors that the graph reads, each with all its holders: the step may read any of them."""
     modules, modes = list(reach.modules), list(reach.modes)
     links = [(place, module) for module in modules for place in reach.holders_of(module)]
-    kinds = [(holders[0], _kind(tensor)) for tensor, holders in tensors]
+    kinds = [(holders[0], _kind(tensor), tensor.is_meta) for tensor, holders in tensors]
     twins = [(holders[0], other) for _, holders in tensors for other in holders[1:]]
     sizes = []
     for parent in _ancestors([*(place for place, _ in links), *(h for _, hs in tensors for h in hs)]):
@@ -55,9 +55,11 @@ def validity(reach: Reach, tensors: Sequence[tuple[Tensor, list[Holder]]]) -> Ca
             return False
         if any(empty) or list(chain.from_iterable(filled)) != keys:
             return False
-        for holder, kind in kinds:
+        for holder, kind, was_meta in kinds:
             now = holder.read()
             if not isinstance(now, Tensor) or is_wrapper_subclass(now) or _kind(now) != kind:
+                return False
+            if now.is_meta and not was_meta:  # a trace of a meta tensor is only for plans, and stays good
                 return False
         if any(one.read() is not other.read() for one, other in twins):
             return False
