@@ -1,5 +1,10 @@
-"""How one dimension is dealt out to the ranks of one mesh axis."""
+"""How one dimension is dealt out to the ranks of one mesh axis.
 
+A cut has a size for each rank, and every op asks about the same few cuts, so what walks those sizes is cached.
+"""
+
+import bisect
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -7,11 +12,24 @@ from functools import cached_property, lru_cache
 Spans = tuple[tuple[int, int], ...]
 """Ascending, disjoint, non-empty `(start, stop)` ranges of indices."""
 
+_CACHED_CUTS = 512
+
 
 def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
     """The sizes that DTensor's `Shard` gives: `torch.chunk`, with empty pieces at the end."""
-    step = -(-length // ranks)
-    return tuple(max(0, min(step, length - rank * step)) for rank in range(ranks))
+    return overlaps(0, length, -(-length // ranks), ranks)
+
+
+def overlaps(start: int, stop: int, step: int, count: int) -> tuple[int, ...]:
+    """How much of a range lies in each of `count` consecutive pieces of `step` indices, which cover it."""
+    if start >= stop:
+        return (0,) * count
+    first, last = start // step, (stop - 1) // step
+    if first == last:
+        inside: tuple[int, ...] = (stop - start,)
+    else:
+        inside = ((first + 1) * step - start,) + (step,) * (last - first - 1) + (stop - last * step,)
+    return (0,) * first + inside + (0,) * (count - last - 1)
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,7 @@ class Cut:
         return self._hash
 
     @staticmethod
+    @lru_cache(maxsize=_CACHED_CUTS)
     def even(length: int, ranks: int) -> "Cut":
         return Cut(ranks, chunk_sizes(length, ranks))
 
@@ -68,6 +87,11 @@ class Cut:
     def length(self) -> int:
         return self.outer * sum(self.sizes)
 
+    @cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Where each piece starts within the run, and then where the run ends."""
+        return tuple(itertools.accumulate(self.sizes, initial=0))
+
     @property
     def contiguous(self) -> bool:
         """Whether each rank holds one range, in rank order."""
@@ -81,35 +105,50 @@ class Cut:
 
     def tile(self, outer: int, inner: int) -> "Cut":
         """This cut on a dimension that is `outer` repeats of it, each index `inner` wide."""
-        if outer == inner == 1:
-            return self
-        pieces = ((k % self.ranks, size * inner) for k, size in enumerate(self.sizes))
-        return Cut.of(self.ranks, pieces, self.outer * outer)
+        return self if outer == inner == 1 else _tiled(self, outer, inner)
 
     def untile(self, outer: int, inner: int) -> "Cut | None":
         """The inverse of `tile`, if there is one."""
-        if outer == inner == 1:
-            return self
-        if sum(map(bool, self.sizes)) == 1:
-            repeats, inner = 1, inner * outer
-        elif self.outer % outer:
-            return None
-        else:
-            repeats = self.outer // outer
-        if any(size % inner for size in self.sizes):
-            return None
-        return Cut(self.ranks, tuple(size // inner for size in self.sizes), repeats)
+        return self if outer == inner == 1 else _untiled(self, outer, inner)
 
     def within(self, held: Spans) -> "Cut":
         """This cut as seen by a rank that holds only the indices `held`."""
-        if held == ((0, self.length),):
-            return self
-        pieces = sorted(
-            (start, rank, stop - start)
-            for rank in range(self.ranks)
-            for start, stop in intersect(self.spans(rank), held)
-        )
-        return Cut.of(self.ranks, ((rank, size) for _, rank, size in pieces))
+        return self if held == ((0, self.length),) else _within(self, held)
+
+
+@lru_cache(maxsize=_CACHED_CUTS)
+def _tiled(cut: Cut, outer: int, inner: int) -> Cut:
+    sizes = [size * inner for size in cut.sizes]
+    if cut.contiguous and outer == 1:
+        return Cut(cut.ranks, tuple(sizes))
+    return Cut.of(cut.ranks, zip(itertools.cycle(range(cut.ranks)), sizes), cut.outer * outer)
+
+
+@lru_cache(maxsize=_CACHED_CUTS)
+def _untiled(cut: Cut, outer: int, inner: int) -> Cut | None:
+    if len(cut.sizes) - cut.sizes.count(0) == 1:
+        repeats, inner = 1, inner * outer
+    elif cut.outer % outer:
+        return None
+    else:
+        repeats = cut.outer // outer
+    if any(size % inner for size in set(cut.sizes)):
+        return None
+    return Cut(cut.ranks, tuple([size // inner for size in cut.sizes]), repeats)
+
+
+@lru_cache(maxsize=_CACHED_CUTS)
+def _within(cut: Cut, held: Spans) -> Cut:
+    """It visits only the pieces that `held` meets."""
+    pieces, run = [], cut.starts[-1]
+    for start, stop in held:
+        at = start
+        while at < min(stop, cut.length):
+            piece = bisect.bisect_right(cut.starts, at % run) - 1
+            size = min(cut.starts[piece + 1] - at % run, stop - at)
+            pieces.append((piece % cut.ranks, size))
+            at += size
+    return Cut.of(cut.ranks, pieces)
 
 
 def _period(pieces: Sequence[tuple[int, int]]) -> int:
@@ -119,11 +158,8 @@ def _period(pieces: Sequence[tuple[int, int]]) -> int:
 
 @lru_cache(maxsize=4096)
 def _spans(cut: Cut, rank: int) -> Spans:
-    own, run = [], 0
-    for k, size in enumerate(cut.sizes):
-        if size and k % cut.ranks == rank:
-            own.append((run, run + size))
-        run += size
+    starts, run = cut.starts, cut.starts[-1]
+    own = [(starts[k], starts[k + 1]) for k in range(rank, len(cut.sizes), cut.ranks) if cut.sizes[k]]
     return tuple((start + i * run, stop + i * run) for i in range(cut.outer) for start, stop in own)
 
 

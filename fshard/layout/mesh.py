@@ -41,6 +41,13 @@ class MeshShape:
     def named(self, axes: Iterable[int]) -> tuple[str, ...]:
         return tuple(self.names[axis] for axis in axes)
 
+    def peer(self, axes: Collection[int], coords: Coords, index: int) -> Coords:
+        """One of the `peers`, without listing the others."""
+        found = list(coords)
+        for axis in sorted(axes, reverse=True):
+            index, found[axis] = divmod(index, self.sizes[axis])
+        return tuple(found)
+
     def peers(self, axes: Collection[int], coords: Coords) -> list[Coords]:
         """The ranks that differ from `coords` only along `axes`, in row-major order."""
         return list(

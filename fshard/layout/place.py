@@ -1,6 +1,6 @@
 """`Place`, and the translation between DTensor placements and layouts."""
 
-from collections.abc import Sequence
+import itertools
 from functools import lru_cache
 
 import torch
@@ -67,7 +67,7 @@ class Place:
 @lru_cache(maxsize=4096)
 def from_placements(shape: Shape, placements: tuple[Placement, ...], mesh: MeshShape) -> Layout:
     """The layout of a DTensor. Where several axes split one dimension, each cuts the last one's pieces."""
-    blocks: list[Sequence[int]] = [(size,) for size in shape]
+    blocks: list[tuple[int, ...]] = [(size,) for size in shape]
     states: list[State] = []
     for placement, ranks in zip(placements, mesh.sizes, strict=True):
         if ranks == 1 or isinstance(placement, Replicate):
@@ -76,13 +76,23 @@ def from_placements(shape: Shape, placements: tuple[Placement, ...], mesh: MeshS
             states.append(Pending(placement.reduce_op))
         elif type(placement) is Shard:
             dim = placement.dim % len(shape)
-            blocks[dim] = [size for block in blocks[dim] for size in chunk_sizes(block, ranks)]
-            states.append(Split(dim, Cut.of(ranks, ((k % ranks, n) for k, n in enumerate(blocks[dim])))))
+            blocks[dim], cut = _chunked(blocks[dim], ranks)
+            states.append(Split(dim, cut))
         else:
             raise PolicyError(
                 f"fshard can't read the placement {placement!r}. Redistribute it to Shard(dim)."
             )
     return Layout(tuple(states))
+
+
+@lru_cache(maxsize=512)
+def _chunked(blocks: tuple[int, ...], ranks: int) -> tuple[tuple[int, ...], Cut]:
+    """The pieces that come of cutting each block evenly, and the cut that deals them out."""
+    if len(blocks) == 1:
+        cut = Cut.even(blocks[0], ranks)
+        return cut.sizes, cut
+    sizes = tuple(itertools.chain.from_iterable(chunk_sizes(block, ranks) for block in blocks))
+    return sizes, Cut.of(ranks, zip(itertools.cycle(range(ranks)), sizes))
 
 
 def to_placements(layout: Layout) -> tuple[Placement, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from fshard.layout.cut import overlaps
 from fshard.layout.mesh import Coords, MeshShape
 from fshard.layout.states import Shape, Split, States, local_shape
 
@@ -133,7 +134,11 @@ class Run:
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         """Every rank's part. A whole segment's are equal."""
-        return tuple(self.size(rank) for rank in range(self.segment.ranks))
+        segment = self.segment
+        if segment.kind == "rows":
+            return (self.size(0),) * segment.ranks
+        padded = (*segment.starts[:-1], segment.shard_size * segment.ranks)
+        return overlaps(padded[self.start], padded[self.stop], segment.shard_size, segment.ranks)
 
     def whole_offset(self, index: int) -> int:
         """Where member `index` of a "flat" run starts when the ranks' parts are laid end to end."""

@@ -86,8 +86,8 @@ def storage_picture(parameter: Parameter, mesh: MeshShape) -> str:
     slot = parameter.layout.slot
     if slot is None:
         return ""
-    peers = mesh.peers(slot.segment.over, mesh.origin)
-    shown = peers[:: -(-len(peers) // (4 * _MOST_CELLS))]
+    over, ranks = slot.segment.over, slot.segment.ranks
+    shown = [mesh.peer(over, mesh.origin, k) for k in range(0, ranks, -(-ranks // (4 * _MOST_CELLS)))]
     held = [stop - start for start, stop in (slot.segment.piece(slot.index, coords) for coords in shown)]
     width, parts = 256 / len(shown), [_box(0, 0, 256, 16, "#eceef1")]
     for k, count in enumerate(held):
