@@ -11,6 +11,11 @@ import torch.nn.functional as F
 
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY
 from fshard.trace.forms.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
+from fshard.trace.forms.embedding_bag import (
+    EMBEDDING_BAG,
+    EMBEDDING_BAG_BACKWARD,
+    PER_SAMPLE_WEIGHTS_BACKWARD,
+)
 from rules.recording import Sample, record
 
 aten = torch.ops.aten
@@ -174,6 +179,29 @@ def indexing() -> Calls:
         yield functools.partial(F.embedding, **options), torch.arange(12).view(3, 4) * 2 % 7, x(7, 3)
 
 
+def bags() -> Calls:
+    table = ints(3, 7, 3).double() - 2  # with ties, and no maximum above an empty bag's zero
+    matrix = torch.tensor([[5, 0, 6, 2], [4, 4, 4, 4], [3, 1, 4, 0]])
+    for indices, offsets in ((matrix, None), (matrix.view(-1).int(), torch.tensor([0, 4, 4, 7, 12]).int())):
+        grad, scales = data(len(indices if offsets is None else offsets), 3), data(*indices.shape)
+        for padding in (-1, 4):
+            for mode in range(3):
+                yield EMBEDDING_BAG, table, indices, offsets, None, mode, padding
+            yield EMBEDDING_BAG_BACKWARD, grad, indices, offsets, None, 7, padding < 0, padding
+        yield EMBEDDING_BAG, table, indices, offsets, scales, 0, 4
+        yield EMBEDDING_BAG_BACKWARD, grad, indices, offsets, scales, 7, False, -1
+        yield PER_SAMPLE_WEIGHTS_BACKWARD, grad, table, indices, offsets, 4
+
+
+def segments() -> Calls:
+    lengths = torch.tensor([[3, 0, 4], [1, 5, 1]])
+    for reduce in ("sum", "mean", "max", "min", "prod"):
+        reduced = functools.partial(torch.segment_reduce, reduce=reduce)
+        tied = (ints(2, 2, 7, 3).double() + 1).requires_grad_()
+        yield functools.partial(reduced, lengths=lengths, axis=1), tied
+        yield functools.partial(reduced, offsets=torch.tensor([1, 4, 4, 6]), initial=0.5), x(7, 2)
+
+
 def norms() -> Calls:
     masked = data(3, 5).masked_fill(torch.arange(5) > 1, -torch.inf).requires_grad_()
     for scores in (x(3, 5), masked, x(3, 5).float() * 100):
@@ -265,7 +293,7 @@ def output_loss() -> Calls:
 
 FAMILIES: list[Callable[[], Calls]] = [
     *(pointwise, reductions, scans, products, views, factories, slices),
-    *(indexing, norms, losses, ctc, checks, convolutions, attention, output_loss),
+    *(indexing, bags, segments, norms, losses, ctc, checks, convolutions, attention, output_loss),
 ]
 
 

@@ -6,6 +6,11 @@ A rewrite is traced at global shapes, so its counts are global and any number of
 from collections.abc import Mapping
 
 from fshard.graph import Target
-from fshard.rules.rewrites import layers, losses, reductions
+from fshard.rules.rewrites import layers, losses, reductions, segments
 
-REWRITES: Mapping[Target, Target] = {**reductions.REWRITES, **losses.REWRITES, **layers.REWRITES}
+REWRITES: Mapping[Target, Target] = {
+    **reductions.REWRITES,
+    **losses.REWRITES,
+    **layers.REWRITES,
+    **segments.REWRITES,
+}

@@ -10,7 +10,16 @@ from torch import Tensor
 from fshard.compat.schemas import schema_of
 from fshard.compat.tracing import plain_dispatch
 from fshard.graph import Target
-from fshard.trace.forms import aliases, batch_norm, ctc, embeddings, indexing, masked_scatter, random
+from fshard.trace.forms import (
+    aliases,
+    batch_norm,
+    ctc,
+    embedding_bag,
+    embeddings,
+    indexing,
+    masked_scatter,
+    random,
+)
 from fshard.trace.origins import refuse
 from fshard.trace.simplify import becomes_full
 
@@ -47,7 +56,8 @@ def is_replaced(op: Target) -> bool:
         return random.sampler_of(schema_of(op)) is not None
     always = (_foreach, batch_norm.forward, batch_norm.backward)
     families = (masked_scatter.forward, masked_scatter.backward, ctc.forward, ctc.backward)
-    return rewrite_for(op) in (*always, *families) or becomes_full(op)
+    bags = (embedding_bag.forward, embedding_bag.backward, embedding_bag.per_sample_weights_backward)
+    return rewrite_for(op) in (*always, *families, *bags) or becomes_full(op)
 
 
 def _foreach(recorder: "Recorder", op: Target, named: dict[str, Any]) -> Any:
@@ -122,6 +132,10 @@ _BY_NAME: dict[str, Rewrite] = {
     ),
     "embedding": embeddings.forward,
     "embedding_dense_backward": embeddings.backward,
+    "_embedding_bag": embedding_bag.forward,
+    "_embedding_bag_forward_only": embedding_bag.forward,
+    "_embedding_bag_backward": embedding_bag.backward,
+    "_embedding_bag_per_sample_weights_backward": embedding_bag.per_sample_weights_backward,
     "masked_scatter": masked_scatter.forward,
     "masked_scatter_backward": masked_scatter.backward,
     "_ctc_loss": ctc.forward,
