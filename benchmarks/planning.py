@@ -1,9 +1,10 @@
-"""How good plans are: `python -m benchmarks.planning [memory] [time] [auto] [scale] [solve]`.
+"""How good plans are: `python -m benchmarks.planning [memory] [time] [auto] [scale] [ranks] [solve]`.
 
 memory  peak_bytes against the allocator's peak, under each strategy, with and without remat
 time    the predicted step time against the measured one
 auto    auto() against the hand-written policies and DDP, and within a budget
 scale   the time and memory that it takes to plan Llama 3
+ranks   the time that it takes to plan Llama 3 8B under FSDP alone, in each layout
 solve   auto() on Llama 3 8B, against FSDP x TP written by hand
 """
 
@@ -16,7 +17,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -128,6 +129,13 @@ def scale_rows(model: str, dp: int) -> list[Row]:
     return [[model, str(plan.mesh), f"{seconds:.1f}", f"{seconds / layers:.2f}", f"{resident / 1024:.0f}"]]
 
 
+def layout_rows(layout: Literal["flat", "rows"], dp: int) -> list[Row]:
+    policy = fshard.path_policy(dict.fromkeys(("", "blocks.*"), Wrap(layout=layout)))
+    start, mesh = time.process_time(), fshard.abstract_mesh("cuda", dp=dp)
+    plan_llama.plan(plan_llama.make_model("8B"), mesh, policy, dp, 8192)
+    return [[layout, str(dp), f"{time.process_time() - start:.1f}"]]
+
+
 def solve_rows(label: str, gibibytes: int | None) -> list[Row]:
     policy = (
         plan_llama.by_hand()
@@ -142,18 +150,20 @@ def solve_rows(label: str, gibibytes: int | None) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["memory", "time", "auto", "scale", "solve"])
+    parser.add_argument("parts", nargs="*", default=["memory", "time", "auto", "scale", "ranks", "solve"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["small", "wide", "long"])
     parser.add_argument("--steps", type=int, default=12)
     args = parser.parse_args()
     each = [(name, args.steps) for name in args.workloads]
     models = [("8B", 128), ("8B", 8), ("8B", 2048), ("70B", 128), ("405B", 128)]
+    layouts = list(itertools.product(("flat", "rows"), (8, 32768)))
     searches = [("FSDP x TP", None), ("auto()", None), ("auto(12 GiB)", 12)]
     parts: dict[str, tuple[str, Callable[..., list[Row]], int, Sequence[tuple[Any, ...]]]] = {
         "memory": ("workload | policy | predicted MiB | measured MiB | error", memory_rows, 2, each),
         "time": ("workload | policy | predicted ms | measured ms", time_rows, 2, each),
         "auto": ("workload | ms | time over the best by hand | over DDP | budget, MiB", auto_rows, 2, each),
         "scale": ("model | mesh | CPU seconds | a layer | resident MiB", scale_rows, 1, models),
+        "ranks": ("layout | ranks | CPU seconds", layout_rows, 1, layouts),
         "solve": ("policy | CPU seconds | predicted ms | peak GiB", solve_rows, 1, searches),
     }
     if unknown := set(args.parts).difference(parts):

@@ -1,6 +1,6 @@
 """How one dimension is dealt out to the ranks of one mesh axis.
 
-A cut has a size for each rank, and every op asks about the same few cuts, so what walks those sizes is cached.
+A cut has a size for each rank. Every op asks about the same few cuts, so what walks the sizes is cached.
 """
 
 import bisect

@@ -99,7 +99,9 @@ def attention(*, backward: bool, positions: int = -2) -> Formula:
     def formula(named: Named, numel: int) -> float:
         query, key, value = (named[name].shape for name in ("query", "key", "value"))
         seen: float = named.get("max_k") or named.get("max_seqlen_k") or key[positions]
-        causal = bool(named.get("is_causal") or named.get("custom_mask_type"))
+        causal = bool(
+            named.get("is_causal") or named.get("custom_mask_type") or named.get("causal") == "always"
+        )
         seen /= 1 + causal
         window = named.get("window_size")  # a width, or how far it reaches on each side
         left, right = window if isinstance(window, Sequence) else map(named.get, _WINDOW)
@@ -112,6 +114,12 @@ def attention(*, backward: bool, positions: int = -2) -> Formula:
         return 2.0 * seen * int(math.prod(query[:-1]) * depth)
 
     return formula
+
+
+def _linear_cross_entropy(named: Named, numel: int) -> float:
+    """One product for the logits, and one each for the gradients of the input and the weight."""
+    products = 1 + sum(named["output_mask"][2:4])
+    return 2.0 * _numel(named["input"]) * int(named["weight"].shape[0] * products)
 
 
 def _distances(named: Named, numel: int) -> float:
@@ -198,6 +206,9 @@ _ATEN: Mapping[str, Formula] = {
 
 FORMULAS: Mapping[str, Formula] = {
     **{f"aten::{name}": formula for names, formula in _ATEN.items() for name in names.split()},
+    "fshard::attention": attention(backward=False),
+    "fshard::attention_backward": attention(backward=True),
+    "fshard::linear_cross_entropy": _linear_cross_entropy,
     "torch_attn::_varlen_attn": attention(backward=False),
     "torch_attn::_varlen_attn_backward": attention(backward=True),
     "transformers::grouped_mm_fallback": _grouped("input", "weight"),

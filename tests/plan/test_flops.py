@@ -57,6 +57,33 @@ def test_multi_head_attention_with_dropout_is_fused_on_cuda():
     assert plan.peak_bytes < 4096 * 4096 * 4  # one head's scores
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_rewritten_attention_costs_half_if_it_is_causal(causal):
+    def loss(q, padding):
+        mask = padding[:, None, None] & (torch.arange(128)[:, None] >= torch.arange(128) if causal else True)
+        return F.scaled_dot_product_attention(q, q, q, mask.expand(4, 1, 128, 128)).square().sum()
+
+    args = meta(4, 2, 128, 64), meta(4, 128, dtype=torch.bool)
+    tasks = plan_of(lambda _, *args: grad(loss)(*args), {}, *args).tasks
+    product = 2 * 4 * 2 * 128 * 128 * 64 / (1 + causal)
+    assert [(task.name, task.flops) for task in tasks if task.flops] == [
+        ("fshard.attention.default", 2 * product),
+        ("fshard.attention_backward.default", 5 * product),
+    ]
+
+
+@pytest.mark.parametrize("argnums", [(), (0,), (0, 1)])
+def test_the_fused_loss_costs_the_products_that_it_replaces(argnums):
+    def loss(x, weight, labels):
+        return F.cross_entropy(F.linear(x, weight), labels)
+
+    fn = grad(loss, argnums) if argnums else loss
+    args = meta(1024, 16, dtype=None), meta(2048, 16, dtype=None), meta(1024, dtype=torch.long)
+    tasks = plan_of(lambda _, *args: fn(*args), {}, *args).tasks
+    expected = [("fshard.linear_cross_entropy.default", counted(fn, *args))]
+    assert [(task.name, task.flops) for task in tasks if task.flops] == expected
+
+
 def test_a_grouped_matmul_costs_one_product_for_each_row():
     def both_gradients(product):
         return grad(lambda x, w, *rest: product(x, w, *rest).sum(), (0, 1))
