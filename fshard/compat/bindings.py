@@ -11,6 +11,9 @@ from fshard.graph import packet_of
 
 _FUNCTIONS = torch._C._VariableFunctions
 
+COPY_EACH: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
+"""Copies to each target from its source: on CUDA in one kernel, if each pair has the same dense strides."""
+
 # The generated bindings of these take the schema's own arguments, and are a few microseconds faster.
 _ARITHMETIC = {"add", "addcdiv", "addcmul", "div", "lerp", "maximum", "minimum", "mul", "pow", "sub"}
 _UNARY = {"abs", "cos", "erf", "exp", "log", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sin", "sqrt"}

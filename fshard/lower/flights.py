@@ -1,14 +1,12 @@
-"""A unit's collectives between their start and their wait."""
+"""Collectives between their start and their wait."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fshard.group import Wait
+from fshard.group import Transfer, Wait
 from fshard.lower.frame import Frame
-from fshard.lower.labels import unit_name
 from fshard.lower.program import Call, Collective, GroupOf, Kind, Var
-from fshard.policy import Unit
 from fshard.schedule.steps import Step
 
 
@@ -21,7 +19,7 @@ class _Flight:
     """One buffer of a collective that has started."""
 
     launch: Call
-    nbytes: int
+    transfer: Transfer
     then: Callable[[], None]  # writes the calls that follow the wait
 
 
@@ -38,20 +36,23 @@ class Flights:
         fn: Callable[..., Wait],
         axes: tuple[int, ...],
         args: tuple[object, ...],
-        nbytes: int,
+        transfer: Transfer,
         then: Callable[[], None],
     ) -> None:
-        """Start `fn(group, *args)` on a buffer of `nbytes`."""
+        """Start `fn(group, *args)`, which sends `transfer`."""
         call = self._frame.code.emit(fn, (GroupOf(axes), *args), (Var(),))
-        self._open[step].append(_Flight(call, nbytes, then))
+        self._open[step].append(_Flight(call, transfer, then))
 
-    def announce(self, step: Step, kind: Kind, axes: tuple[int, ...], unit: Unit, reason: str) -> None:
+    def announce(
+        self, step: Step, kind: Kind, axes: tuple[int, ...], reason: str, what: str, unit: str | None = None
+    ) -> None:
         """List what the step has launched, if anything, in the plan."""
         if flights := self._open[step]:
-            mesh, nbytes = self._frame.mesh, sum(flight.nbytes for flight in flights)
+            mesh, transfers = self._frame.mesh, tuple(flight.transfer for flight in flights)
             names = mesh.named(axis for axis in axes if mesh.sizes[axis] > 1)
+            nbytes = sum(transfer.nbytes for transfer in transfers)
             flights[0].launch.collectives = (
-                Collective(kind, names, nbytes, reason, unit_name(unit.path), step.origin.source, unit.path),
+                Collective(kind, names, nbytes, reason, what, step.origin.source, unit, transfers),
             )
 
     def finish(self, step: Step) -> None:

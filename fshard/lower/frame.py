@@ -1,10 +1,12 @@
 """Where each piece of a schedule is, while one rank's program is written."""
 
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from fshard.compat.bindings import COPY_EACH
 from fshard.layout import Coords, MeshShape, Run, Segment, Shape
 from fshard.lower.program import Builder, Var
 from fshard.schedule import Schedule
@@ -20,9 +22,10 @@ def run_of(pieces: Sequence[Piece]) -> Run:
 class Frame:
     """A piece is a variable of its own, or a member of a block: this rank's part of a run."""
 
-    def __init__(self, schedule: Schedule, coords: Coords) -> None:
+    def __init__(self, schedule: Schedule, coords: Coords, on_gpu: bool) -> None:
         self.mesh: MeshShape = schedule.mesh
         self.coords = coords
+        self.on_gpu = on_gpu  # so collectives are NCCL's, and each kernel costs a launch
         self.code = Builder()
         self.seed = Var()
         self.makers = makers_of(schedule.steps)
@@ -65,15 +68,6 @@ class Frame:
     def part(self, buffer: Var, run: Run, part: Run) -> Var:
         return self.code.window(buffer, run.offset(part.start, self.rank(run.segment)), (self.size(part),))
 
-    def rows(self, whole: Var, run: Run, piece: Piece) -> list[tuple[Var, int, int]]:
-        """For each rank, its window of a gathered "rows" buffer, and the range of the member that this is."""
-        index, windows = piece.slot.index, []
-        for rank, coords in enumerate(self.mesh.peers(run.segment.over, self.coords)):
-            start, stop = run.segment.piece(index, coords)
-            offset = rank * run.sizes[0] + run.offset(index, rank)
-            windows.append((self.code.window(whole, offset, (stop - start,)), start, stop))
-        return windows
-
     def var(self, piece: Piece) -> Var:
         if piece not in self.vars:
             self.vars[piece] = self.member(*self.blocks[piece], piece)
@@ -104,6 +98,30 @@ class Frame:
         self.place(pieces, buffer, run)
         return buffer
 
+    def destinations(self, runs: Sequence[Sequence[Piece]]) -> Var | None:
+        """Gives each of a segment's runs a block. Returns the buffer in which they lie end to end, if any."""
+        if len(runs) == 1 or any(pieces[0] in self._homes for pieces in runs):
+            blocks = [self.destination(pieces) for pieces in runs]
+            return blocks[0] if len(runs) == 1 else None
+        sizes, value = [self.size(run_of(pieces)) for pieces in runs], runs[0][0].value
+        buffer = self.code.empty(sum(sizes), value.dtype, value.device, scratch=True)
+        for pieces, size, stop in zip(runs, sizes, itertools.accumulate(sizes), strict=True):
+            self.place(pieces, self.code.window(buffer, stop - size, (size,)), run_of(pieces))
+        return buffer
+
+    def copy(self, pairs: Iterable[tuple[Var, Var]]) -> None:
+        """Copies to each target from its source. On a GPU, dense pairs of like dtypes take one kernel."""
+        alike: dict[object, list[tuple[Var, Var]]] = {}
+        for target, source in pairs:
+            if target.nbytes:
+                key = (target.dtype, source.dtype) if self.on_gpu else len(alike)
+                alike.setdefault(key, []).append((target, source))
+        for batch in alike.values():
+            if len(batch) == 1:
+                self.code.do(Tensor.copy_, *batch[0])
+            else:
+                self.code.do(COPY_EACH, *map(list, zip(*batch, strict=True)))
+
     def result(self, bundle: Bundle) -> Var:
         """An output bundle's buffer, after copying in the members that were made elsewhere."""
         buffer = self._buffer(bundle)
@@ -121,11 +139,9 @@ class Frame:
 
     def _copy(self, pieces: Sequence[Piece], buffer: Var, run: Run) -> None:
         if len(pieces) == len(run.indices) and (block := self.common_block(pieces)):
-            self.code.do(Tensor.copy_, buffer, self.part(*block, run))
-            return
-        for piece in pieces:
-            if self.shape(piece) != (0,):
-                self.code.do(Tensor.copy_, self.member(buffer, run, piece), self.var(piece))
+            self.copy([(buffer, self.part(*block, run))])
+        else:
+            self.copy((self.member(buffer, run, piece), self.var(piece)) for piece in pieces)
 
 
 def _safe_reuse(schedule: Schedule) -> dict[Bundle, Bundle]:

@@ -1,22 +1,33 @@
-"""A unit's gather on one rank: its buffers, and the parameters as views of them."""
+"""A unit's gather on one rank: a buffer for each segment and dtype, and the parameters as views of them."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fshard.group import Group, Wait
-from fshard.layout import Run
+from fshard.group import Group, Wait, transfer_of
 from fshard.lower.flights import Flights
 from fshard.lower.frame import Frame, run_of
 from fshard.lower.labels import unit_name
+from fshard.lower.packing import Packing
 from fshard.lower.program import Var
-from fshard.schedule.bundles import runs_among
+from fshard.schedule.bundles import segments_among
 from fshard.schedule.steps import Gather, Piece, Step
 
-_Member = tuple[Piece, Piece]  # in its slot, and whole
+_SMALL_SHARE = 1 / 8  # of a buffer: such a member is copied out, rather than keep all of it alive
+
+
+class _Member(NamedTuple):
+    source: Piece  # in its slot
+    result: Piece  # whole
+
+
+class _Buffer(NamedTuple):
+    members: Sequence[_Member]
+    packing: Packing
+    dtype: torch.dtype
 
 
 def _all_gather(group: Group, whole: Tensor, part: Tensor, sizes: Sequence[int], what: str) -> Wait:
@@ -25,54 +36,88 @@ def _all_gather(group: Group, whole: Tensor, part: Tensor, sizes: Sequence[int],
 
 def start_gather(frame: Frame, flights: Flights, step: Step, gather: Gather) -> None:
     name = unit_name(gather.unit.path)
-    for members, part, run in _buffers(frame, step):
-        _gather_run(frame, flights, step, members, part, run, f"the all_gather of {name}")
+    for positions in segments_among(step.inputs):
+        for buffer in _buffers(frame, [_Member(step.inputs[i], step.outputs[i]) for i in positions]):
+            _gather(frame, flights, step, buffer, f"the all_gather of {name}")
     axes = max((piece.slot.segment.over for piece in step.inputs), key=frame.mesh.count)
-    flights.announce(step, "all_gather", axes, gather.unit, f"{name} {gather.reason}")
+    flights.announce(step, "all_gather", axes, f"{name} {gather.reason}", name, gather.unit.path)
 
 
-def _buffers(frame: Frame, step: Step) -> Iterator[tuple[list[_Member], Var, Run]]:
-    """The members that travel together, with this rank's part of the run that holds them."""
-    by_source: defaultdict[object, list[_Member]] = defaultdict(list)
-    for source, whole in zip(step.inputs, step.outputs, strict=True):
-        by_source[frame.blocks.get(source), source.slot.segment, whole.value.dtype].append((source, whole))
-    for members in by_source.values():
-        sources = [source for source, _ in members]
-        block = frame.blocks.get(sources[0])
-        if block and 2 * sum(piece.value.numel for piece in sources) > _numel(block[1]):
-            yield members, *block  # most of a block: all of it is one even collective
-            continue
-        for positions in runs_among(sources):
-            pieces = [sources[i] for i in positions]
-            yield [members[i] for i in positions], frame.joined(pieces), run_of(pieces)
+def _buffers(frame: Frame, members: Sequence[_Member]) -> list[_Buffer]:
+    """Packs the members of one segment by the dtype in which they are read.
+
+    Each dtype may lie on its own share of the ranks, as an embedding and a head do under autocast. NCCL
+    then sends less if they are gathered together as they are stored, and cast afterwards.
+    """
+
+    def buffer(members: Sequence[_Member], dtype: torch.dtype) -> _Buffer:
+        packing = Packing.of([member.source for member in members])
+        spread = frame.on_gpu and packing.segment.ranks > 1
+        return _Buffer(members, packing.for_nccl("all_gather", dtype) if spread else packing, dtype)
+
+    def cost(buffers: Sequence[_Buffer]) -> int:
+        return sum(each.packing.nccl_bytes("all_gather", each.dtype) for each in buffers)
+
+    apart = [buffer(alike, dtype) for dtype, alike in _by_dtype(members).items()]
+    if len(apart) == 1 or not frame.on_gpu:
+        return apart
+    return min(apart, [buffer(members, members[0].source.value.dtype)], key=cost)
 
 
-def _numel(run: Run) -> int:
-    return sum(math.prod(run.segment.members[index].shape) for index in run.indices)
+def _by_dtype(members: Sequence[_Member]) -> dict[torch.dtype, list[_Member]]:
+    alike: dict[torch.dtype, list[_Member]] = {}
+    for member in members:
+        alike.setdefault(member.result.value.dtype, []).append(member)
+    return alike
 
 
-def _gather_run(
-    frame: Frame, flights: Flights, step: Step, members: Sequence[_Member], part: Var, run: Run, what: str
-) -> None:
-    code, value, segment, whole = frame.code, members[0][1].value, run.segment, part
-    if segment.ranks > 1 or value.dtype != part.dtype:
-        whole = code.empty(sum(run.sizes), value.dtype, value.device, scratch=True)
-    if value.dtype != part.dtype:
-        own = code.window(whole, sum(run.sizes[: frame.rank(segment)]), part.shape)
-        code.do(Tensor.copy_, own, part)
-        part = own
+def _gather(frame: Frame, flights: Flights, step: Step, buffer: _Buffer, what: str) -> None:
+    (members, packing, dtype), code, value = buffer, frame.code, buffer.members[0].source.value
+    segment, sizes = packing.segment, packing.sizes
+    if segment.ranks == 1 and dtype == value.dtype:
+        for source, result in members:
+            block = frame.blocks.get(source) or (frame.var(source), run_of([source]))
+            frame.vars[result] = frame.member(*block, source, frame.shape(result))
+        return
+    whole = code.empty(sizes.total, dtype, value.device, scratch=True)
+    rank, sources = frame.rank(segment), [member.source for member in members]
+    part = packing.part(frame, sources, code.window(whole, sizes.offset(rank), (sizes[rank],)))
+    if segment.ranks == 1:
+        _unpack(frame, buffer, whole)
+    else:
+        transfer = transfer_of("all_gather", sizes, dtype, nccl=frame.on_gpu)
+        args = whole, part, sizes, what
+        flights.launch(step, _all_gather, segment.over, args, transfer, lambda: _unpack(frame, buffer, whole))
 
-    def views() -> None:
+
+def _unpack(frame: Frame, buffer: _Buffer, whole: Var) -> None:
+    """Makes the parameters from the gathered buffer: as views, unless they are in rows or need a cast."""
+    (members, packing, dtype), code, device = buffer, frame.code, buffer.members[0].source.value.device
+    if packing.segment.kind == "rows" and packing.segment.ranks > 1:
         for source, result in members:
             shape = frame.shape(result)
-            if segment.kind == "flat" or segment.ranks == 1:
-                frame.vars[result] = code.window(whole, run.whole_offset(source.slot.index), shape)
-            else:
-                rows = [window for window, _, _ in frame.rows(whole, run, source)]
-                joined = code.make((math.prod(shape),), value.dtype, torch.cat, rows)
-                frame.vars[result] = code.window(joined, 0, shape)
+            flat = code.empty(math.prod(shape), result.value.dtype, device, scratch=True)
+            for rows, target in packing.rows(code, whole, source.slot.index, flat, shape):
+                code.do(Tensor.copy_, target, rows)
+            frame.vars[result] = code.window(flat, 0, shape)
+        return
 
-    if segment.ranks == 1:
-        views()
-    else:
-        flights.launch(step, _all_gather, segment.over, (whole, part, run.sizes, what), whole.nbytes, views)
+    def stays(member: _Member) -> bool:
+        large = math.prod(frame.shape(member.result)) >= _SMALL_SHARE * packing.sizes.total
+        return not mixed or (member.result.value.dtype == dtype and large)
+
+    mixed = any(member.result.value.dtype != dtype for member in members)
+    _view(frame, [member for member in members if stays(member)], packing, whole)
+    for target_dtype, alike in _by_dtype([member for member in members if not stays(member)]).items():
+        own = Packing.of([member.source for member in alike])
+        copy, pairs = code.empty(own.sizes.total, target_dtype, device, scratch=True), []
+        for run in own.runs:
+            shape, start = (own.start(run.stop) - own.start(run.start),), packing.start(run.start)
+            pairs.append((code.window(copy, own.start(run.start), shape), code.window(whole, start, shape)))
+        frame.copy(pairs)
+        _view(frame, alike, own, copy)
+
+
+def _view(frame: Frame, members: Sequence[_Member], packing: Packing, buffer: Var) -> None:
+    for source, result in members:
+        frame.vars[result] = frame.code.window(buffer, packing.start(source.slot.index), frame.shape(result))

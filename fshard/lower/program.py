@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from fshard.graph import Origin, find_in_call
+from fshard.group import Transfer
 from fshard.layout import Shape
 from fshard.schedule.bundles import Bundle
 
@@ -19,7 +20,10 @@ Kind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "perm
 
 @dataclass(frozen=True)
 class Collective:
-    """One exchange between the ranks along `axes`. `nbytes` is the whole buffer, on the first rank."""
+    """One exchange between the ranks along `axes`. `nbytes` is the whole buffer, on the first rank.
+
+    `transfers` are the backend's calls for it, which `nbytes` sums. Without any, it is one of `kind`.
+    """
 
     kind: Kind
     axes: tuple[str, ...]
@@ -28,6 +32,7 @@ class Collective:
     what: str = ""  # the layouts before and after, or the unit
     source: str = ""  # the user's line
     unit: str | None = None  # the path of the unit whose buffer it moves
+    transfers: tuple[Transfer, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.kind} {self.what}"

@@ -1,20 +1,23 @@
 """A unit's reduction on one rank: gradients go into its buffer as they are made, and are then summed."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fshard.group import Group, Wait
-from fshard.layout import Run
+from fshard.group import Group, Transfer, Wait, transfer_of
 from fshard.lower.flights import Flights
 from fshard.lower.frame import Frame, run_of
 from fshard.lower.labels import unit_name
+from fshard.lower.packing import Packing
 from fshard.lower.program import Kind, Var
-from fshard.schedule.bundles import runs_among
+from fshard.schedule.bundles import runs_among, segments_among
 from fshard.schedule.steps import Piece, Reduce, Step
+
+_BATCH_BYTES = 1 << 28  # on a GPU, gradients wait to be copied by one kernel, until they hold this much
 
 
 def _reduce_scatter(group: Group, part: Tensor, whole: Tensor, sizes: Sequence[int], what: str) -> Wait:
@@ -27,21 +30,28 @@ def _all_reduce(group: Group, out: Tensor, x: Tensor, what: str) -> Wait:
 
 @dataclass(frozen=True, eq=False)
 class _Bucket:
-    """The part of a reduction that is one buffer: gradients bound for consecutive slots."""
+    """The part of a reduction that is one buffer: the gradients bound for one segment, in its order."""
 
     action: Reduce
     sources: tuple[Piece, ...]
     results: tuple[Piece, ...]
+    wire: torch.dtype  # in which the ranks sum it
+    packing: Packing
 
     @property
-    def run(self) -> Run:
-        return run_of(self.results)
+    def padded(self) -> bool:
+        """Whether the buffer has room for other members too, to make the ranks' parts equal."""
+        return sum(len(run.indices) for run in self.packing.runs) > len(self.results)
 
     @property
-    def wire(self) -> torch.dtype:
-        """The dtype in which the ranks sum it."""
-        stored = self.results[0].value.dtype
-        return self.action.unit.summed_in(stored) if self.action.axes else stored
+    def in_rows(self) -> bool:
+        """Whether each gradient is dealt out among the ranks' parts of the buffer."""
+        segment = self.packing.segment
+        return bool(self.action.axes) and segment.kind == "rows" and segment.ranks > 1
+
+    @property
+    def runs(self) -> list[list[Piece]]:
+        return [[self.results[i] for i in run] for run in runs_among(self.results)]
 
 
 class Reductions:
@@ -49,7 +59,9 @@ class Reductions:
         self._frame, self._code, self._flights = frame, frame.code, flights
         self._buckets: dict[Step, list[_Bucket]] = {}
         self._inboxes: dict[_Bucket, Var] = {}
+        self._homes: dict[tuple[Piece, ...], Var | None] = {}
         self._bound_for: dict[Piece, list[tuple[_Bucket, int]]] = {}
+        self._batch: dict[Piece, int] = {}  # the gradients that wait to be copied, and the bytes they hold
         # A gradient that is ready long before its unit's others (the head's, say) waits in its own memory.
         self._early: set[Piece] = set()
         made: dict[Piece, int] = {}  # after how many reductions
@@ -58,7 +70,7 @@ class Reductions:
             made.update(dict.fromkeys(step.outputs, count))
             if not isinstance(step.action, Reduce):
                 continue
-            self._buckets[step] = _buckets(step, step.action)
+            self._buckets[step] = _buckets(step, step.action, frame.on_gpu)
             if step.inputs[0].layout.slot is None:
                 early = [piece for piece in step.inputs if made.get(piece, count) < count - 1]
                 if 3 * sum(p.value.nbytes for p in early) < 2 * sum(p.value.nbytes for p in step.outputs):
@@ -80,26 +92,35 @@ class Reductions:
         return window
 
     def made(self, piece: Piece) -> None:
-        if piece not in self._early:
-            self._deliver(piece)
+        if piece in self._early or piece not in self._bound_for:
+            return
+        self._batch[piece] = sum(root.nbytes for root in set(self._frame.var(piece).roots()))
+        if not self._frame.on_gpu or sum(self._batch.values()) >= _BATCH_BYTES:
+            self._deliver(list(self._batch))
 
     def start(self, step: Step, action: Reduce) -> None:
-        reason = f"the gradients of {unit_name(action.unit.path)}"
-        for bucket in self._buckets[step]:
-            self._reduce(step, bucket, f"the reduction of {reason}")
+        name = unit_name(action.unit.path)
+        reason = f"the gradients of {name}"
+        self._deliver(step.inputs)
         kind: Kind = "all_reduce" if step.inputs[0].layout.slot else "reduce_scatter"
-        self._flights.announce(step, kind, action.axes, action.unit, reason)
+        launch = self._all_reduce if kind == "all_reduce" else self._reduce_scatter
+        for bucket in self._buckets[step] if action.axes else ():
+            launch(step, bucket, f"the reduction of {reason}")
+        self._flights.announce(step, kind, action.axes, reason, name, action.unit.path)
 
     def _inbox(self, bucket: _Bucket) -> Var:
-        """The buffer that its gradients are written to: their slots themselves, if nothing is summed."""
+        """The buffer that is summed."""
         if bucket not in self._inboxes:
-            device = bucket.results[0].value.device
-            self._inboxes[bucket] = (
-                self._code.empty(sum(bucket.run.sizes), bucket.wire, device, scratch=True)
-                if bucket.action.axes
-                else self._frame.destination(bucket.results)
-            )
+            self._inboxes[bucket] = self._scratch(bucket, bucket.packing.sizes.total)
+            if bucket.padded:
+                self._code.do(Tensor.zero_, self._inboxes[bucket])
         return self._inboxes[bucket]
+
+    def _home(self, bucket: _Bucket) -> Var | None:
+        """Gives the results their blocks. Returns the buffer that holds them all, packed, if there is one."""
+        if bucket.results not in self._homes:
+            self._homes[bucket.results] = self._frame.destinations(bucket.runs)
+        return self._homes[bucket.results]
 
     def _silent(self, bucket: _Bucket, i: int) -> bool:
         """Whether this rank adds zeros, because the value is summed already on an axis of the reduction."""
@@ -108,65 +129,99 @@ class Reductions:
 
     def _window(self, bucket: _Bucket, i: int) -> Var | None:
         """Where member `i` goes, if that is one contiguous range for all of it."""
-        run = bucket.run
-        if run.segment.ranks > 1 and (run.segment.kind == "rows" or not bucket.action.axes):
+        frame, result, segment = self._frame, bucket.results[i], bucket.packing.segment
+        if segment.ranks > 1 and (segment.kind == "rows" or not bucket.action.axes):
             return None
-        start = run.whole_offset(bucket.results[i].slot.index)
-        return self._code.window(self._inbox(bucket), start, self._frame.shape(bucket.sources[i]))
+        shape = frame.shape(bucket.sources[i])
+        if bucket.action.axes:
+            return self._code.window(self._inbox(bucket), bucket.packing.start(result.slot.index), shape)
+        self._home(bucket)
+        return frame.member(*frame.blocks[result], result, shape)
 
-    def _deliver(self, piece: Piece) -> None:
-        """Copy a value into the reductions that it is bound for, so that its own memory can go."""
-        for bucket, i in self._bound_for.pop(piece, ()):
-            for target, source in self._copies(bucket, i, self._frame.var(piece)):
-                if self._silent(bucket, i):
-                    self._code.do(Tensor.zero_, target)
-                else:
-                    self._code.do(Tensor.copy_, target, source)
+    def _deliver(self, pieces: Sequence[Piece]) -> None:
+        """Copy values into the reductions that they are bound for, so that their own memory can go."""
+        together = []
+        for piece in pieces:
+            self._batch.pop(piece, None)
+            for bucket, i in self._bound_for.pop(piece, ()):
+                strided = piece.value.strides is not None or bucket.in_rows
+                for target, source in self._copies(bucket, i, self._frame.var(piece)):
+                    if self._silent(bucket, i):
+                        self._code.do(Tensor.zero_, target)
+                    elif strided:  # it would turn the one kernel into one for each
+                        self._frame.copy([(target, source)])
+                    else:
+                        together.append((target, source))
+        self._frame.copy(together)
 
     def _copies(self, bucket: _Bucket, i: int, x: Var) -> list[tuple[Var, Var]]:
-        """The windows of the inbox that member `i` fills, each with its part of `x`."""
+        """The views that member `i` fills, each with its part of `x`."""
         if window := self._window(bucket, i):
             return [(window, x)]
-        frame, code, run, result = self._frame, self._code, bucket.run, bucket.results[i]
-        inbox = self._inbox(bucket)
-        if bucket.action.axes:
-            ranges = frame.rows(inbox, run, result)
-        else:
-            ranges = [(frame.member(inbox, run, result), *run.segment.piece(result.slot.index, frame.coords))]
+        frame, code, result = self._frame, self._code, bucket.results[i]
         flat = code.alias((math.prod(x.shape),), torch.reshape, x, (-1,))
-        return [
-            (target, code.alias(target.shape, torch.narrow, flat, 0, start, stop - start))
-            for target, start, stop in ranges
-        ]
+        if bucket.in_rows:
+            return list(bucket.packing.rows(code, self._inbox(bucket), result.slot.index, flat, x.shape))
+        self._home(bucket)
+        start, stop = result.slot.segment.piece(result.slot.index, frame.coords)
+        return [(frame.var(result), code.alias((stop - start,), torch.narrow, flat, 0, start, stop - start))]
 
-    def _reduce(self, step: Step, bucket: _Bucket, what: str) -> None:
-        frame, code, axes, value = self._frame, self._code, bucket.action.axes, bucket.results[0].value
-        in_slots = bucket.sources[0].layout.slot is not None
-        for source in bucket.sources:
-            self._deliver(source)
-        whole = frame.joined(bucket.sources) if in_slots else self._inbox(bucket)
-        if not axes:
-            return
-        assert whole.dtype is not None
-        recast = whole.dtype != value.dtype
-        if recast:
-            part = code.empty(frame.size(bucket.run), whole.dtype, value.device, scratch=True)
+    def _scratch(self, bucket: _Bucket, numel: int) -> Var:
+        return self._code.empty(numel, bucket.wire, bucket.results[0].value.device, scratch=True)
+
+    def _reduce_scatter(self, step: Step, bucket: _Bucket, what: str) -> None:
+        axes, sizes, rank = bucket.action.axes, bucket.packing.sizes, self._frame.rank(bucket.packing.segment)
+        whole = self._inbox(bucket)
+        transfer = transfer_of("reduce_scatter", sizes, bucket.wire, nccl=self._frame.on_gpu)
+        if transfer.kind == "all_reduce":  # the group would do the same, but in memory that no plan counts
+            sums = self._scratch(bucket, sizes.total)
+            then = partial(
+                self._copy_home, bucket, self._code.window(sums, sizes.offset(rank), (sizes[rank],))
+            )
+            self._flights.launch(step, _all_reduce, axes, (sums, whole, what), transfer, then)
         else:
-            part = frame.destination(bucket.results)
+            part, then_copy = self._outbox(bucket, sizes[rank])
+            self._flights.launch(step, _reduce_scatter, axes, (part, whole, sizes, what), transfer, then_copy)
 
-        def then() -> None:
-            if recast:
-                code.do(Tensor.copy_, frame.destination(bucket.results), part)
-
-        if in_slots:
-            self._flights.launch(step, _all_reduce, axes, (part, whole, what), whole.nbytes, then)
+    def _all_reduce(self, step: Step, bucket: _Bucket, what: str) -> None:
+        """Sums this rank's part with its replicas'."""
+        packing = bucket.packing
+        size = packing.sizes[self._frame.rank(packing.segment)]
+        if home := self._homes.get(bucket.sources):
+            addend = self._code.window(home, 0, (size,))
         else:
-            args = (part, whole, bucket.run.sizes, what)
-            self._flights.launch(step, _reduce_scatter, axes, args, whole.nbytes, then)
+            addend = packing.part(self._frame, bucket.sources, self._scratch(bucket, size))
+        part, then = self._outbox(bucket, size)
+        transfer = Transfer("all_reduce", packing.sizes.largest * bucket.wire.itemsize)
+        self._flights.launch(step, _all_reduce, bucket.action.axes, (part, addend, what), transfer, then)
+
+    def _outbox(self, bucket: _Bucket, size: int) -> tuple[Var, Callable[[], None]]:
+        """Where this rank's sums arrive, in their own blocks if they can, and what must follow the wait."""
+        fits = bucket.wire == bucket.results[0].value.dtype and not bucket.padded
+        if fits and (home := self._home(bucket)):
+            return self._code.window(home, 0, (size,)), lambda: None
+        part = self._scratch(bucket, size)
+        return part, partial(self._copy_home, bucket, part)
+
+    def _copy_home(self, bucket: _Bucket, part: Var) -> None:
+        """Copies this rank's part of the sums to the results' blocks."""
+        frame, code, pairs = self._frame, self._code, []
+        self._home(bucket)
+        for pieces in bucket.runs:
+            run = run_of(pieces)
+            start, length = bucket.packing.locate(run, frame.rank(run.segment))
+            block = frame.part(*frame.blocks[pieces[0]], run)
+            pairs.append((code.window(block, 0, (length,)), code.window(part, start, (length,))))
+        frame.copy(pairs)
 
 
-def _buckets(step: Step, action: Reduce) -> list[_Bucket]:
-    return [
-        _Bucket(action, tuple(step.inputs[i] for i in run), tuple(step.outputs[i] for i in run))
-        for run in runs_among(step.outputs)
-    ]
+def _buckets(step: Step, action: Reduce, on_gpu: bool) -> list[_Bucket]:
+    buckets = []
+    for positions in segments_among(step.outputs):
+        sources, results = (tuple(side[i] for i in positions) for side in (step.inputs, step.outputs))
+        stored, packing = results[0].value.dtype, Packing.of(results)
+        wire = action.unit.summed_in(stored) if action.axes else stored
+        if on_gpu and action.axes and sources[0].layout.slot is None:
+            packing = packing.for_nccl("reduce_scatter", wire)
+        buckets.append(_Bucket(action, sources, results, wire, packing))
+    return buckets

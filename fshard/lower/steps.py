@@ -22,9 +22,11 @@ from fshard.schedule import Schedule
 from fshard.schedule.steps import Compute, Finish, Gather, Kernel, Piece, Reduce, Shift, Start, Step
 
 
-def lower(schedule: Schedule, coords: Coords, *, functional: bool = False) -> Program:
-    """`functional` leaves the reuse of temporaries to a compiler."""
-    frame = Frame(schedule, coords)
+def lower(
+    schedule: Schedule, coords: Coords, device: torch.device | None = None, *, functional: bool = False
+) -> Program:
+    """`device` is the mesh's, or else the CPU. `functional` leaves the reuse of temporaries to a compiler."""
+    frame = Frame(schedule, coords, on_gpu=device is not None and device.type != "cpu")
     flights = Flights(frame)
     started = (step.action.step if isinstance(step.action, Start) else step for step in schedule.steps)
     reductions = Reductions(frame, flights, started)

@@ -102,6 +102,8 @@ class Hardware:
         link = self.link(axes, mesh)
         if kind == "permute":
             return link.latency + link.hop + nbytes / link.bandwidth
+        if kind == "broadcast":  # pipelined along the ring, so every link carries all of it
+            return link.latency + (ranks - 1) * link.hop + nbytes / link.bandwidth
         rounds = 2 if kind == "all_reduce" else 1
         return link.latency + rounds * (ranks - 1) * (link.hop + nbytes / ranks / link.bandwidth)
 

@@ -85,7 +85,7 @@ class Plan:
 
 def plan_of(staged: Staged, device: torch.device, hardware: Hardware) -> Plan:
     mesh, assignment = staged.schedule.mesh, staged.assignment
-    program = lower(staged.schedule, mesh.origin)
+    program = lower(staged.schedule, mesh.origin, device)
     tasks = tasks_of(program, mesh, device)
     return Plan(
         mesh,

@@ -32,6 +32,15 @@ class Timeline:
         return max(self.total - self.compute, 0.0)
 
 
+def _seconds(collective: Collective, mesh: MeshShape, hardware: Hardware) -> float:
+    """The time of the backend's calls, one after another. Uneven parts take as long as the largest."""
+    axes = [mesh.names.index(name) for name in collective.axes]
+    return sum(
+        hardware.exchange(kind, max(nbytes, largest * mesh.count(axes)), axes, mesh)
+        for kind, nbytes, largest in collective.transfers or [(collective.kind, collective.nbytes, 0)]
+    )
+
+
 def simulate(tasks: Sequence[Task], mesh: MeshShape, hardware: Hardware) -> Timeline:
     host = now = 0.0
     free: defaultdict[str, float] = defaultdict(float)  # when each axis's link is
@@ -46,8 +55,7 @@ def simulate(tasks: Sequence[Task], mesh: MeshShape, hardware: Hardware) -> Time
         now += hardware.compute(task.flops, task.itemsize, task.nbytes)
         spans.append((start, now))
         for collective in task.collectives:
-            axes = [mesh.names.index(name) for name in collective.axes]
-            seconds = hardware.exchange(collective.kind, collective.nbytes, axes, mesh)
+            seconds = _seconds(collective, mesh, hardware)
             begin = max([now, *(free[name] for name in collective.axes)])
             done[position] = begin + seconds
             free.update(dict.fromkeys(collective.axes, begin + seconds))

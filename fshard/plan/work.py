@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fshard.compat.bindings import COPY_EACH
 from fshard.compat.schemas import is_op
 from fshard.graph import Origin, Value, find, op_name, packet_of, substitute
 from fshard.layout import MeshShape
@@ -103,7 +104,7 @@ def _traffic(call: Call, reads: Sequence[Var]) -> float:
         return 2 * fresh + sum(var.nbytes for var in reads[1:])
     # An expanded tensor is no larger in memory than what it was made from.
     read = sum(min(var.nbytes, sum(root.nbytes for root in var.roots())) for var in reads)
-    updates = not made and "out" not in call.kwargs and call.fn not in (Tensor.copy_, Tensor.zero_)
+    updates = not made and "out" not in call.kwargs and call.fn not in (Tensor.copy_, Tensor.zero_, COPY_EACH)
     return fresh + read * (2 if updates else 1)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,8 +20,8 @@ class Bundle:
     positions: tuple[int, ...]  # one for each member of the run
 
 
-def consecutive(pieces: Sequence[Piece], keys: Sequence[Hashable]) -> list[Bundle]:
-    """The pieces that have slots, as the longest runs that have one key and dtype."""
+def _by_segment(pieces: Sequence[Piece], keys: Sequence[Hashable]) -> Iterable[dict[int, int]]:
+    """The positions of the pieces by slot index, for each segment, key and dtype. A repeat starts another."""
     repeats: Counter[Hashable] = Counter()
     groups: defaultdict[Hashable, dict[int, int]] = defaultdict(dict)
     for position, (piece, key) in enumerate(zip(pieces, keys, strict=True)):
@@ -29,8 +29,13 @@ def consecutive(pieces: Sequence[Piece], keys: Sequence[Hashable]) -> list[Bundl
             kind = piece.value.dtype, key
             repeats[slot, kind] += 1
             groups[slot.segment, kind, repeats[slot, kind]][slot.index] = position
+    return groups.values()
+
+
+def consecutive(pieces: Sequence[Piece], keys: Sequence[Hashable]) -> list[Bundle]:
+    """The pieces that have slots, as the longest runs that have one key and dtype."""
     bundles = []
-    for members in groups.values():
+    for members in _by_segment(pieces, keys):
         for _, run in itertools.groupby(enumerate(sorted(members)), lambda item: item[1] - item[0]):
             indices = [index for _, index in run]
             positions = tuple(members[index] for index in indices)
@@ -44,6 +49,11 @@ def consecutive(pieces: Sequence[Piece], keys: Sequence[Hashable]) -> list[Bundl
 def runs_among(pieces: Sequence[Piece]) -> list[tuple[int, ...]]:
     """The positions of the pieces, by run of consecutive slots."""
     return [bundle.positions for bundle in consecutive(pieces, [None] * len(pieces))]
+
+
+def segments_among(pieces: Sequence[Piece]) -> list[list[int]]:
+    """The positions of the pieces, by segment and dtype, in the order of their slots."""
+    return [[members[i] for i in sorted(members)] for members in _by_segment(pieces, [None] * len(pieces))]
 
 
 def reusable(

@@ -170,7 +170,7 @@ class Dispatcher:
     ) -> _Known:
         if staged not in self._built:
             give_notices(staged)
-            program = lower(staged.schedule, comm.coords, functional=self._compiled is not None)
+            program = lower(staged.schedule, comm.coords, comm.device, functional=self._compiled is not None)
             self._built[staged] = (
                 Executable(program, comm, self._arena, self._compiled, self._check_ranks),
                 agreement.plan_code(staged),

@@ -1,7 +1,6 @@
 """Collectives on GPUs."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -9,10 +8,8 @@ from torch import Tensor
 
 from fshard.compat.collectives import all_gather_single, reduce_scatter_single
 from fshard.errors import MeshError
-from fshard.group import Wait, reduce_stacked
-from fshard.run.ranks.groups import ranges_of, reduce_gathered, then
-
-_NATIVE_SUMS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+from fshard.group import NCCL_SUMS, Sizes, Wait, nccl_route, reduce_stacked
+from fshard.run.ranks.groups import reduce_gathered, then
 
 
 class NativeGroup:
@@ -20,6 +17,7 @@ class NativeGroup:
 
     A collective starts after the work already on the current stream, and `wait` orders that stream
     after it. Its tensors are held until then, so the caching allocator can't hand them out early.
+    Each method issues one collective at most, however uneven the parts: see `nccl_route`.
     """
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
@@ -43,30 +41,57 @@ class NativeGroup:
         return wait
 
     def all_gather(self, whole: Tensor, part: Tensor, sizes: Sequence[int], what: str) -> Wait:
-        group = self._process_group
-        if len(set(sizes)) == 1:
-            works = [all_gather_single(_bytes(whole), _bytes(part), group)] if sizes[0] else []
+        group, sizes = self._process_group, Sizes.of(sizes)
+        if len(sizes.groups) == 1:
+            works = [all_gather_single(_bytes(whole), _bytes(part), group)] if sizes.total else []
             return self._waiter(works, what, whole, part)
-        ranges = ranges_of(whole, sizes)
-        ranges[self.index].copy_(part)
-        works = [
-            dist.broadcast(_bytes(ranges[rank]), group=group, async_op=True, group_src=rank)
-            for rank in itertools.compress(range(self.size), sizes)
-        ]
-        return self._waiter(works, what, whole)
+        route, start = nccl_route("all_gather", sizes, whole.dtype), sizes.offset(self.index)
+        if route == "all_gather":
+            padded, slot, unpadded = self._padded(whole.new_empty, sizes)
+            unpadded.narrow(0, start, len(part)).copy_(part)
+            work = all_gather_single(_bytes(padded), _bytes(padded[slot]), group)
+            return _then_copy(self._waiter([work], what, padded), whole, unpadded)
+        before, own, after = whole.tensor_split((start, start + len(part)))
+        own.copy_(part)
+        if route == "broadcast":
+            work = dist.broadcast(_bytes(whole), group=group, async_op=True, group_src=sizes.first)
+        else:  # as bytes, whose sum with zeros is exact, -0.0 and NaN included
+            for others in (before, after):
+                _bytes(others).zero_()
+            work = dist.all_reduce(_bytes(whole), group=group, async_op=True)
+        return self._waiter([work], what, whole)
 
     def reduce_scatter(self, part: Tensor, whole: Tensor, sizes: Sequence[int], what: str) -> Wait:
-        if len(set(sizes)) == 1 and sizes[0] and whole.dtype in _NATIVE_SUMS:
-            return self._waiter([reduce_scatter_single(part, whole, self._process_group)], what, part, whole)
-        stacked = part.new_empty(self.size, len(part))
+        group, sizes = self._process_group, Sizes.of(sizes)
+        route = nccl_route("reduce_scatter", sizes, whole.dtype)
+        if route == "all_to_all":
+            stacked = part.new_empty(self.size, len(part))
 
-        def finish() -> None:
-            part.copy_(reduce_stacked(stacked, "sum"))
+            def finish() -> None:
+                part.copy_(reduce_stacked(stacked, "sum"))
 
-        return then(self.all_to_all(stacked.view(-1), whole, [len(part)] * self.size, sizes, what), finish)
+            wait = self.all_to_all(stacked.view(-1), whole, [len(part)] * self.size, sizes, what)
+            return then(wait, finish)
+        if len(sizes.groups) == 1:
+            works = [reduce_scatter_single(part, whole, group)] if sizes.total else []
+            return self._waiter(works, what, part, whole)
+        if route == "all_reduce":
+            sums = torch.empty_like(whole)
+            wait = self.all_reduce(sums, whole, "sum", what)
+        else:
+            padded, slot, sums = self._padded(whole.new_zeros, sizes)
+            sums.copy_(whole)
+            wait = self._waiter([reduce_scatter_single(padded[slot], padded, group)], what, padded)
+        return _then_copy(wait, part, sums.narrow(0, sizes.offset(self.index), len(part)))
+
+    def _padded(self, new: Callable[[int], Tensor], sizes: Sizes) -> tuple[Tensor, slice, Tensor]:
+        """A buffer with an equal slot for each rank, this rank's slot, and the range that the parts fill."""
+        assert sizes.lead is not None
+        padded, start = new(self.size * sizes.largest), self.index * sizes.largest
+        return padded, slice(start, start + sizes.largest), padded.narrow(0, sizes.lead, sizes.total)
 
     def all_reduce(self, out: Tensor, x: Tensor, kind: str, what: str) -> Wait:
-        if kind != "sum" or x.dtype not in _NATIVE_SUMS or not len(x):
+        if kind != "sum" or x.dtype not in NCCL_SUMS or not len(x):
             return reduce_gathered(self, out, x, kind, what)
         return self._waiter(
             [dist.all_reduce(out.copy_(x), group=self._process_group, async_op=True)], what, out
@@ -80,6 +105,13 @@ class NativeGroup:
             _bytes(out), _bytes(x), receive, send, self._process_group, async_op=True
         )
         return self._waiter([work], what, out, x)
+
+
+def _then_copy(wait: Wait, target: Tensor, source: Tensor) -> Wait:
+    def copy() -> None:
+        target.copy_(source)
+
+    return then(wait, copy)
 
 
 def _bytes(x: Tensor) -> Tensor:
