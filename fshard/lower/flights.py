@@ -56,6 +56,6 @@ class Flights:
             )
 
     def finish(self, step: Step) -> None:
-        for flight in self._open.pop(step):
+        for flight in self._open.pop(step, ()):
             self._frame.code.emit(wait_for, flight.launch.outs, (), holds=tuple(flight.launch.reads))
             flight.then()

@@ -1,17 +1,32 @@
-"""One rank's part in a move between two layouts."""
+"""One rank's part in a move between two layouts. Its kernels are as few on many ranks as on two."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fshard.group import Group
+from fshard.group import Group, Sizes, Transfer, Wait, transfer_of
 from fshard.layout import Coords, Cut, Layout, Pending, Shape, Split
 from fshard.layout.moves import Move
 
 Mover = Callable[[Tensor, Group], Tensor]
+
+_MOST_COPIES = 8  # a cut that needs more is packed through an index
+
+
+class _Band(NamedTuple):
+    """Equal pieces of a cut's run that go to the same place in equal parts, of consecutive ranks."""
+
+    start: int  # in the run
+    size: int
+    rank: int
+    ranks: int
+    offset: int  # in each rank's share of the run
+    share: int
 
 
 class _Dealer:
@@ -21,43 +36,87 @@ class _Dealer:
         self.dim = split.dim
         self.cut = split.cut.within(whole.spans(shape, coords)[split.dim])
         self.shape = whole.piece_shape(shape, coords)
-        before, after = self.shape[: self.dim], self.shape[self.dim + 1 :]
-        self.shapes = [(*before, self.cut.count(rank), *after) for rank in range(self.cut.ranks)]
-        self.sizes = [math.prod(shape) for shape in self.shapes]
-        self.in_order = self.cut.contiguous and math.prod(before) == 1  # the parts lie end to end already
-        self._folded = (*before, self.cut.outer, sum(self.cut.sizes), *after)
-        self._one_round = len(self.cut.sizes) == self.cut.ranks
-
-    def _window(self, x: Tensor, rank: int) -> Tensor:
-        start = sum(self.cut.sizes[:rank])
-        return x.reshape(self._folded).narrow(self.dim + 1, start, self.cut.sizes[rank])
+        self._before, self._after = self.shape[: self.dim], self.shape[self.dim + 1 :]
+        self._shares = _shares(self.cut)
+        self._folded = (*self._before, self.cut.outer, self._shares.total, *self._after)
+        self.sizes = self._shares.scaled(math.prod((*self._before, self.cut.outer, *self._after)))
+        self.in_order = self.cut.contiguous and math.prod(self._before) == 1  # the parts lie end to end
 
     def take(self, x: Tensor, rank: int) -> Tensor:
-        if self._one_round:
-            return self._window(x, rank).reshape(self.shapes[rank])
-        return x.index_select(self.dim, _indices(self.cut, rank, x.device))
+        if len(self.cut.sizes) > self.cut.ranks:
+            return x.index_select(self.dim, _indices(self.cut, rank, x.device))
+        size = self.cut.sizes[rank]
+        window = x.reshape(self._folded).narrow(self.dim + 1, self._shares.offset(rank), size)
+        return window.reshape(*self._before, self.cut.outer * size, *self._after)
 
     def pack(self, x: Tensor) -> Tensor:
         """Every rank's part of `x`, end to end."""
-        if self.in_order:
-            return x.contiguous().view(-1)
-        packed = x.new_empty(sum(self.sizes))
-        for rank, part in enumerate(packed.split_with_sizes(self.sizes)):
-            source = self._window(x, rank) if self._one_round else self.take(x, rank)
-            part.view(source.shape).copy_(source)
+        packed = x.new_empty(self.sizes.total)
+        if (bands := _bands(self.cut)) is None:
+            self._as_rows(packed).index_copy_(0, self._places(x.device), self._as_rows(x))
+        for window, parts in self._windows(x, packed, bands or ()):
+            parts.copy_(window)
         return packed
 
     def unpack(self, packed: Tensor) -> Tensor:
-        if self.in_order:
-            return packed.view(self.shape)
+        if (bands := _bands(self.cut)) is None:
+            return self._as_rows(packed).index_select(0, self._places(packed.device)).view(self.shape)
         x = packed.new_empty(self.shape)
-        for rank, part in enumerate(packed.split_with_sizes(self.sizes)):
-            if self._one_round:
-                window = self._window(x, rank)
-                window.copy_(part.view(window.shape))
-            else:
-                x.index_copy_(self.dim, _indices(self.cut, rank, x.device), part.view(self.shapes[rank]))
+        for window, parts in self._windows(x, packed, bands):
+            window.copy_(parts)
         return x
+
+    def _windows(self, x: Tensor, packed: Tensor, bands: Sequence[_Band]) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each band, matching views of the tensor and of its packed form, with the ranks as dim 0."""
+        run, folded = self.dim + 1, x.reshape(self._folded)
+        for band in bands:
+            window = folded.narrow(run, band.start, band.ranks * band.size)
+            parts = packed[self.sizes.offset(band.rank) : self.sizes.offset(band.rank + band.ranks)]
+            parts = parts.view(band.ranks, *self._before, self.cut.outer, band.share, *self._after)
+            yield (
+                window.unflatten(run, (band.ranks, band.size)).movedim(run, 0),
+                parts.narrow(run + 1, band.offset, band.size),
+            )
+
+    def _as_rows(self, x: Tensor) -> Tensor:
+        return x.reshape(math.prod(self._before) * self.cut.length, math.prod(self._after))
+
+    def _places(self, device: torch.device) -> Tensor:
+        """For each row of the tensor, its row in the packed form."""
+        first, counts = _first_places(self.cut, math.prod(self._before), device)
+        return (first + torch.arange(math.prod(self._before), device=device)[:, None] * counts).view(-1)
+
+
+@lru_cache(maxsize=256)
+def _shares(cut: Cut) -> Sizes:
+    """How much of one run each rank holds."""
+    if len(cut.sizes) == cut.ranks:
+        return Sizes.of(cut.sizes)
+    return Sizes.of(sum(cut.sizes[rank :: cut.ranks]) for rank in range(cut.ranks))
+
+
+@lru_cache(maxsize=256)
+def _bands(cut: Cut) -> tuple[_Band, ...] | None:
+    """The run as bands, each of which is one strided copy. None if they are too many."""
+    shares, offsets, start, bands = list(_shares(cut)), [0] * cut.ranks, 0, []
+    for first in range(0, len(cut.sizes), cut.ranks):
+        sizes, rank = cut.sizes[first : first + cut.ranks], 0
+        for (size, offset, share), alike in itertools.groupby(zip(sizes, offsets, shares, strict=True)):
+            ranks = len(list(alike))
+            bands += [_Band(start, size, rank, ranks, offset, share)] * bool(size)
+            start, rank = start + ranks * size, rank + ranks
+        offsets = [offset + size for offset, size in zip(offsets, sizes, strict=True)]
+    return tuple(bands) if len(bands) <= _MOST_COPIES else None
+
+
+@lru_cache(maxsize=256)
+def _first_places(cut: Cut, repeats: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each index, its packed row in the first of `repeats` of the dimension, and the step to the next."""
+    pieces = torch.tensor(cut.sizes, device="cpu")
+    owners = (torch.arange(len(pieces), device="cpu") % cut.ranks).repeat_interleave(pieces).repeat(cut.outer)
+    counts = owners.bincount(minlength=cut.ranks)
+    first = owners.argsort(stable=True).argsort() + (repeats - 1) * (counts.cumsum(0) - counts)[owners]
+    return first.to(device, non_blocking=True), counts[owners].to(device, non_blocking=True)
 
 
 def span_indices(spans: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
@@ -71,13 +130,55 @@ def _indices(cut: Cut, rank: int, device: torch.device) -> Tensor:
     return span_indices(cut.spans(rank), device)
 
 
+class Reshard:
+    """A move that communicates: pack the outbox, start the collective, wait, and unpack the inbox.
+
+    `pack` and `unpack` are None where the tensor's own order of elements will do.
+    """
+
+    def __init__(self, move: Move, shape: Shape, coords: Coords, what: str) -> None:
+        have, want = move.source.states[move.axes[0]], move.target.states[move.axes[0]]
+        self._kind, self._what = move.kind, what
+        self._reduction = have.kind if isinstance(have, Pending) else ""
+        joiner = _Dealer(have, move.target, shape, coords) if isinstance(have, Split) else None
+        dealer = _Dealer(want, move.source, shape, coords) if isinstance(want, Split) else None
+        self.pack = dealer.pack if dealer and not dealer.in_order else None
+        self.unpack = joiner.unpack if joiner and not joiner.in_order else None
+        self.shape = move.target.piece_shape(shape, coords)
+        self._send = dealer.sizes if dealer else Sizes(())
+        self._receive = joiner.sizes if joiner else Sizes(())
+
+    def start(self, group: Group, inbox: Tensor, outbox: Tensor) -> Wait:
+        """`inbox` is 1-D, and as large as the result. `outbox` is contiguous."""
+        outbox = outbox.view(-1)
+        if self._kind == "all_gather":
+            return group.all_gather(inbox, outbox, self._receive, self._what)
+        if self._kind == "reduce_scatter":
+            return group.reduce_scatter(inbox, outbox, self._send, self._what)
+        if self._kind == "all_to_all":
+            return group.all_to_all(inbox, outbox, self._receive, self._send, self._what)
+        return group.all_reduce(inbox, outbox, self._reduction, self._what)
+
+    def transfer(self, dtype: torch.dtype, *, nccl: bool) -> Transfer:
+        """What `start` asks the backend to send."""
+        if self._kind == "all_gather":
+            return transfer_of("all_gather", self._receive, dtype, nccl=nccl)
+        if self._kind == "reduce_scatter":
+            return transfer_of("reduce_scatter", self._send, dtype, nccl=nccl)
+        nbytes = max(math.prod(self.shape), self._send.total) * dtype.itemsize
+        return Transfer("all_to_all" if self._kind == "all_to_all" else "all_reduce", nbytes)
+
+    def __call__(self, x: Tensor, group: Group) -> Tensor:
+        inbox = x.new_empty(self.shape)
+        self.start(group, inbox.view(-1), self.pack(x) if self.pack else x.contiguous())()
+        return self.unpack(inbox.view(-1)) if self.unpack else inbox
+
+
 def mover(move: Move, shape: Shape, coords: Coords, what: str) -> Mover:
     """A function from this rank's piece before `move` to its piece after it."""
-    axis = move.axes[0]
-    have, want, rank = move.source.states[axis], move.target.states[axis], coords[axis]
-    result = move.target.piece_shape(shape, coords)
-    if isinstance(have, Split):
-        joiner = _Dealer(have, move.target, shape, coords)
+    if not move.local:
+        return Reshard(move, shape, coords, what)
+    want, rank = move.target.states[move.axes[0]], coords[move.axes[0]]
     if isinstance(want, Split):
         dealer = _Dealer(want, move.source, shape, coords)
 
@@ -90,26 +191,4 @@ def mover(move: Move, shape: Shape, coords: Coords, what: str) -> Mover:
             return x
         return torch.full_like(x, int(want.kind == "product"))
 
-    def all_gather(x: Tensor, group: Group) -> Tensor:
-        packed = x.new_empty(sum(joiner.sizes))
-        group.all_gather(packed, x.contiguous().view(-1), joiner.sizes, what)()
-        return joiner.unpack(packed)
-
-    def reduce_scatter(x: Tensor, group: Group) -> Tensor:
-        out = x.new_empty(result)
-        group.reduce_scatter(out.view(-1), dealer.pack(x), dealer.sizes, what)()
-        return out
-
-    def all_reduce(x: Tensor, group: Group) -> Tensor:
-        assert isinstance(have, Pending)
-        out = x.new_empty(result)
-        group.all_reduce(out.view(-1), x.contiguous().view(-1), have.kind, what)()
-        return out
-
-    def all_to_all(x: Tensor, group: Group) -> Tensor:
-        packed = x.new_empty(sum(joiner.sizes))
-        group.all_to_all(packed, dealer.pack(x), joiner.sizes, dealer.sizes, what)()
-        return joiner.unpack(packed)
-
-    movers = {"slice": take, "mask": mask, "all_gather": all_gather, "reduce_scatter": reduce_scatter}
-    return (movers | {"all_reduce": all_reduce, "all_to_all": all_to_all})[move.kind]
+    return take if move.kind == "slice" else mask

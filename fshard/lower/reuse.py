@@ -40,7 +40,7 @@ def overwriting(program: Program, dense: set[Var]) -> tuple[Program, dict[Var, V
         reads, new = call.reads, call
         if call.effect in ("pure", "view") and constants.issuperset(reads):
             constants.update(call.outs)
-        elif call.effect == "pure" or call.collectives:
+        elif call.effect == "pure" or call.collectives or (call.fn is torch.empty and call.effect == "other"):
             owned.update(call.outs)
             spare = [var for var in _candidates(call, dense) if is_spare(var, position, reads)]
             targets = []

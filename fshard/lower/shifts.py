@@ -1,51 +1,56 @@
-"""A move of a value between two layouts, as a call in one rank's program."""
+"""A move of a value between two layouts, as calls in one rank's program."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fshard.group import Group
-from fshard.layout import Pending, spell
+from fshard.group import Transfer
+from fshard.layout import spell
+from fshard.lower.flights import Flights
 from fshard.lower.frame import Frame
-from fshard.lower.movers import mover
-from fshard.lower.program import Collective, GroupOf
+from fshard.lower.movers import Reshard, mover
+from fshard.lower.program import Var
 from fshard.schedule.steps import Shift, Step
 
 
-def lower_shift(frame: Frame, step: Step, shift: Shift) -> None:
-    move, value, mesh = shift.moves[0], step.inputs[0].value, frame.mesh
+def start_shift(frame: Frame, flights: Flights, step: Step, shift: Shift) -> None:
+    """Packs the inputs and starts the collective. A local move is done at once."""
+    move, value, mesh, code = shift.moves[0], step.inputs[0].value, frame.mesh, frame.code
     inputs = [frame.var(piece) for piece in step.inputs]
-    if move.local:
+    if move.kind == "slice" or move.kind == "mask":
         fn = mover(move, value.shape, frame.coords, "")
-        frame.vars[step.outputs[0]] = frame.code.alias(frame.shape(step.outputs[0]), fn, inputs[0], None)
+        frame.vars[step.outputs[0]] = code.alias(frame.shape(step.outputs[0]), fn, inputs[0], None)
         return
     before, after = (spell(value.shape, value.dtype, layout, mesh) for layout in (move.source, move.target))
-    what = f"{before} -> {after}" + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
-    label = f"the {move.kind} of {before} at {step.origin.source}"
-    outs = [frame.new(piece) for piece in step.outputs]
-    frame.vars.update(zip(step.outputs, outs, strict=True))
-    if len(inputs) == 1:
-        call = frame.code.emit(
-            mover(move, value.shape, frame.coords, label), (inputs[0], GroupOf(move.axes)), outs
-        )
+    reshard = Reshard(move, value.shape, frame.coords, f"the {move.kind} of {before} at {step.origin.source}")
+    numel = sum(math.prod(x.shape) for x in inputs)
+    transfer = reshard.transfer(value.dtype, nccl=frame.on_gpu)
+    if len(inputs) > 1:
+        outbox = code.make((numel,), value.dtype, _concatenated, inputs)
+        transfer = Transfer("all_reduce", outbox.nbytes)
+    elif reshard.pack:
+        outbox = code.make((numel,), value.dtype, reshard.pack, inputs[0])
     else:
-        pending = move.source.states[move.axes[0]]
-        assert isinstance(pending, Pending)
-        call = frame.code.emit(
-            _all_reduce_packed, (inputs, GroupOf(move.axes), pending.kind, label), outs, single=False
-        )
-    nbytes = max(sum(var.nbytes for var in side) for side in (inputs, outs))
-    assert move.kind != "slice" and move.kind != "mask"
-    call.dense = True
-    call.collectives = (
-        Collective(move.kind, mesh.named(move.axes), nbytes, shift.reason, what, step.origin.source),
-    )
+        outbox = code.alias(inputs[0].shape, Tensor.contiguous, inputs[0])
+    shapes = [frame.shape(piece) for piece in step.outputs]
+    inbox = code.empty(sum(map(math.prod, shapes)), value.dtype, value.device, scratch=False)
+
+    def unpack() -> None:
+        start = 0
+        for piece, shape in zip(step.outputs, shapes, strict=True):
+            if reshard.unpack:
+                frame.vars[piece] = result = Var(shape, value.dtype)
+                code.emit(reshard.unpack, (inbox,), (result,), effect="pure", dense=True)
+            else:
+                frame.vars[piece] = code.window(inbox, start, shape)
+            start += math.prod(shape)
+
+    flights.launch(step, reshard.start, move.axes, (inbox, outbox), transfer, unpack)
+    what = f"{before} -> {after}" + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
+    flights.announce(step, move.kind, move.axes, shift.reason, what)
 
 
-def _all_reduce_packed(tensors: Sequence[Tensor], group: Group, kind: str, what: str) -> list[Tensor]:
-    packed = torch.cat([x.reshape(-1) for x in tensors])
-    out = torch.empty_like(packed)
-    group.all_reduce(out, packed, kind, what)()
-    parts = out.split_with_sizes([x.numel() for x in tensors])
-    return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]
+def _concatenated(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.reshape(-1) for x in tensors])

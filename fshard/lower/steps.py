@@ -17,7 +17,7 @@ from fshard.lower.peephole import tidy
 from fshard.lower.program import Program, Var
 from fshard.lower.reductions import Reductions
 from fshard.lower.reuse import in_place
-from fshard.lower.shifts import lower_shift
+from fshard.lower.shifts import start_shift
 from fshard.schedule import Schedule
 from fshard.schedule.steps import Compute, Finish, Gather, Kernel, Piece, Reduce, Shift, Start, Step
 
@@ -37,8 +37,6 @@ def lower(
         frame.code.origin, frame.code.label, action = step.origin, label_of(step, paths, owners), step.action
         if isinstance(action, Compute):
             lower_op(frame, reductions, step, action, salts.setdefault(action.op, len(salts)))
-        elif isinstance(action, Shift):
-            lower_shift(frame, step, action)
         elif isinstance(action, Kernel):
             lower_kernel(frame, step, action)
         elif isinstance(action, Start):
@@ -62,6 +60,8 @@ def lower(
 def _start(frame: Frame, flights: Flights, reductions: Reductions, step: Step) -> None:
     if isinstance(step.action, Gather):
         start_gather(frame, flights, step, step.action)
+    elif isinstance(step.action, Shift):
+        start_shift(frame, flights, step, step.action)
     else:
         assert isinstance(step.action, Reduce)
         reductions.start(step, step.action)
@@ -69,8 +69,9 @@ def _start(frame: Frame, flights: Flights, reductions: Reductions, step: Step) -
 
 def _own_memory(frame: Frame, pieces: Sequence[Piece]) -> list[Var]:
     """Each result as a contiguous tensor that shares no memory with an input, a buffer or another result."""
-    buffers = {call.outs[0] for call in frame.code.calls if call.fn is torch.empty}
-    taken: set[Var | None] = {*frame.inputs, *buffers}
+    scratch = {call.outs[0] for call in frame.code.calls if call.effect == "scratch"}
+    blocks = {root for block, _ in frame.blocks.values() for root in block.roots()}
+    taken: set[Var | None] = {*frame.inputs, *scratch, *blocks}
     results = []
     for piece in pieces:
         var = frame.var(piece)

@@ -93,6 +93,8 @@ def _kinds(staged: Staged, program: Program) -> dict[Var, int]:
     kinds |= stored
     gathering = False
     for call in filter(launches, program.calls):  # a unit's later buffers follow the one that is listed
+        if call.collectives and call.collectives[0].unit is None:
+            continue  # of activations
         gathering = call.collectives[0].kind == "all_gather" if call.collectives else gathering
         for root in (root for var in call.reads for root in var.roots()):
             if root not in stored:

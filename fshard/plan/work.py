@@ -50,7 +50,9 @@ def tasks_of(program: Program, mesh: MeshShape, device: torch.device) -> tuple[T
         collectives = tuple(collectives_of(call, mesh))
         if launches(call):
             started.update((var, position) for var in call.outs if var is not None)
-            task = Task(name, phase, module, collectives=collectives, background=True)
+            # An activation passes through a copy on its way. A unit's copies are calls of their own.
+            nbytes = sum(var.nbytes for var in reads) if collectives and collectives[0].unit is None else 0
+            task = Task(name, phase, module, nbytes=nbytes, collectives=collectives, background=True)
         elif awaited := [started[var] for var in reads if var in started]:
             task = Task(name, phase, module, awaits=awaited[0])
         elif isinstance(call.fn, Tiled):

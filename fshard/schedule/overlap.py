@@ -9,6 +9,7 @@ import torch
 
 from fshard.layout import Layout
 from fshard.propagate import Way
+from fshard.schedule.hiding import hide_shifts
 from fshard.schedule.order import ancestors, in_order
 from fshard.schedule.steps import (
     Compute,
@@ -53,7 +54,7 @@ def overlap(
     constants = _constants(steps)
     body = [step for step in steps if not (step.outputs and step.outputs[0] in constants)]
     body = in_order(body, _eager(body, overwritten))
-    body = in_order(*split_collectives(body))
+    body = hide_shifts(in_order(*split_collectives(body)))
     ordered: list[Step] = []
     done: set[Piece] = set()
     for needs, step in [*((step.inputs, [step]) for step in body), (tuple(outputs), [])]:
@@ -97,7 +98,7 @@ def _eager(steps: Sequence[Step], overwritten: Mapping[Piece, Piece]) -> dict[St
                 reads.get(overwritten[piece], _AT_ONCE) for piece in step.outputs if piece in overwritten
             ]
             priority[step] = max(replaced, default=_AT_ONCE) + 0.25
-        elif step.way is Way.FLAT_REDUCE or _is_scalar(step):
+        elif step.way is Way.FLAT_REDUCE or step.is_scalar:  # every unit's update waits for these
             priority[step] = _AT_ONCE
     return priority
 
@@ -107,15 +108,11 @@ def _unread(step: Step) -> Step:
     return replace(step, inputs=()) if isinstance(step.action, Kernel) else step
 
 
-def _is_scalar(step: Step) -> bool:
-    """Such as the optimizer's bias correction, which every unit's update waits for."""
-    return isinstance(step.action, Compute) and all(p.value.numel == 1 for p in (*step.inputs, *step.outputs))
-
-
 def split_collectives(steps: Sequence[Step]) -> tuple[list[Step], dict[Step, float]]:
-    """Each gather starts when the one before it is needed; each reduction ends when the next has started.
+    """Splits every collective into a start and a wait, and gives the priorities that part a unit's two.
 
-    So two of each kind are in flight at most.
+    Each gather starts when the one before it is needed, and each reduction ends when the next has started.
+    So two of each kind are in flight at most. A shift's two stay together, for `hide_shifts` to part.
     """
     result: list[Step] = []
     priority: dict[Step, float] = {}
@@ -125,14 +122,11 @@ def split_collectives(steps: Sequence[Step]) -> tuple[list[Step], dict[Step, flo
         parts: tuple[Step, ...] = (step,)
         if step.communicates:
             token = Piece(step.outputs[0].value, Layout(()))
-            held = (
-                step.inputs
-                if isinstance(step.action, Gather)
-                else tuple(p for p in step.inputs if p.layout.slot)
-            )
+            held = tuple(p for p in step.inputs if p.layout.slot or isinstance(step.action, Shift))
             start = Step(Start(step), step.inputs, (token,), step.origin)
             parts = pair = (start, Step(Finish(step), (token, *held), step.outputs, step.origin))
-            (gathers if isinstance(step.action, Gather) else stages[bool(held)]).append(pair)
+            if not isinstance(step.action, Shift):
+                (gathers if isinstance(step.action, Gather) else stages[bool(held)]).append(pair)
         result += parts
         priority.update(dict.fromkeys(parts, position))
     for (_, finish), (start, _) in itertools.pairwise(gathers):

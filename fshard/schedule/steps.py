@@ -73,7 +73,7 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """Launches a `Gather` or a `Reduce`."""
+    """Launches a step that communicates."""
 
     step: "Step"
 
@@ -112,8 +112,16 @@ class Step:
         return isinstance(action, Gather) and not self.communicates
 
     @property
+    def is_scalar(self) -> bool:
+        """Whether it computes on single numbers, as the optimizer's bias correction does."""
+        pieces = (*self.inputs, *self.outputs)
+        return isinstance(self.action, Compute) and all(piece.value.numel == 1 for piece in pieces)
+
+    @property
     def communicates(self) -> bool:
-        """Of a `Gather` or a `Reduce`: whether it has other ranks to talk to."""
+        """Of a `Shift`, a `Gather` or a `Reduce`: whether it has other ranks to talk to."""
+        if isinstance(self.action, Shift):
+            return not self.action.moves[0].local
         if isinstance(self.action, Gather):
             return any(piece.slot.segment.ranks > 1 for piece in self.inputs)
         return isinstance(self.action, Reduce) and bool(self.action.axes)
