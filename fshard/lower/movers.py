@@ -51,14 +51,19 @@ class _Dealer:
 
     def pack(self, x: Tensor) -> Tensor:
         """Every rank's part of `x`, end to end."""
+        if (bands := _bands(self.cut)) is None:  # `index_copy_` lacks some dtypes, so invert the index
+            places = self._places(x.device)
+            order = torch.empty_like(places).index_copy_(
+                0, places, torch.arange(len(places), device=x.device)
+            )
+            return self._as_rows(x).index_select(0, order).view(-1)
         packed = x.new_empty(self.sizes.total)
-        if (bands := _bands(self.cut)) is None:
-            self._as_rows(packed).index_copy_(0, self._places(x.device), self._as_rows(x))
-        for window, parts in self._windows(x, packed, bands or ()):
+        for window, parts in self._windows(x, packed, bands):
             parts.copy_(window)
         return packed
 
     def unpack(self, packed: Tensor) -> Tensor:
+        packed = packed.view(-1)
         if (bands := _bands(self.cut)) is None:
             return self._as_rows(packed).index_select(0, self._places(packed.device)).view(self.shape)
         x = packed.new_empty(self.shape)
@@ -149,8 +154,8 @@ class Reshard:
         self._receive = joiner.sizes if joiner else Sizes(())
 
     def start(self, group: Group, inbox: Tensor, outbox: Tensor) -> Wait:
-        """`inbox` is 1-D, and as large as the result. `outbox` is contiguous."""
-        outbox = outbox.view(-1)
+        """Both are contiguous, and `inbox` is as large as the result."""
+        inbox, outbox = inbox.view(-1), outbox.view(-1)
         if self._kind == "all_gather":
             return group.all_gather(inbox, outbox, self._receive, self._what)
         if self._kind == "reduce_scatter":
@@ -170,8 +175,8 @@ class Reshard:
 
     def __call__(self, x: Tensor, group: Group) -> Tensor:
         inbox = x.new_empty(self.shape)
-        self.start(group, inbox.view(-1), self.pack(x) if self.pack else x.contiguous())()
-        return self.unpack(inbox.view(-1)) if self.unpack else inbox
+        self.start(group, inbox, self.pack(x) if self.pack else x.contiguous())()
+        return self.unpack(inbox) if self.unpack else inbox
 
 
 def mover(move: Move, shape: Shape, coords: Coords, what: str) -> Mover:

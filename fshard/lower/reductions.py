@@ -94,8 +94,11 @@ class Reductions:
     def made(self, piece: Piece) -> None:
         if piece in self._early or piece not in self._bound_for:
             return
+        if not self._frame.on_gpu or self._strided(piece):
+            self._deliver([piece])
+            return
         self._batch[piece] = sum(root.nbytes for root in set(self._frame.var(piece).roots()))
-        if not self._frame.on_gpu or sum(self._batch.values()) >= _BATCH_BYTES:
+        if sum(self._batch.values()) >= _BATCH_BYTES:
             self._deliver(list(self._batch))
 
     def start(self, step: Step, action: Reduce) -> None:
@@ -138,17 +141,22 @@ class Reductions:
         self._home(bucket)
         return frame.member(*frame.blocks[result], result, shape)
 
+    def _strided(self, piece: Piece) -> bool:
+        """Whether its copy is strided. One such in a batch would make torch launch a kernel for each."""
+        in_rows = any(bucket.in_rows for bucket, _ in self._bound_for.get(piece, ()))
+        return in_rows or piece.value.strides is not None
+
     def _deliver(self, pieces: Sequence[Piece]) -> None:
         """Copy values into the reductions that they are bound for, so that their own memory can go."""
         together = []
         for piece in pieces:
             self._batch.pop(piece, None)
+            strided = self._strided(piece)
             for bucket, i in self._bound_for.pop(piece, ()):
-                strided = piece.value.strides is not None or bucket.in_rows
                 for target, source in self._copies(bucket, i, self._frame.var(piece)):
                     if self._silent(bucket, i):
                         self._code.do(Tensor.zero_, target)
-                    elif strided:  # it would turn the one kernel into one for each
+                    elif strided:
                         self._frame.copy([(target, source)])
                     else:
                         together.append((target, source))

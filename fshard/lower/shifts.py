@@ -34,18 +34,19 @@ def start_shift(frame: Frame, flights: Flights, step: Step, shift: Shift) -> Non
         outbox = code.make((numel,), value.dtype, reshard.pack, inputs[0])
     else:
         outbox = code.alias(inputs[0].shape, Tensor.contiguous, inputs[0])
-    shapes = [frame.shape(piece) for piece in step.outputs]
-    inbox = code.empty(sum(map(math.prod, shapes)), value.dtype, value.device, scratch=False)
+    inbox = Var((numel,), value.dtype) if len(inputs) > 1 else frame.new(step.outputs[0])
+    options = {"dtype": value.dtype, "device": value.device}
+    code.emit(torch.empty, (inbox.shape,), (inbox,), kwargs=options, dense=True)
 
     def unpack() -> None:
         start = 0
-        for piece, shape in zip(step.outputs, shapes, strict=True):
+        for piece in step.outputs:
             if reshard.unpack:
-                frame.vars[piece] = result = Var(shape, value.dtype)
-                code.emit(reshard.unpack, (inbox,), (result,), effect="pure", dense=True)
+                frame.vars[piece] = frame.new(piece)
+                code.emit(reshard.unpack, (inbox,), (frame.vars[piece],), effect="pure", dense=True)
             else:
-                frame.vars[piece] = code.window(inbox, start, shape)
-            start += math.prod(shape)
+                frame.vars[piece] = code.window(inbox, start, frame.shape(piece))
+            start += math.prod(frame.shape(piece))
 
     flights.launch(step, reshard.start, move.axes, (inbox, outbox), transfer, unpack)
     what = f"{before} -> {after}" + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from fshard.compat.bindings import COPY_EACH
 from fshard.lower.handlers import Handled
 from fshard.lower.memory import arena_spans, lifetimes, pack_arena
 from fshard.lower.program import Program, Var
@@ -88,7 +89,8 @@ def _kinds(staged: Staged, program: Program) -> dict[Var, int]:
     kinds: dict[Var, int] = {}
     for call in program.calls:
         if call.effect == "scratch" and call.outs[0] is not None:
-            kinds[call.outs[0]] = _GRADIENTS if call.origin.backward or call.origin.sweep else _BUFFERS
+            late = (call.origin.backward or call.origin.sweep) and "all_gather of" not in call.label
+            kinds[call.outs[0]] = _GRADIENTS if late else _BUFFERS
     stored = _stored(staged, program)
     kinds |= stored
     gathering = False
@@ -128,6 +130,8 @@ def _stored(staged: Staged, program: Program) -> dict[Var, int]:
 def _add_partial_gradients(program: Program, kinds: dict[Var, int]) -> None:
     """What is only summed, scaled or copied on its way to a reduction is a gradient too."""
     for call in reversed(program.calls):
+        if call.fn is COPY_EACH and any(kinds.get(root) == _GRADIENTS for root in call.args[0][0].roots()):
+            kinds.update((root, _GRADIENTS) for x in call.args[1] for root in x.roots() if root not in kinds)
         if not any(call.fn is fn for fn in _ACCUMULATING):
             continue
         target = call.outs[0] if call.outs else call.kwargs.get("out", call.args[0])
