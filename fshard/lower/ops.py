@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from fshard.compat.bindings import returns_one_tensor, takes_out
+from fshard.compat.bindings import returns_one_tensor
 from fshard.graph import (
     Op,
     Value,
@@ -93,9 +93,7 @@ def _emit(
     if fn is aten.reshape.default and inputs[0].shape == frame.shape(step.outputs[0]):
         frame.vars[step.outputs[0]] = inputs[0]
         return
-    if takes_out(fn, args) and (window := reductions.direct(step.outputs[0])) is not None:
-        frame.code.emit(fn, args, (), kwargs={**kwargs, "out": window})
-        frame.vars[step.outputs[0]] = window
+    if step.outputs and reductions.direct(step.outputs[0], fn, args, kwargs):
         return
     bases = inputs if step.aliases or is_view(fn) else ()
     made = {piece: frame.new(piece, *bases) for piece in step.outputs}

@@ -1,13 +1,16 @@
 """A unit's reduction on one rank: gradients go into its buffer as they are made, and are then summed."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fshard.compat.bindings import binding, takes_out
 from fshard.group import Group, Transfer, Wait, transfer_of
 from fshard.lower.flights import Flights
 from fshard.lower.frame import Frame, run_of
@@ -17,6 +20,9 @@ from fshard.lower.program import Kind, Var
 from fshard.schedule.bundles import runs_among, segments_among
 from fshard.schedule.steps import Piece, Reduce, Step
 
+aten = torch.ops.aten
+
+_HALVES = (torch.bfloat16, torch.float16)
 _BATCH_BYTES = 1 << 28  # on a GPU, gradients wait to be copied by one kernel, until they hold this much
 
 
@@ -26,6 +32,22 @@ def _reduce_scatter(group: Group, part: Tensor, whole: Tensor, sizes: Sequence[i
 
 def _all_reduce(group: Group, out: Tensor, x: Tensor, what: str) -> Wait:
     return group.all_reduce(out, x, "sum", what)
+
+
+def _into_float32(mm: Callable[..., Tensor], left: Tensor, right: Tensor, *, out: Tensor) -> None:
+    """Writes a product of 16-bit matrices to `out`. cuBLAS sums in float32, and can skip the rounding."""
+    mm = binding(mm, (left, right))
+    if _has_wide_products(out.device):
+        mm(left, right, out_dtype=out.dtype, out=out)
+    else:
+        out.copy_(mm(left, right))
+
+
+@cache
+def _has_wide_products(device: torch.device) -> bool:
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +77,11 @@ class _Bucket:
 
 
 class Reductions:
-    def __init__(self, frame: Frame, flights: Flights, steps: Iterable[Step]) -> None:
+    def __init__(
+        self, frame: Frame, flights: Flights, steps: Sequence[Step], outputs: Sequence[Piece]
+    ) -> None:
         self._frame, self._code, self._flights = frame, frame.code, flights
+        self._reads = Counter([*outputs, *(piece for step in steps for piece in step.inputs)])
         self._buckets: dict[Step, list[_Bucket]] = {}
         self._inboxes: dict[_Bucket, Var] = {}
         self._homes: dict[tuple[Piece, ...], Var | None] = {}
@@ -80,16 +105,29 @@ class Reductions:
                     for i, source in enumerate(bucket.sources):
                         self._bound_for.setdefault(source, []).append((bucket, i))
 
-    def direct(self, piece: Piece) -> Var | None:
-        """The place to compute `piece` straight into, if it is bound for just one. It is then delivered."""
-        if len(self._bound_for.get(piece, ())) != 1 or piece in self._early:
-            return None
+    def make_room(self, piece: Piece) -> None:
+        """Before a large gradient is made, moves the early ones into the buffer that it will need."""
+        if piece not in self._early and piece.value.nbytes >= _BATCH_BYTES and self._frame.on_gpu:
+            for bucket, _ in self._bound_for.get(piece, ()):
+                self._deliver([p for p in bucket.sources if p in self._early and p in self._frame.vars])
+
+    def direct(
+        self, piece: Piece, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> bool:
+        """Makes the call that computes `piece` write straight into its reduction's buffer, if it can."""
+        if len(self._bound_for.get(piece, ())) != 1 or piece in self._early or not takes_out(fn, args):
+            return False
         bucket, i = self._bound_for[piece][0]
-        if self._silent(bucket, i) or bucket.wire != piece.value.dtype:
-            return None
-        if (window := self._window(bucket, i)) is not None:
-            del self._bound_for[piece]
-        return window
+        if fn is aten.mm.default and self._widens(bucket, piece):
+            fn, args = _into_float32, (fn, *args)
+        elif bucket.wire != piece.value.dtype:
+            return False
+        if self._silent(bucket, i) or (window := self._window(bucket, i)) is None:
+            return False
+        self._code.emit(fn, args, (), kwargs={**kwargs, "out": window})
+        self._frame.vars[piece] = window
+        del self._bound_for[piece]
+        return True
 
     def made(self, piece: Piece) -> None:
         if piece in self._early or piece not in self._bound_for:
@@ -110,6 +148,11 @@ class Reductions:
         for bucket in self._buckets[step] if action.axes else ():
             launch(step, bucket, f"the reduction of {reason}")
         self._flights.announce(step, kind, action.axes, reason, name, action.unit.path)
+
+    def _widens(self, bucket: _Bucket, piece: Piece) -> bool:
+        """Whether GPUs only sum this 16-bit gradient in float32. On one rank, it keeps eager's rounding."""
+        summed = self._frame.on_gpu and bool(bucket.action.axes) and self._reads[piece] == 1
+        return summed and piece.value.dtype in _HALVES and bucket.wire == torch.float32
 
     def _inbox(self, bucket: _Bucket) -> Var:
         """The buffer that is summed."""

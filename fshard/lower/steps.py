@@ -28,13 +28,15 @@ def lower(
     """`device` is the mesh's, or else the CPU. `functional` leaves the reuse of temporaries to a compiler."""
     frame = Frame(schedule, coords, on_gpu=device is not None and device.type != "cpu")
     flights = Flights(frame)
-    started = (step.action.step if isinstance(step.action, Start) else step for step in schedule.steps)
-    reductions = Reductions(frame, flights, started)
+    started = [step.action.step if isinstance(step.action, Start) else step for step in schedule.steps]
+    reductions = Reductions(frame, flights, started, schedule.outputs)
     paths = {unit.path for unit in schedule.units}
     owners = {segment: unit.path for unit in schedule.units for segment in unit.segments}
     salts: dict[Op, int] = {}  # a recomputed op keeps its own
     for step in schedule.steps:
         frame.code.origin, frame.code.label, action = step.origin, label_of(step, paths, owners), step.action
+        for piece in step.outputs:
+            reductions.make_room(piece)
         if isinstance(action, Compute):
             lower_op(frame, reductions, step, action, salts.setdefault(action.op, len(salts)))
         elif isinstance(action, Kernel):

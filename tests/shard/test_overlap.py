@@ -106,12 +106,12 @@ def test_a_product_that_would_hold_much_memory_is_not_put_off():
     assert [order(plan(hidden), 1) for hidden in (4, 512)] == ["R R..", "R R."]
 
 
-def trains(axes, sequence_parallel, remat, on_gpus=False, compile=False):
+def trains(axes, sequence_parallel, remat, on_gpus):
     model, train, policy, batch = setup(sequence_parallel, remat, length=11)
     grid, whole = mesh(**axes), {name: p.detach() for name, p in model.named_parameters()}
     params = fshard.distribute(model, grid, policy)
     state, whole_state = OPTIMIZER.init(params), OPTIMIZER.init(whole)
-    step = fshard.shard(train, grid, policy, donate_argnums=(0, 1), compile=compile)
+    step = fshard.shard(train, grid, policy, donate_argnums=(0, 1))
     for _ in range(2):
         with as_on_gpus() if on_gpus else contextlib.nullcontext():
             assert "." in order(step.plan(params, state, batch), 1)
@@ -134,9 +134,21 @@ def test_training_matches_one_device(ranks, size, axes, sequence_parallel, remat
     ranks(size).run(trains, axes, sequence_parallel, remat, on_gpus)
 
 
+def compiled_gradients():
+    fn = grad(lambda p, x: ((x @ p["up"]).sin() @ p["down"]).square().sum(), (0, 1))
+    policy = fshard.path_policy({"up": Place(tp=Shard(1)), "down": Place(tp=Shard(0))})
+    step = fshard.shard(fn, mesh(tp=2), policy, compile=True)
+    params, x = (
+        {"up": torch.randn(4, 6).double(), "down": torch.randn(6, 4).double()},
+        torch.randn(5, 4).double(),
+    )
+    assert "." in order(step.plan(params, x), 1)
+    torch.testing.assert_close(fshard.gather(step(params, x)), fn(params, x))
+
+
 @pytest.mark.slow
-def test_compiled_training_matches_one_device(ranks):
-    ranks(2).run(trains, {"tp": 2}, True, True, False, True, timeout=900)
+def test_compiled_regions_run_while_a_shift_is_in_flight(ranks):
+    ranks(2).run(compiled_gradients)
 
 
 def fails_while_a_shift_is_in_flight():

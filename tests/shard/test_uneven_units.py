@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.func import grad
 
 import fshard
@@ -124,6 +125,50 @@ def test_on_a_gpu_the_copies_do_not_grow_with_the_members():
 
     assert copies(2, "cuda") == copies(5, "cuda")
     assert copies(2, "cpu") < copies(5, "cpu")  # there, each is copied while it is still in the cache
+
+
+def half_gradients(params, x):
+    def loss(p):
+        h = (x.bfloat16() @ p["first"].bfloat16()).tanh()
+        return (h @ p["second"].bfloat16()).float().square().mean()
+
+    return grad(loss)(params)
+
+
+@pytest.mark.parametrize(("device", "ranks", "copies"), [("cuda", 8, 0), ("cuda", 1, 1), ("cpu", 8, 2)])
+def test_gpus_write_half_precision_products_into_the_float32_buffer(device, ranks, copies):
+    params = {name: torch.empty(64, 64, device="meta") for name in ("first", "second")}
+    step = fshard.shard(half_gradients, fshard.abstract_mesh(device, dp=ranks), policy_of(Wrap()))
+    tasks = step.plan(params, torch.empty(8, 64)).tasks
+    assert sum(task.flops > 0 for task in tasks) == 5
+    assert sum("copy_" in task.name and task.phase == "backward" for task in tasks) == copies
+
+
+def half_gradients_match_one_device():
+    params, x = {"first": torch.randn(5, 7), "second": torch.randn(7, 3)}, torch.randn(6, 5)
+    with as_on_gpus():
+        step = fshard.shard(half_gradients, mesh(dp=3), policy_of(Wrap()))
+        result = step(params, x)
+    torch.testing.assert_close(fshard.gather(result), half_gradients(params, x), rtol=2e-2, atol=2e-2)
+
+
+def test_half_precision_products_match_one_device(ranks):
+    ranks(3).run(half_gradients_match_one_device)
+
+
+def test_the_gradients_of_a_large_head_and_embedding_are_not_held_together():
+    def loss(params, tokens):
+        p = {name: x.bfloat16() for name, x in params.items()}
+        x = F.embedding(tokens, p["embed"])
+        for block in BLOCKS:
+            x = (x @ p[f"{block}.weight"]).tanh()
+        return (x @ p["head"].T).float().square().mean()
+
+    shapes = {"embed": (1 << 20, 256), "head": (1 << 20, 256)} | {f"{b}.weight": (256, 256) for b in BLOCKS}
+    params = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    step = fshard.shard(grad(loss), fshard.abstract_mesh("cuda", dp=64), policy_of(Wrap()))
+    table = params["head"].nbytes
+    assert step.plan(params, torch.arange(64)).peak_bytes < 2.6 * table  # the buffer, and one in bfloat16
 
 
 def test_rows_take_the_same_calls_on_any_number_of_ranks():
