@@ -129,8 +129,9 @@ def split_collectives(steps: Sequence[Step]) -> tuple[list[Step], dict[Step, flo
                 (gathers if isinstance(step.action, Gather) else stages[bool(held)]).append(pair)
         result += parts
         priority.update(dict.fromkeys(parts, position))
-    for (_, finish), (start, _) in itertools.pairwise(gathers):
-        priority[start] = priority[finish] + 0.1
+    for (_, finish), (start, next_finish) in itertools.pairwise(gathers):
+        between = steps[int(priority[finish]) + 1 : int(priority[next_finish])]
+        priority[start] = priority[finish] + _prefetch_delay(finish, next_finish, between) + 0.1
     if gathers:
         priority[gathers[0][0]] = _AT_ONCE
     finished: dict[Piece, float] = {}
@@ -143,6 +144,25 @@ def split_collectives(steps: Sequence[Step]) -> tuple[list[Step], dict[Step, flo
     if not stages[1]:
         _take_turns(gathers, stages[0], priority)
     return result, priority
+
+
+def _prefetch_delay(current: Step, following: Step, between: Sequence[Step]) -> int:
+    """How many of the steps between the waits for two gathers run before the second starts.
+
+    The last unit of the forward pass stays gathered for its backward pass, which is long enough to hide a
+    gather of its own size. Starting sooner would hold that buffer through the loss, where memory often peaks.
+    """
+    if current.origin.backward or not following.origin.backward:
+        return 0
+    held, wanted = (sum(piece.value.nbytes for piece in step.outputs) for step in (current, following))
+    weights = set(current.outputs)
+    for position, step in enumerate(between if 2 * held >= wanted else ()):
+        if not weights.isdisjoint(step.inputs):
+            if step.aliases:
+                weights.update(step.outputs)
+            elif step.origin.backward:
+                return position
+    return 0
 
 
 def _take_turns(gathers: Sequence[_Pair], reductions: Sequence[_Pair], priority: dict[Step, float]) -> None:

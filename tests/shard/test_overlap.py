@@ -1,6 +1,7 @@
-"""Collectives of activations run behind the matrix products that don't depend on them."""
+"""Collectives run behind the matrix products that don't depend on them."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -77,6 +78,15 @@ def test_a_recomputed_block_has_its_input_regathered_ahead():
     ]
     assert len(regathers) == 3
     assert all(any(task.flops for task in between) for between in regathers)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_the_first_regather_starts_after_the_loss_and_is_still_hidden(remat):
+    plan = planned(remat=remat, dp=2)
+    start = next(i for i, task in enumerate(plan.tasks) if any("again" in c.reason for c in task.collectives))
+    between = itertools.takewhile(lambda task: task.awaits != start, plan.tasks[start:])
+    modules = {task.module[: len("blocks.2")] for task in between if task.flops}
+    assert modules == {"blocks.2"}
 
 
 @pytest.mark.parametrize(

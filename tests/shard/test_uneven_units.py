@@ -172,6 +172,5 @@ def test_the_gradients_of_a_large_head_and_embedding_are_not_held_together():
 
 
 def test_rows_take_the_same_calls_on_any_number_of_ranks():
-    few, many = (planned(ranks, "all", False, 1, Wrap(layout="rows")) for ranks in (4, 512))
-    assert len(many.tasks) < 1.01 * len(few.tasks)
-    assert len({sum(task.name == "copy_" for task in plan.tasks) for plan in (few, many)}) == 1
+    few, many = (planned(ranks, "all", False, 1, Wrap(layout="rows")) for ranks in (64, 512))
+    assert Counter(task.name for task in few.tasks) == Counter(task.name for task in many.tasks)
