@@ -58,6 +58,7 @@ def _cheap_recipes(steps: Sequence[Step], outputs: Sequence[Piece]) -> dict[Piec
     for step in reversed(forward):
         for readers in (kept, returned) if is_view(step.target) else ():
             readers.update(step.inputs if readers.intersection(step.outputs) else ())
+    owners, needed_in = _turns(forward)
     recipes: dict[Piece, Step] = {}
     remakes: dict[Piece, _Remake] = {}  # of the pieces that are better made again than kept
     for step in forward:
@@ -76,6 +77,8 @@ def _cheap_recipes(steps: Sequence[Step], outputs: Sequence[Piece]) -> dict[Piec
             {step: effort} | {k: v for part in parts for k, v in part.efforts.items()},
             {piece for part in parts for piece in part.sources},
         )
+        if any(needed_in[out] - {owners[piece]} for piece in remake.sources if piece in owners):
+            continue  # those weights would be gathered again in another unit's turn
         smaller = sum(piece.value.nbytes for piece in remake.sources) < out.value.nbytes
         saves = smaller or kept.issuperset(
             p for p in remake.sources if p.value.nbytes * _SMALL > out.value.nbytes
@@ -86,6 +89,30 @@ def _cheap_recipes(steps: Sequence[Step], outputs: Sequence[Piece]) -> dict[Piec
                 recipes.update((redo.outputs[0], redo) for redo in remake.efforts)
                 kept |= remake.sources
     return recipes
+
+
+def _turns(forward: Sequence[Step]) -> tuple[dict[Piece, str], defaultdict[Piece, set[str]]]:
+    """The unit of each gathered weight, and for each piece the units in whose turns it is read.
+
+    A unit's turn lasts until another's weights are read.
+    """
+    owners: dict[Piece, str] = {}
+    turns, turn = [], ""
+    for step in forward:
+        read = [owners[piece] for piece in step.inputs if piece in owners]
+        if isinstance(step.action, Gather):
+            owners.update(dict.fromkeys(step.outputs, step.action.unit.path))
+        elif read and len(read) == len(step.inputs):
+            owners.update(dict.fromkeys(step.outputs, read[0]))
+        elif read:
+            turn = read[0]
+        turns.append(turn)
+    needed_in: defaultdict[Piece, set[str]] = defaultdict(set)
+    for step, turn in zip(reversed(forward), reversed(turns), strict=True):
+        through = [needed_in[piece] for piece in step.outputs] if is_view(step.target) else [{turn}]
+        for piece in step.inputs:
+            needed_in[piece].update(*through)
+    return owners, needed_in
 
 
 def _effort(step: Step) -> int | None:

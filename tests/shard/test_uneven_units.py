@@ -174,3 +174,8 @@ def test_the_gradients_of_a_large_head_and_embedding_are_not_held_together():
 def test_rows_take_the_same_calls_on_any_number_of_ranks():
     few, many = (planned(ranks, "all", False, 1, Wrap(layout="rows")) for ranks in (64, 512))
     assert Counter(task.name for task in few.tasks) == Counter(task.name for task in many.tasks)
+
+
+def test_recomputing_large_activations_gathers_no_unit_out_of_turn():
+    small, large = (planned(ranks, "all", False, layers=1) for ranks in (8, 64))
+    assert [(c.kind, c.unit) for c in large.collectives] == [(c.kind, c.unit) for c in small.collectives]
