@@ -12,7 +12,6 @@ from torch.func import functional_call, grad_and_value
 import fshard
 from benchmarks.workloads import (
     COLUMN_SPLIT,
-    LEARNING_RATE,
     ROW_SPLIT,
     Batch,
     Step,
@@ -68,7 +67,7 @@ class Trainer:
     def __init__(
         self, workload: Workload, mesh: DeviceMesh, policy: fshard.Policy, compile: bool = False
     ) -> None:
-        model, optimizer = workload.model(), optim.adamw(LEARNING_RATE)
+        model, optimizer = workload.model(), optim.adamw(workload.learning_rate)
 
         def loss_of(params: Params, frozen: Params, batch: Batch) -> Tensor:
             cast = {name: p.to(workload.compute or p.dtype) for name, p in params.items()}

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import fshard
-from benchmarks.workloads import COLUMN_SPLIT, LEARNING_RATE, ROW_SPLIT, Batch, Step, System, Workload
+from benchmarks.workloads import COLUMN_SPLIT, ROW_SPLIT, Batch, Step, System, Workload
 
 
 def fsdp2(workload: Workload, compile_blocks: bool = False, device: str = "cpu") -> Step:
@@ -27,17 +27,19 @@ def fsdp2(workload: Workload, compile_blocks: bool = False, device: str = "cpu")
             block.compile(dynamic=False)
         fully_shard(block, mesh=mesh, mp_policy=precision)
     fully_shard(model, mesh=mesh, mp_policy=precision)
-    return _trainer(model)
+    return _trainer(workload, model)
 
 
 def fsdp1(workload: Workload) -> Step:
     model, cpu = workload.model(), torch.device("cpu")
     policy = ModuleWrapPolicy({type(workload.blocks(model)[0])})
-    return _trainer(FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu))
+    return _trainer(workload, FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu))
 
 
 def ddp(workload: Workload) -> Step:
-    return _trainer(nn.parallel.DistributedDataParallel(workload.model(), gradient_as_bucket_view=True))
+    return _trainer(
+        workload, nn.parallel.DistributedDataParallel(workload.model(), gradient_as_bucket_view=True)
+    )
 
 
 def tensor_parallel(workload: Workload) -> Step:
@@ -46,14 +48,16 @@ def tensor_parallel(workload: Workload) -> Step:
     plan |= {name: RowwiseParallel() for name in ROW_SPLIT}
     for block in workload.blocks(model):
         parallelize_module(block, mesh, plan)
-    return _trainer(model, split_batch=False)
+    return _trainer(workload, model, split_batch=False)
 
 
-def _trainer(model: nn.Module, split_batch: bool = True) -> Step:
+def _trainer(workload: Workload, model: nn.Module, split_batch: bool = True) -> Step:
     # One fused call can't mix DTensors with plain tensors.
     trained = [p for p in model.parameters() if p.requires_grad]
     groups = [[p for p in trained if isinstance(p, DTensor) == kind] for kind in (True, False)]
-    optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], LEARNING_RATE, fused=True)
+    optimizer = torch.optim.AdamW(
+        [{"params": group} for group in groups if group], workload.learning_rate, fused=True
+    )
     rank, size = (dist.get_rank(), dist.get_world_size()) if split_batch else (0, 1)
 
     def step(batch: Batch) -> Tensor:

@@ -16,7 +16,6 @@ Step = Callable[[Batch], Tensor]
 """Trains on a global batch, and returns the loss over the rows that this rank saw."""
 System = Callable[["Workload"], Step]
 
-LEARNING_RATE = 3e-4
 COLUMN_SPLIT = ("attention.q", "attention.k", "attention.v", "mlp.gate", "mlp.up")
 ROW_SPLIT = ("attention.o", "mlp.down")
 
@@ -29,6 +28,7 @@ class Workload:
     container: str = "blocks"  # the module whose children are units
     loss_tolerance: float = 1e-3  # between systems. Their dropout masks differ
     compute: torch.dtype | None = None  # what parameters are cast to. Those that train are stored in float32
+    learning_rate: float = 3e-4
 
     @property
     def block_pattern(self) -> str:
@@ -123,7 +123,7 @@ class _OwnLoss(nn.Module):
 
 @dataclass(frozen=True)
 class FineTune(HuggingFace):
-    """Published weights, on the English of Python's manual. Every step has new text."""
+    """Published weights, on the English of Python's manual, shuffled. Every step has new text."""
 
     name: str = ""
 
@@ -134,9 +134,9 @@ class FineTune(HuggingFace):
         return model
 
     def batch(self, step: int) -> Batch:
-        text, count = _manual(self.name), self.rows * self.length
-        start = step % (len(text) // count) * count
-        tokens = text[start : start + count].view(self.rows, self.length)
+        rows = _manual(self.name).unfold(0, self.length, self.length)
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+        tokens = rows[order.roll(-step * self.rows)[: self.rows]]
         return tokens, tokens.clone(), torch.ones_like(tokens)
 
 
@@ -169,7 +169,7 @@ WORKLOADS = {
         Config(128, 1, 65_536, head_dim=16, kv_heads=2), 4, 1024, settings={"intermediate_size": 768}
     ),
     "finetune-gpt2": FineTune(
-        Config(768, 12, 50_257), 2, 1024, GPT2_BLOCKS, 5e-2, name="openai-community/gpt2"
+        Config(768, 12, 50_257), 2, 1024, GPT2_BLOCKS, 3e-2, learning_rate=5e-5, name="openai-community/gpt2"
     ),
     "finetune-lora": FineTune(
         Config(576, 30, 49_152),
