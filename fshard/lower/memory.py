@@ -1,6 +1,6 @@
 """When each of a program's tensors holds memory, and where in one arena its buffers go."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from fshard.lower.program import Program, Var
 
@@ -29,7 +29,8 @@ def lifetimes(program: Program, fresh: Container[Var] = ()) -> dict[Var, tuple[i
 def pack_arena(spans: Mapping[Var, tuple[int, int]]) -> tuple[dict[Var, int], int]:
     """Byte offsets at which buffers that are live together don't overlap, and the arena's size.
 
-    The largest are placed first, each in the lowest gap, so that the small ones fill what is left.
+    Each goes in the lowest gap. No order of placing them is always best, so a few are tried: the largest
+    first, for the small ones to fill what is left, and by time in each direction, as an allocator would.
     """
     ordered = sorted(spans, key=lambda var: spans[var][0])
     rivals: dict[Var, list[Var]] = {}
@@ -40,8 +41,16 @@ def pack_arena(spans: Mapping[Var, tuple[int, int]]) -> tuple[dict[Var, int], in
         for other in live:
             rivals[other].append(var)
         live.append(var)
+    backwards = sorted(spans, key=lambda var: -spans[var][1])
+    by_size = [sorted(order, key=lambda var: -var.nbytes) for order in (ordered, backwards)]
+    return min(
+        (_first_fit(order, rivals) for order in (*by_size, ordered, backwards)), key=lambda fit: fit[1]
+    )
+
+
+def _first_fit(order: Iterable[Var], rivals: Mapping[Var, Iterable[Var]]) -> tuple[dict[Var, int], int]:
     placed: dict[Var, tuple[int, int]] = {}
-    for var in sorted(ordered, key=lambda var: -var.nbytes):
+    for var in order:
         nbytes, offset = -(-var.nbytes // _ALIGNMENT) * _ALIGNMENT, 0
         for start, stop in sorted(placed[other] for other in rivals[var] if other in placed):
             if start - offset >= nbytes:
