@@ -274,7 +274,11 @@ class _Writer:
         return self._parts[value]
 
     def converted(self, term: int, ctype: str) -> int:
-        return term if self.formula.terms[term].ctype == ctype else self.map(ctype, f"({ctype}){{}}", term)
+        own = self.formula.terms[term].ctype
+        if own == ctype:
+            return term
+        # GCC doesn't vectorize a loop that casts a bool.
+        return self.map(ctype, f"{{}} ? ({ctype})1 : ({ctype})0" if own == "bool" else f"({ctype}){{}}", term)
 
     def rounded(self, term: int, dtype: torch.dtype) -> int:
         term, half = self.converted(term, COMPUTED_AS[dtype]), HALVES.get(dtype)
