@@ -78,12 +78,13 @@ def main() -> None:
             records |= fshard.launch(
                 command.run, 2, workload, together, options.warmup, options.steps or command.steps
             )[0]
-        check_losses(workload, records, baseline)
 
     print(f"\n{command.title} as a multiple of {baseline}'s (torch {torch.__version__}, 2 ranks):\n")
     print(table(results, baseline, command.unit, speedup=options.command == "speed"))
     if options.command == "speed":
         print(f"\n{progress(results)}")
+    for workload, records in results.items():
+        check_losses(workload, records, baseline)
     print(f"\nEvery system followed the same loss curve. {CAVEAT}")
     if options.chart and options.command == "speed":
         speeds = {

@@ -5,16 +5,21 @@ from collections.abc import Mapping
 from statistics import mean, median
 
 from benchmarks.measure import Record
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 
 
 def check_losses(workload: str, records: Mapping[str, Record], baseline: str) -> None:
-    tolerance = WORKLOADS[workload].loss_tolerance
+    """Dropout's noise averages out, so the mean over the steps must agree more closely than one step."""
+    each, expected = WORKLOADS[workload].loss_tolerance, records[baseline].losses
+    overall = max(each / math.sqrt(len(expected)), Workload.loss_tolerance)
     for name, record in records.items():
-        for step, (loss, expected) in enumerate(zip(record.losses, records[baseline].losses, strict=True)):
-            if not math.isclose(loss, expected, rel_tol=tolerance, abs_tol=tolerance):
+        pairs = enumerate(zip(record.losses, expected, strict=True))
+        checks = [(f"step {step}", *losses, each) for step, losses in pairs]
+        checks.append(("the mean step", mean(record.losses), mean(expected), overall))
+        for label, own, theirs, tolerance in checks:
+            if not math.isclose(own, theirs, rel_tol=tolerance, abs_tol=tolerance):
                 raise AssertionError(
-                    f"On {workload}, step {step} has a loss of {loss} in {name}, {expected} in {baseline}."
+                    f"On {workload}, {label} has a loss of {own} in {name}, {theirs} in {baseline}."
                 )
 
 

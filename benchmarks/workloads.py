@@ -168,8 +168,9 @@ WORKLOADS = {
     "vocab": HuggingFace(
         Config(128, 1, 65_536, head_dim=16, kv_heads=2), 4, 1024, settings={"intermediate_size": 768}
     ),
+    # Dropout gives this loss a standard deviation of 1% in eager torch, so 6% is four of a difference's.
     "finetune-gpt2": FineTune(
-        Config(768, 12, 50_257), 2, 1024, GPT2_BLOCKS, 3e-2, learning_rate=5e-5, name="openai-community/gpt2"
+        Config(768, 12, 50_257), 2, 1024, GPT2_BLOCKS, 6e-2, learning_rate=5e-5, name="openai-community/gpt2"
     ),
     "finetune-lora": FineTune(
         Config(576, 30, 49_152),
