@@ -294,8 +294,11 @@ def _kernel_for(
 
     def attend(*tensors: Tensor) -> list[Tensor]:
         query, key, value = (x.requires_grad_() for x in tensors)
+        grouped = query.shape[1] != key.shape[1]
         with torch.enable_grad(), sdpa_kernel([*allowed, SDPBackend.MATH]):
-            return [F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=causal)]
+            return [
+                F.scaled_dot_product_attention(query, key, value, None, dropout, causal, enable_gqa=grouped)
+            ]
 
     graph = graph_of(attend, [Value(*kind) for kind in kinds])
     return next(

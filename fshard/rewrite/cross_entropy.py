@@ -51,6 +51,7 @@ class _Chain:
         x, out = op.inputs[0], op.results[0]
         if (
             any(v.shape[-1:] != (classes,) or not v.dtype.is_floating_point for v in (x, out))
+            or min(x.dtype.itemsize, out.dtype.itemsize) < 2  # a cast to float8 quantizes
             or x.device != out.device
         ):
             return False

@@ -192,6 +192,25 @@ def test_hand_written_masks(ranks):
     ranks(2).run(check_hand_written)
 
 
+def check_grouped_by_the_user():
+    x, params = torch.randn(2, 4, LENGTH, 8).double(), {"scale": torch.randn(3, 8).double()}
+    for mask, _, _ in hand_written_masks()[2:9]:
+
+        @grad_and_value
+        def fn(p, x, real, mask=mask):
+            query, key, value = (x * scale for scale in p["scale"])
+            out = F.scaled_dot_product_attention(query, key[:, :2], value[:, 2:], mask(real), enable_gqa=True)
+            return out.sin().sum()
+
+        step = fshard.shard(fn, mesh(dp=2), lambda node: None)
+        for real in (torch.ones(2, LENGTH, dtype=torch.bool), torch.rand(2, LENGTH) < 0.6):
+            torch.testing.assert_close(fshard.gather(step(params, x, real)), fn(params, x, real))
+
+
+def test_enable_gqa_with_a_mask(ranks):
+    ranks(2).run(check_grouped_by_the_user)
+
+
 def check_gradients_of_repeated_keys():
     def fn(p, x):
         return grad(lambda key: F.scaled_dot_product_attention(x, key, key, is_causal=True).sin().sum())(

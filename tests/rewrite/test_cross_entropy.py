@@ -190,13 +190,17 @@ def check_edges():
         leaves = [p[name].requires_grad_() for name in ("mix", "head")]
         return torch.autograd.grad(fn(p, batch), leaves)
 
+    def quantized(p, batch):
+        return loss(logits_of(p, batch).to(torch.float8_e4m3fn).double(), batch)
+
     steps = [
+        quantized,
         grad(with_logits, has_aux=True),
         grad(second_order),
         with_autograd,
         fshard.accumulate(grad_and_value(fn), 2),
     ]
-    for step, kept in zip(steps, (True, True, False, False), strict=True):
+    for step, kept in zip(steps, (True, True, True, False, False), strict=True):
         result, seen, _ = run(step, {"dp": 3}, arguments(rows=6))
         torch.testing.assert_close(result, step(*arguments(rows=6)))
         assert holds_logits(seen) == kept
