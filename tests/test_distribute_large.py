@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -149,6 +150,26 @@ def many_steps(w):
         row.uniform_()
 
 
+def in_a_thread(w):
+    scale, values = torch.rand(w.shape), torch.empty(w.shape)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: values.normal_(generator=torch.Generator().manual_seed(1)).mul_(scale)).result()
+    w.copy_(values)
+
+
+def in_a_running_pool():
+    pool = ThreadPoolExecutor(1)
+    pool.submit(int).result()
+    return each_weight(lambda w: w.copy_(pool.submit(torch.neg, torch.rand(w.shape)).result()))
+
+
+def under_another_default_dtype(w):
+    torch.set_default_dtype(torch.float64)
+    values = (torch.rand(w.shape) > 0.5) * 0.1
+    torch.set_default_dtype(torch.float32)
+    w.copy_((values - 0.1) * 1e9)
+
+
 def weights(fill):
     return lambda: each_weight(fill)
 
@@ -173,6 +194,9 @@ OTHERS = {
     "python": weights(read_by_python),
     "inference": weights(in_inference_mode),
     "steps": weights(many_steps),
+    "thread": weights(in_a_thread),
+    "pool": in_a_running_pool,
+    "default dtype": weights(under_another_default_dtype),
 }
 INITS = SHARED | OTHERS
 COLUMNS = {"0.weight": Place(tp=Shard(1)), "1.weight": Place(tp=Shard(1)), "2.weight": Place(tp=Shard(1))}
@@ -246,6 +270,14 @@ def check_ranks_that_differ():
 
     got, _ = distributed(build(), {"tp": 2}, COLUMNS, each_weight(logged))
     torch.testing.assert_close(got, on_one_device(build("cpu"), each_weight(logged)), rtol=0, atol=0)
+
+    def logged_and_rescaled(module):
+        rescaled_by_the_parent()(module)
+        if isinstance(module, nn.Embedding) and dist.get_rank() == 0:
+            assert module.weight[0, 0].item()
+
+    got, _ = distributed(build(), {"tp": 2}, COLUMNS, logged_and_rescaled)
+    torch.testing.assert_close(got, on_one_device(build("cpu"), logged_and_rescaled), rtol=0, atol=0)
     generator = torch.Generator().manual_seed(dist.get_rank())
     init = each_weight(lambda w: nn.init.trunc_normal_(w, a=-4.5, b=4.5, generator=generator))
     got, _ = distributed(build(), {"tp": 2}, COLUMNS, init)

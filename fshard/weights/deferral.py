@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -69,7 +70,18 @@ class Deferral:
 
     @contextmanager
     def active(self, stand_in: type[Tensor]) -> Iterator[None]:
-        """Watches every use of a tensor. Ops on a `stand_in` are left to it, to pass on to `call`."""
+        """Watches every use of a tensor. Ops on a `stand_in` are left to it, to pass on to `call`.
+
+        It sees only this thread's, so it defers nothing once there is a worker to hand a tensor to.
+        """
+        start, own = threading.Thread.start, threading.current_thread()
+
+        def start_unwatched(thread: threading.Thread) -> None:
+            if threading.current_thread() is own:
+                self._thread = None
+                with plain_dispatch(), no_function_modes():
+                    self.compute_all()
+            start(thread)
 
         def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             with no_function_modes():
@@ -77,9 +89,14 @@ class Deferral:
                     return op(*args, **kwargs)
                 return self.call(op, args, kwargs)
 
-        self._thread = threading.get_ident()
+        others = set(threading.enumerate()) - {own, threading.main_thread()}
+        self._thread = own.ident if all(thread.daemon for thread in others) else None
         try:
-            with _Escapes(self), Interceptor(handle):
+            with (
+                _Escapes(self),
+                Interceptor(handle),
+                patch.object(threading.Thread, "start", start_unwatched),
+            ):
                 yield
         finally:
             self._thread = None
@@ -168,6 +185,8 @@ class Deferral:
             if not is_ordinary(sample) or not sample.is_cpu:
                 return None
             dtype = sample.dtype
+            if dtype.is_floating_point and not any(x.is_floating_point() for x in wide):
+                return None  # it may be the default dtype, which can change before the op runs
         operands = map_call(args[blank:], options, Tensor, lambda x: self.formula_of(x) or x.clone())
         node = Node(first.numel(), dtype, op, *operands, blank=blank, in_place=in_place)
         whole = self._contents[first.untyped_storage()].formula

@@ -25,7 +25,8 @@ class Workspace:
     Args:
         writable: The leaves that have no value yet. Writes to the others are dropped.
         store: Keeps this rank's piece of a whole leaf.
-        fetch: A new, whole copy of a leaf, from its pieces.
+        fetch: A new, whole copy of a leaf, from its pieces. It is given the leaf's formula if this rank has
+            one, and returns that if all the ranks have it.
         shared: Whether there are other ranks. If not, deferring would save nothing.
     """
 
@@ -33,7 +34,7 @@ class Workspace:
         self,
         writable: Collection[int],
         store: Callable[[int, Tensor], None],
-        fetch: Callable[[int], Tensor],
+        fetch: Callable[[int, Formula | None], Tensor | Formula],
         search: Search,
         *,
         shared: bool,
@@ -57,7 +58,8 @@ class Workspace:
             if overwritten or leaf.position in self._blank:
                 x = self._unset(leaf)
             else:
-                x = self.deferral.make(leaf.shape, formula) if formula else self._fetch(leaf.position)
+                found = self._fetch(leaf.position, formula)
+                x = self.deferral.make(leaf.shape, found) if isinstance(found, Formula) else found
             self._open[leaf.position] = x, storage_users(x)
         return self._open[leaf.position][0]
 

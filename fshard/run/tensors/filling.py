@@ -18,6 +18,7 @@ from fshard.run.tensors.shared_work import SharedWork
 from fshard.run.tensors.values import form_held
 from fshard.weights.defaults import Init
 from fshard.weights.files import Stored
+from fshard.weights.formulas import Formula
 from fshard.weights.initialise import initialise
 from fshard.weights.lazy import Workspace, has_unset
 from fshard.weights.matching import Wanted, listed
@@ -65,10 +66,13 @@ def fill_from_init(
         def store(index: int, whole: Tensor) -> None:
             targets[index].local.copy_(piece_of(whole, targets[index].form.layout, comm.coords))
 
-        def fetch(index: int) -> Tensor:
+        def fetch(index: int, formula: Formula | None) -> Tensor | Formula:
             form, local = targets[index].form, targets[index].local
             reading = f"an init that reads {leaves[index].names[0]}"
-            sharing.in_step(reading)
+            if sharing.in_step(f"{reading} as {formula and formula.key}") and formula:
+                return formula
+            if formula:
+                formula.write(local, ranges_of(form.shape, form.layout, comm.coords))
             check()
             comm.host.agree(WHAT, [reading])
             whole = relayout(local, form.shape, form.layout, Layout.whole(comm.shape), comm)
