@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import mean, median
 
 from benchmarks.measure import Record
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, FineTune, Workload
 
 
 def check_losses(workload: str, records: Mapping[str, Record], baseline: str) -> None:
@@ -30,15 +30,21 @@ def ratio(record: Record, baseline: Record, speedup: bool) -> float:
 
 
 def progress(results: Mapping[str, Mapping[str, Record]]) -> str:
-    """Each system's tokens a second, and its mean loss over the first and last thirds of the steps."""
+    """Each system's tokens a second, and its mean loss over the last third of the steps.
+
+    That stands beside the first third's. But where every step has new text, whose difficulty varies by more
+    than the model learns, it stands beside the published weights' loss on the same batches.
+    """
     lines = []
-    for workload, records in results.items():
-        tokens = WORKLOADS[workload].rows * WORKLOADS[workload].length
-        for name, record in records.items():
-            third = max(len(record.losses) // 3, 1)
+    for name, records in results.items():
+        workload, count = WORKLOADS[name], len(next(iter(records.values())).losses)
+        third = max(count // 3, 1)
+        untrained = workload.untrained_loss(range(count)[-third:]) if isinstance(workload, FineTune) else None
+        for system, record in records.items():
+            speed = 1e3 * workload.rows * workload.length / median(record.samples)
+            before, after = untrained or mean(record.losses[:third]), mean(record.losses[-third:])
             lines.append(
-                f"{workload}, {name}: {1e3 * tokens / median(record.samples):,.0f} tokens a second, "
-                f"loss from {mean(record.losses[:third]):.3f} to {mean(record.losses[-third:]):.3f}"
+                f"{name}, {system}: {speed:,.0f} tokens a second, loss from {before:.3f} to {after:.3f}"
             )
     return "\n".join(lines)
 

@@ -1,9 +1,10 @@
 """The standard workloads, and what a system must offer to be measured on them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pydoc_data.topics import topics
+from statistics import mean
 from typing import Any
 
 import torch
@@ -138,6 +139,12 @@ class FineTune(HuggingFace):
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
         tokens = rows[order.roll(-step * self.rows)[: self.rows]]
         return tokens, tokens.clone(), torch.ones_like(tokens)
+
+    def untrained_loss(self, steps: Iterable[int]) -> float:
+        """The mean loss of the published weights on these steps' batches, with dropout as in training."""
+        model = self.model()
+        with torch.no_grad():
+            return mean(float(model(*self.batch(step))) for step in steps)
 
 
 @cache
