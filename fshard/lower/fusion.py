@@ -242,9 +242,11 @@ class _Fuser:
         memory = {root for x in _inputs(again) for root in x.roots()}
         elementwise = all(_result(call).shape == var.shape for call in again)
         unchanged = all(memory.isdisjoint(node.memory_written) for node in before[place:])
+        ready = not any(_result(call) in extra for call in calls)  # such as a slice that the kernel takes
         return (
             again
             if elementwise
+            and ready
             and unchanged
             and 2 * sum(x.nbytes for x in extra if x.shape == var.shape) <= var.nbytes
             else []

@@ -65,6 +65,8 @@ class AttentionRewriter:
         backwards = self._backwards(op, KERNELS[kernel][1])
         if backwards is None or named.get("return_debug_mask") or key.shape[2] < 2:
             return
+        if named["scale"] is not None and named["scale"] <= 0:  # a causal kernel would scale its -inf
+            return
         bias = named.get("attn_mask") or named.get("attn_bias")
         mask = self._mask(bias, query.shape[2], key.shape[2], named["is_causal"])
         grouped = None if named["dropout_p"] else self._grouped(key, value, backwards)
@@ -245,7 +247,7 @@ class AttentionRewriter:
         return None
 
     def _constant(self, value: Value) -> Tensor | None:
-        return self._constants.evaluate(value) if value.numel <= _LARGEST_CONSTANT else None
+        return self._constants.evaluate(value, only_aten=True) if value.numel <= _LARGEST_CONSTANT else None
 
     def _constant_comparison(self, condition: Value) -> tuple[str, Tensor, Tensor] | None:
         if (comparison := self._comparison(condition)) is None:

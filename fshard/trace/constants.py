@@ -20,8 +20,11 @@ class Constants:
     def __init__(self, producers: Producers, literals: Mapping[Value, Tensor]) -> None:
         self._producers, self._literals = producers, literals
 
-    def evaluate(self, value: Value) -> Tensor | None:
-        """The value's contents on the CPU, or None if they depend on the step's inputs."""
+    def evaluate(self, value: Value, *, only_aten: bool = False) -> Tensor | None:
+        """The value's contents on the CPU, or None if they depend on the step's inputs.
+
+        A caller that can do without them asks for `only_aten`: other ops may need the mesh, or have effects.
+        """
         known: dict[Value, Tensor] = {}
         pending = [value]
         with plain_dispatch():
@@ -32,7 +35,7 @@ class Constants:
                     pending.pop()
                 elif top in self._literals:
                     known[top] = self._literals[top].cpu()
-                elif op is None or top.device.type == "meta":
+                elif op is None or top.device.type == "meta" or (only_aten and not _is_aten(op)):
                     return None
                 elif (outcome := self._certain(op)) is not None:
                     known[top] = torch.full(top.shape, outcome, device="cpu")
@@ -69,6 +72,10 @@ class Constants:
         if source is None or source.target is not torch.ops.fshard.uniform.default:
             return None
         return bool(op.args[1] >= 1) == (op.target is aten.lt.Scalar)
+
+
+def _is_aten(op: Op) -> bool:
+    return getattr(op.target, "namespace", None) == "aten"
 
 
 def _run(op: Op, known: dict[Value, Tensor]) -> Any:

@@ -198,3 +198,18 @@ def check_norms():
 
 def test_a_norm_gets_its_fused_backward_kernel_and_still_has_second_derivatives(ranks):
     ranks(3).run(check_norms)
+
+
+def check_table_read_whole_and_sliced():
+    def fn(p, x, table):
+        half = table[..., :64]
+        early = x * half + 1
+        return ((torch.cat([early @ p["weight"], x], -1) * table)[..., :64] * half + x) * early
+
+    args = {"weight": torch.randn(64, 64) / 8}, torch.randn(2, 256, 64), torch.randn(1, 256, 128)
+    result = fshard.shard(fn, mesh(dp=1), lambda node: None)(*args)
+    torch.testing.assert_close(fshard.gather(result), fn(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_a_chain_is_not_made_again_before_a_slice_that_it_reads(ranks):
+    ranks(1).run(check_table_read_whole_and_sliced)

@@ -211,6 +211,39 @@ def test_enable_gqa_with_a_mask(ranks):
     ranks(2).run(check_grouped_by_the_user)
 
 
+def check_masks_that_meet_the_mesh():
+    x, whole, grid = torch.randn(2, 4, LENGTH, 8), fshard.Place(), mesh(dp=2)
+    rows, heads = (fshard.Place(dp=fshard.Shard(dim)) for dim in (2, 1))
+
+    def triangle():
+        return torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
+
+    def attend(x, mask, scale=None):
+        return F.scaled_dot_product_attention(x, x, x, mask, scale=scale)
+
+    def own_rows(query, key):
+        places = fshard.axis_index("dp") * query.shape[2] + torch.arange(query.shape[2])
+        return F.scaled_dot_product_attention(query, key, key, places[:, None] >= torch.arange(LENGTH))
+
+    steps = [
+        (lambda x: fshard.shard_map(own_rows, grid, in_specs=(rows, whole), out_specs=rows)(x, x), None),
+        (
+            lambda x: fshard.shard_map(attend, grid, in_specs=(heads, whole), out_specs=heads)(x, triangle()),
+            None,
+        ),
+        (lambda x: attend(x, fshard.constrain(triangle(), whole)), None),
+        (lambda x: attend(x, triangle(), 0.0), 0.0),
+        (lambda x: attend(x, triangle(), -0.3), -0.3),
+    ]
+    for fn, scale in steps:
+        result = fshard.shard(fn, grid, lambda node: None, params_argnums=())(x)
+        torch.testing.assert_close(fshard.gather(result), attend(x, triangle(), scale))
+
+
+def test_masks_from_per_rank_code_and_scales_that_are_not_positive(ranks):
+    ranks(2).run(check_masks_that_meet_the_mesh)
+
+
 def check_gradients_of_repeated_keys():
     def fn(p, x):
         return grad(lambda key: F.scaled_dot_product_attention(x, key, key, is_causal=True).sin().sum())(

@@ -195,3 +195,25 @@ def test_segments_stay_split(reduce, expected):
     assert collectives(reducing(reduce), "dp", unwrapped, SCALE, *flat) == [GATHER_OFFSETS, *expected]
     batched = DATA.expand(8, 12, 3), {"lengths": SEGMENTS["lengths"].expand(8, 4)}
     assert collectives(reducing(reduce, axis=1), "dp", unwrapped, SCALE, *batched) == []
+
+
+def check_short_last_offset():
+    batch = {"input": torch.tensor([1, 2, 3, 4, 5, 6, 1, 1]), "offsets": torch.tensor([0, 2, 5])}
+    for mode, dtype, padding in itertools.product(
+        ("sum", "mean", "max"), (torch.float32, torch.float64), (None, 0)
+    ):
+        if (mode, dtype, padding) == ("mean", torch.float32, None):
+            continue  # torch divides the shorter bag's sum by the longer one's size
+        options, table = {"mode": mode, "padding_idx": padding}, torch.randn(7, 4, dtype=dtype)
+
+        def fn(params, batch, options=options):
+            return F.embedding_bag(weight=params["table"], include_last_offset=True, **batch, **options)
+
+        result = fshard.shard(fn, mesh(dp=2), lambda node: None)({"table": table}, batch)
+        torch.testing.assert_close(
+            fshard.gather(result), fn({"table": table}, batch), msg=f"{options}, {dtype}"
+        )
+
+
+def test_indices_past_the_last_offset_go_where_torch_puts_them(ranks):
+    ranks(2).run(check_short_last_offset)

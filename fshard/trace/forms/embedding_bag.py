@@ -177,12 +177,19 @@ def _check(named: dict[str, Any], count: int) -> None:
 def _bags(recorder: "Recorder", named: dict[str, Any], count: int) -> Bags:
     """The indices as a matrix if the bags are known to be of one length.
 
-    Otherwise a last offset that ends the bags starts one more, which the caller drops.
+    torch asks that a last offset be the number of indices. If it is less, only the CPU's fast sum leaves the
+    rest out: there it starts one more bag, which the caller drops. Elsewhere they join the last bag.
     """
     indices, offsets = named["indices"].reshape(-1), named["offsets"]
+    floats = named["grad" if "grad" in named else "weight"]
+    plain_sum = named["mode"] == SUM_MODE and named["padding_idx"] < 0
+    if count and not (plain_sum and floats.device.type == "cpu" and floats.dtype != torch.float64):
+        offsets = offsets[:count]
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
     length = len(indices) // max(count, 1)
-    if length and length * count == len(indices) and (known := recorder.known(offsets)) is not None:
+    divides = length and length * count == len(indices)
+    known = recorder.constants.evaluate(recorder.value_of(offsets), only_aten=True) if divides else None
+    if known is not None:
         with plain_dispatch():
             even = torch.equal(known.long(), torch.arange(len(known), device="cpu") * length)
         if even:
