@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.dlpack import to_dlpack
 
 import fshard
 from fshard import Place, Shard, Wrap
@@ -170,6 +171,17 @@ def under_another_default_dtype(w):
     w.copy_((values - 0.1) * 1e9)
 
 
+def written_natively(w):
+    assert w.normal_().std() > 0.9
+    torch.from_dlpack(to_dlpack(w[:])).numpy()[0] = 3
+
+
+def computed_first(w):
+    values = torch.rand(w.shape)
+    values.data_ptr()
+    w.copy_(torch.from_dlpack(to_dlpack(values)))
+
+
 def weights(fill):
     return lambda: each_weight(fill)
 
@@ -195,6 +207,8 @@ OTHERS = {
     "inference": weights(in_inference_mode),
     "steps": weights(many_steps),
     "thread": weights(in_a_thread),
+    "native write": weights(written_natively),
+    "native read": weights(computed_first),
     "pool": in_a_running_pool,
     "default dtype": weights(under_another_default_dtype),
 }
@@ -319,6 +333,27 @@ def check_errors():
 
 def test_gaps_and_failures_raise_on_every_rank(ranks):
     ranks(2).run(check_errors)
+
+
+def check_unseen_access():
+    def read_a_temporary(w):
+        w.copy_(torch.from_dlpack(to_dlpack(torch.rand(w.shape))))
+
+    def write_a_temporary(w):
+        values = torch.zeros(w.shape)
+        torch.from_dlpack(to_dlpack(values)).numpy()[0] = 3
+        w.copy_(values)
+
+    def write_a_leaf(w):
+        torch.from_dlpack(to_dlpack(w.normal_()[:])).numpy()[0] = 3
+
+    for fill in (read_a_temporary, write_a_temporary, write_a_leaf):
+        with pytest.raises(fshard.CheckpointError, match=r"can't watch.*Call data_ptr"):
+            distributed(build(), {"dp": 2}, {}, each_weight(fill))
+
+
+def test_native_code_that_reaches_uncomputed_memory_is_refused(ranks):
+    ranks(2).run(check_unseen_access)
 
 
 def check_huggingface(family, head, options):

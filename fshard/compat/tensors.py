@@ -55,6 +55,16 @@ def storage_users(x: Tensor) -> int:
     return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
 
 
+def watch_memory(x: Tensor) -> None:
+    """Makes the storage copy-on-write. As it has no twin, the first pointer taken to it copies nothing."""
+    torch._lazy_clone(x)
+
+
+def is_untouched(x: Tensor) -> bool:
+    """Whether nothing has taken a writable pointer to the storage since `watch_memory`."""
+    return bool(_C._is_cow_tensor(x))
+
+
 def below_autograd() -> AbstractContextManager[Any]:
     """Skips autograd and view tracking, like inference mode, but makes ordinary tensors."""
     guard: AbstractContextManager[Any] = torch._C._AutoDispatchBelowADInplaceOrView()

@@ -2,6 +2,7 @@
 
 A *deferred* tensor is a plain CPU tensor whose memory is still untouched, and whose storage has a `Formula`
 in its place. Fills, draws and elementwise ops change only the formula. Any other use computes it first.
+Native code can reach the memory unseen. That is found out afterwards, and refused.
 """
 
 import threading
@@ -17,8 +18,9 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from fshard.compat.schemas import Schema, definition, is_op, schema_of
-from fshard.compat.tensors import is_ordinary
+from fshard.compat.tensors import is_ordinary, is_untouched, storage_users, watch_memory
 from fshard.compat.tracing import Interceptor, is_wrapper_subclass, no_function_modes, plain_dispatch
+from fshard.errors import CheckpointError
 from fshard.graph import Target, find, find_in_call, leaves_of, map_call
 from fshard.weights.formulas import Formula, Node, Search, state_after, words_per_element
 
@@ -66,6 +68,7 @@ class Deferral:
     def __init__(self, search: Search) -> None:
         self._search = search
         self._contents: weakref.WeakKeyDictionary[UntypedStorage, _Contents] = weakref.WeakKeyDictionary()
+        self._temporaries: list[tuple[Tensor, int]] = []  # an alias of each, and its storage's users with it
         self._thread: int | None = None
 
     @contextmanager
@@ -103,6 +106,7 @@ class Deferral:
 
     def make(self, shape: Sequence[int], formula: Formula) -> Tensor:
         x = torch.empty(shape, dtype=formula.dtype, device="cpu")
+        watch_memory(x)
         self._contents[x.untyped_storage()] = _Contents(formula)
         return x
 
@@ -123,8 +127,11 @@ class Deferral:
                 self._compute(x.untyped_storage(), for_good)
 
     def compute_all(self) -> None:
+        self._forget_unused()
+        self._temporaries.clear()
         for storage in list(self._contents):
-            self._compute(storage, for_good=True)
+            if self._contents_of(_tensor_on(storage, torch.uint8)):
+                self._compute(storage, for_good=True)
 
     def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Defer the op, or else run it."""
@@ -161,7 +168,7 @@ class Deferral:
             if is_ordinary(sample) and sample.device.type == "cpu":
                 node = Node(shape.numel(), sample.dtype, fill, tuple(operands), blank=True)
                 if deferred := _started(node, named.get("generator")):
-                    return self.make(shape, Formula.of(deferred))
+                    return self._temporary(shape, Formula.of(deferred))
         return op(*args, **kwargs)
 
     def _elementwise(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -195,7 +202,7 @@ class Deferral:
         if (deferred := _started(node, kwargs.get("generator"))) is None:
             return None
         if not in_place:
-            return self.make(first.shape, Formula.of(deferred))
+            return self._temporary(first.shape, Formula.of(deferred))
         written = whole.overwritten(int(first.storage_offset()), Formula.of(deferred))
         self._contents[first.untyped_storage()] = _Contents(written)
         return first
@@ -210,9 +217,32 @@ class Deferral:
         found = self._search(formula, lambda chunk: bool(op(chunk)) == sought)
         return op(args[0].new_full((1,), found == sought))
 
+    def _temporary(self, shape: Sequence[int], formula: Formula) -> Tensor:
+        """A deferred tensor that outlives `init`'s use of it, for one last look at its memory."""
+        self._forget_unused()
+        x = self.make(shape, formula)
+        alias = _tensor_on(x.untyped_storage(), x.dtype)
+        self._temporaries.append((alias, storage_users(alias)))
+        return x
+
+    def _forget_unused(self) -> None:
+        self._temporaries = [
+            (x, users) for x, users in self._temporaries if self._is_pending(x) and storage_users(x) >= users
+        ]
+
     def _contents_of(self, x: Tensor) -> _Contents | None:
         plain = is_ordinary(x) and not is_wrapper_subclass(x)
-        return self._contents.get(x.untyped_storage()) if plain else None
+        contents = self._contents.get(x.untyped_storage()) if plain else None
+        if contents is None or is_untouched(x):
+            return contents
+        del self._contents[x.untyped_storage()]
+        if contents.computed:
+            return None
+        raise CheckpointError(
+            f"init gave a tensor of {contents.formula.numel:,} elements to code that fshard can't watch, "
+            "such as to_dlpack, a C++ extension or a daemon thread, before its values were computed. "
+            "Call data_ptr() on the tensor first, which computes them."
+        )
 
     def _is_pending(self, x: Tensor) -> bool:
         return self.formula_of(x) is not None and not self._contents[x.untyped_storage()].computed
@@ -220,11 +250,16 @@ class Deferral:
     def _compute(self, storage: UntypedStorage, for_good: bool) -> None:
         contents = self._contents[storage]
         if not contents.computed:
-            memory = torch.empty(0, dtype=contents.formula.dtype, device="cpu").set_(storage)
+            memory = _tensor_on(storage, contents.formula.dtype)
             contents.formula.write(memory, [(0, contents.formula.numel)])
+            watch_memory(memory)
             contents.computed = True
+            self._temporaries = [
+                pair for pair in self._temporaries if pair[0].untyped_storage() is not storage
+            ]
         if for_good:
             del self._contents[storage]
+            storage.data_ptr()  # ends the watch
 
 
 class _Escapes(TorchFunctionMode):
@@ -246,6 +281,10 @@ class _Escapes(TorchFunctionMode):
             with plain_dispatch():
                 self._deferral.compute(find(args, Tensor), for_good=name in _EXPOSES)
         return func(*args, **(kwargs or {}))
+
+
+def _tensor_on(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
 
 
 def _draws(op: Target) -> bool:
