@@ -3,9 +3,15 @@
 import copy
 import hashlib
 import itertools
+import queue
+import sys
+import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
+import optree
 import pytest
 import torch
 import torch.distributed as dist
@@ -171,15 +177,56 @@ def under_another_default_dtype(w):
     w.copy_((values - 0.1) * 1e9)
 
 
-def written_natively(w):
-    assert w.normal_().std() > 0.9
-    torch.from_dlpack(to_dlpack(w[:])).numpy()[0] = 3
+def native_accesses(export):
+    def read_a_temporary(w):
+        w.copy_(torch.from_dlpack(export(torch.rand(w.shape))))
+
+    def write_a_temporary(w):
+        values = torch.zeros(w.shape)
+        torch.from_dlpack(export(values)).numpy()[0] = 3
+        w.copy_(values)
+
+    def write_a_leaf(w):
+        torch.from_dlpack(export(w.normal_()[:])).numpy()[0] = 3
+
+    return read_a_temporary, write_a_temporary, write_a_leaf
+
+
+unseen_export = partial(to_dlpack)  # called from C, so no hook reports it
 
 
 def computed_first(w):
     values = torch.rand(w.shape)
     values.data_ptr()
-    w.copy_(torch.from_dlpack(to_dlpack(values)))
+    w.copy_(torch.from_dlpack(unseen_export(values)))
+
+
+def inside_an_extension(w):
+    """optree's C++ function makes a tensor and takes its pointer, as an extension's kernel would."""
+    pair = optree.tree_structure((0, 0))
+    exported = pair.unflatten(map(unseen_export, map(torch.rand, [w.shape] * 2)))
+    w.copy_(torch.from_dlpack(exported[0]) - torch.from_dlpack(exported[1]))
+
+
+def in_a_running_daemon():
+    jobs, results = queue.Queue(), queue.Queue()
+
+    def work():
+        for _ in range(3):  # one for each weight
+            results.put(-jobs.get())
+
+    def fill(w):
+        jobs.put(torch.rand(w.shape))
+        w.copy_(results.get())
+
+    threading.Thread(target=work, daemon=True).start()
+    return each_weight(fill)
+
+
+def scripted(w):
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+        traced = torch.jit.trace(lambda x: (x * 2.0 + 1) / 3, torch.rand(w.shape))
+    w.copy_(traced(torch.rand(w.shape)))
 
 
 def weights(fill):
@@ -207,8 +254,11 @@ OTHERS = {
     "inference": weights(in_inference_mode),
     "steps": weights(many_steps),
     "thread": weights(in_a_thread),
-    "native write": weights(written_natively),
-    "native read": weights(computed_first),
+    **{fill.__name__: weights(fill) for fill in native_accesses(to_dlpack)},
+    "computed first": weights(computed_first),
+    "extension": weights(inside_an_extension),
+    "daemon": in_a_running_daemon,
+    "scripted": weights(scripted),
     "pool": in_a_running_pool,
     "default dtype": weights(under_another_default_dtype),
 }
@@ -335,24 +385,29 @@ def test_gaps_and_failures_raise_on_every_rank(ranks):
     ranks(2).run(check_errors)
 
 
+def check_under_a_profiler():
+    def profiler(*event):
+        pass
+
+    sys.setprofile(profiler)
+    try:
+        check_values(["read_a_temporary", "write_a_leaf"], {"dp": 2}, {})
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
+
+
+def test_an_init_may_run_under_a_profiler(ranks):
+    ranks(2).run(check_under_a_profiler)
+
+
 def check_unseen_access():
-    def read_a_temporary(w):
-        w.copy_(torch.from_dlpack(to_dlpack(torch.rand(w.shape))))
-
-    def write_a_temporary(w):
-        values = torch.zeros(w.shape)
-        torch.from_dlpack(to_dlpack(values)).numpy()[0] = 3
-        w.copy_(values)
-
-    def write_a_leaf(w):
-        torch.from_dlpack(to_dlpack(w.normal_()[:])).numpy()[0] = 3
-
-    for fill in (read_a_temporary, write_a_temporary, write_a_leaf):
+    for fill in native_accesses(unseen_export):
         with pytest.raises(fshard.CheckpointError, match=r"can't watch.*Call data_ptr"):
             distributed(build(), {"dp": 2}, {}, each_weight(fill))
 
 
-def test_native_code_that_reaches_uncomputed_memory_is_refused(ranks):
+def test_an_unseen_use_of_uncomputed_memory_is_refused(ranks):
     ranks(2).run(check_unseen_access)
 
 

@@ -1,4 +1,4 @@
-"""Which Python functions run, by way of the interpreter's profiling or tracing hook."""
+"""Which functions run, by way of the interpreter's profiling or tracing hook."""
 
 import itertools
 import sys
@@ -6,8 +6,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import CodeType, FrameType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FrameType
+from typing import Any, NamedTuple
 
 from torch.nn.utils import stateless
 
@@ -17,8 +17,14 @@ _HOOKS: tuple[tuple[Callable[[], Any], Callable[[Any], None]], ...] = (
 )
 
 
+class _Hook(NamedTuple):
+    get: Callable[[], Any]
+    install: Callable[[Any], None]
+    hook: Callable[[FrameType, str, Any], Any]
+
+
 class _Active(threading.local):
-    watcher: "_Watcher | None" = None
+    watcher: "_Watcher | _Hook | None" = None
 
 
 _active = _Active()
@@ -58,12 +64,33 @@ def can_watch_calls() -> bool:
     return any(get() is None for get, _ in _HOOKS)
 
 
-@contextmanager
 def watching_calls(
     on_call: Callable[[FrameType], None], importing: Callable[[], AbstractContextManager[object]]
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Reports each function just before it first runs. Imports run within `importing()`, unreported."""
-    watcher = next((_Watcher(get, put, on_call, importing) for get, put in _HOOKS if get() is None), None)
+    free = (_Watcher(get, put, on_call, importing) for get, put in _HOOKS if get() is None)
+    return _installed(next(free, None))
+
+
+def can_watch_native_calls() -> bool:
+    """False if a profiler has taken the one hook that reports them."""
+    return sys.getprofile() is None
+
+
+def watching_native_calls(
+    report: Callable[[BuiltinFunctionType, bool], None],
+) -> AbstractContextManager[None]:
+    """Reports each C function that Python calls, with True before it runs and False after."""
+
+    def hook(frame: FrameType, event: str, function: Any) -> None:
+        if event.startswith("c_"):
+            report(function, event == "c_call")
+
+    return _installed(_Hook(sys.getprofile, sys.setprofile, hook) if can_watch_native_calls() else None)
+
+
+@contextmanager
+def _installed(watcher: _Watcher | _Hook | None) -> Iterator[None]:
     before, _active.watcher = _active.watcher, watcher
     try:
         if watcher:

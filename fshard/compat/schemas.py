@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -51,6 +51,18 @@ def schema_of(op: Any) -> Schema:
         ),
         view=(aliased and not written) or (namespace == "aten" and name in _UNDECLARED_VIEWS),
         tags=frozenset(op.tags),
+    )
+
+
+def with_tensors(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    """Arguments that the op accepts. A dispatch mode gets TorchScript's constant tensors as numbers."""
+    if not is_op(op) or _C._should_allow_numbers_as_tensors(schema_of(op).name):
+        return tuple(args)
+    return tuple(
+        torch.scalar_tensor(x, dtype=cast(torch.dtype, type(x)), device="cpu")
+        if isinstance(x, int | float | complex) and isinstance(declared.type, _C.TensorType)
+        else x
+        for x, declared in zip(args, op._schema.arguments, strict=False)
     )
 
 

@@ -2,14 +2,17 @@
 
 A *deferred* tensor is a plain CPU tensor whose memory is still untouched, and whose storage has a `Formula`
 in its place. Fills, draws and elementwise ops change only the formula. Any other use computes it first.
-Native code can reach the memory unseen. That is found out afterwards, and refused.
+So does a call of native code, which could reach the memory without an op. Access that escapes even that is
+found out afterwards, and refused.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from types import BuiltinFunctionType
 from typing import Any
 from unittest.mock import patch
 
@@ -17,7 +20,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from fshard.compat.schemas import Schema, definition, is_op, schema_of
+from fshard.compat.frames import Unwatched, can_watch_native_calls, watching_native_calls
+from fshard.compat.schemas import Schema, definition, is_op, schema_of, with_tensors
 from fshard.compat.tensors import is_ordinary, is_untouched, storage_users, watch_memory
 from fshard.compat.tracing import Interceptor, is_wrapper_subclass, no_function_modes, plain_dispatch
 from fshard.errors import CheckpointError
@@ -50,6 +54,10 @@ _EXPOSES = frozenset(
     {"numpy", "__array__", "__dlpack__", "data_ptr", "const_data_ptr", "untyped_storage", "storage"}
     | {"share_memory_", "apply_", "map_", "map2_", "__deepcopy__", "__reduce_ex__"}
 )
+# Every queue, event and condition calls one of these to wake a thread. `with lock:` and logging call none.
+_SIGNALS = frozenset(
+    {"lock.acquire", "lock.release", "RLock._is_owned", "SimpleQueue.put", "SimpleQueue.put_nowait"}
+)
 
 
 @dataclass
@@ -70,35 +78,47 @@ class Deferral:
         self._contents: weakref.WeakKeyDictionary[UntypedStorage, _Contents] = weakref.WeakKeyDictionary()
         self._temporaries: list[tuple[Tensor, int]] = []  # an alias of each, and its storage's users with it
         self._thread: int | None = None
+        self._native_calls = 0  # those that are running
 
     @contextmanager
     def active(self, stand_in: type[Tensor]) -> Iterator[None]:
         """Watches every use of a tensor. Ops on a `stand_in` are left to it, to pass on to `call`.
 
         It sees only this thread's, so it defers nothing once there is a worker to hand a tensor to.
+        Daemon threads are nearly always there, for progress bars and logs, so they count only when signalled.
         """
         start, own = threading.Thread.start, threading.current_thread()
 
         def start_unwatched(thread: threading.Thread) -> None:
             if threading.current_thread() is own:
                 self._thread = None
-                with plain_dispatch(), no_function_modes():
+                with Unwatched(), plain_dispatch():
                     self.compute_all()
             start(thread)
 
+        def on_native_call(function: BuiltinFunctionType, starts: bool) -> None:
+            if _bypasses_ops(function) or (others and function.__qualname__ in _SIGNALS):
+                self._native_calls += 1 if starts else -1
+                if starts:
+                    with plain_dispatch():
+                        self.compute_all()
+
         def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             with no_function_modes():
+                args = with_tensors(op, args)
                 if is_op(op) and any(True for _ in find_in_call(args, kwargs, stand_in)):
                     return op(*args, **kwargs)
                 return self.call(op, args, kwargs)
 
         others = set(threading.enumerate()) - {own, threading.main_thread()}
-        self._thread = own.ident if all(thread.daemon for thread in others) else None
+        watchable = can_watch_native_calls() and all(thread.daemon for thread in others)
+        self._thread = own.ident if watchable else None
         try:
             with (
                 _Escapes(self),
                 Interceptor(handle),
                 patch.object(threading.Thread, "start", start_unwatched),
+                watching_native_calls(on_native_call),
             ):
                 yield
         finally:
@@ -137,7 +157,7 @@ class Deferral:
         """Defer the op, or else run it."""
         tensors = list(find_in_call(args, kwargs, Tensor))
         opaque = not is_op(op) or op.namespace != "aten" or any(map(is_wrapper_subclass, tensors))
-        if opaque or threading.get_ident() != self._thread:
+        if opaque or self._native_calls or threading.get_ident() != self._thread:
             self.compute_all()
             return op(*args, **kwargs)
         schema = schema_of(op)
@@ -240,7 +260,7 @@ class Deferral:
             return None
         raise CheckpointError(
             f"init gave a tensor of {contents.formula.numel:,} elements to code that fshard can't watch, "
-            "such as to_dlpack, a C++ extension or a daemon thread, before its values were computed. "
+            "such as a native callback or a thread that polls, before its values were computed. "
             "Call data_ptr() on the tensor first, which computes them."
         )
 
@@ -278,9 +298,15 @@ class _Escapes(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _READS or name in _EXPOSES:
-            with plain_dispatch():
+            with Unwatched(), plain_dispatch():
                 self._deferral.compute(find(args, Tensor), for_good=name in _EXPOSES)
         return func(*args, **(kwargs or {}))
+
+
+def _bypasses_ops(function: BuiltinFunctionType) -> bool:
+    """Whether a C function may use a tensor's memory with no op and no method of the tensor."""
+    package = (function.__module__ or "builtins").partition(".")[0]
+    return "to_dlpack" in function.__name__ if package == "torch" else package not in sys.stdlib_module_names
 
 
 def _tensor_on(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
