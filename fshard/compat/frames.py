@@ -24,27 +24,22 @@ class _Hook(NamedTuple):
 
 
 class _Active(threading.local):
-    watcher: "_Watcher | _Hook | None" = None
+    watcher: _Hook | None = None
 
 
 _active = _Active()
 
 
-class _Watcher:
+class _FirstCalls:
     def __init__(
-        self,
-        get: Callable[[], Any],
-        install: Callable[[Any], None],
-        on_call: Callable[[FrameType], None],
-        importing: Callable[[], AbstractContextManager[object]],
+        self, on_call: Callable[[FrameType], None], importing: Callable[[], AbstractContextManager[object]]
     ) -> None:
-        self.get, self.install, self.hook = get, install, self._event
         self._on_call, self._importing = on_call, importing
         self._seen: dict[tuple[int, int], CodeType] = {}
         self._import: FrameType | None = None
         self._imported = ExitStack()
 
-    def _event(self, frame: FrameType, event: str, arg: object) -> Any:
+    def event(self, frame: FrameType, event: str, arg: object) -> Any:
         if self._import is not None:
             if frame is self._import and event == "return":
                 self._import = None
@@ -53,7 +48,7 @@ class _Watcher:
             if frame.f_code.co_name == "_find_and_load":
                 self._import = frame
                 self._imported.enter_context(self._importing())
-                return self.hook
+                return self.event
             self._seen[key] = frame.f_code
             self._on_call(frame)
         return None
@@ -68,7 +63,7 @@ def watching_calls(
     on_call: Callable[[FrameType], None], importing: Callable[[], AbstractContextManager[object]]
 ) -> AbstractContextManager[None]:
     """Reports each function just before it first runs. Imports run within `importing()`, unreported."""
-    free = (_Watcher(get, put, on_call, importing) for get, put in _HOOKS if get() is None)
+    free = (_Hook(get, put, _FirstCalls(on_call, importing).event) for get, put in _HOOKS if get() is None)
     return _installed(next(free, None))
 
 
@@ -90,7 +85,7 @@ def watching_native_calls(
 
 
 @contextmanager
-def _installed(watcher: _Watcher | _Hook | None) -> Iterator[None]:
+def _installed(watcher: _Hook | None) -> Iterator[None]:
     before, _active.watcher = _active.watcher, watcher
     try:
         if watcher:
