@@ -18,6 +18,7 @@ from fshard.compat.bindings import define_op
 from fshard.compat.schemas import is_op, schema_of
 from fshard.graph import Graph, Op, Value
 from fshard.trace import UNIFORM
+from fshard.trace.patterns import named_arguments
 
 LONGEST_REDUCTION = 1 << 20  # one thread, or one block, takes a whole row
 
@@ -98,20 +99,16 @@ IOTA = define_op(
 """`start`, plus each element's indices times `strides`. A kernel computes it in place of loading it."""
 
 
-def _named(op: Op) -> dict[str, Any]:
-    return schema_of(op.target).bind(op.args, op.kwargs)
-
-
 def _name(op: Op) -> str:
     """The op's key in the tables."""
     schema = schema_of(op.target)
     if schema.namespace != "aten":
         return ""
     if schema.name == "pow":
-        exponent = _named(op)["exponent"]
+        exponent = named_arguments(op)["exponent"]
         return f"pow {exponent:g}" if exponent in (2, 3, 0.5, -0.5, -1) else ""
     if schema.name in ("gelu", "gelu_backward"):
-        return f"{schema.name} {_named(op)['approximate']}"
+        return f"{schema.name} {named_arguments(op)['approximate']}"
     return schema.name
 
 
@@ -126,7 +123,7 @@ def can_fuse(op: Op) -> bool:
         return False
     if op.target in (UNIFORM, IOTA):
         return True
-    name, named, floating = _name(op), _named(op), out.dtype.is_floating_point
+    name, named, floating = _name(op), named_arguments(op), out.dtype.is_floating_point
     if any(isinstance(item, complex) for item in named.values()):
         return False
     if named.get("rounding_mode") or named.get("memory_format") or name not in (*_TEXTS, *_ROW_OPS):
@@ -166,7 +163,7 @@ def _along_rows(op: Op, name: str, named: dict[str, Any]) -> bool:
 def _start(op: Op) -> int:
     """Where a slice, or its gradient, begins in the whole row."""
     whole = max(op.inputs[0].shape[-1], op.results[0].shape[-1])
-    return slice(_named(op)["start"], None).indices(whole)[0]
+    return slice(named_arguments(op)["start"], None).indices(whole)[0]
 
 
 def part_width(ops: Iterable[Op]) -> int:
@@ -285,7 +282,7 @@ class _Writer:
         return self.map("float", f"from_{half}(to_{half}({{}}))", term) if half else term
 
     def visit(self, op: Op) -> None:
-        out, name, named = op.results[0], _name(op), _named(op)
+        out, name, named = op.results[0], _name(op), named_arguments(op)
         if op.target is IOTA:
             self.formula.iotas[out] = named["strides"], named["start"]
             return

@@ -17,14 +17,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fshard.compat.attention import KERNELS
-from fshard.compat.schemas import schema_of
 from fshard.graph import Op, Value
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS
 from fshard.kernels.attention import Causal, admits_later_keys, ever_fails
 from fshard.rewrite.editor import Editor
 from fshard.trace import Trace, graph_of
 from fshard.trace.constants import Constants
-from fshard.trace.patterns import aten_name, match
+from fshard.trace.patterns import aten_name, match, named_arguments
 from fshard.trace.simplify import RESHAPES
 
 aten = torch.ops.aten
@@ -60,7 +59,7 @@ class AttentionRewriter:
     def rewrite(self, op: Op) -> None:
         if op.target not in _FORWARD or 0 in op.results[0].shape:
             return
-        named, kernel = _named(op), _FORWARD[op.target]
+        named, kernel = named_arguments(op), _FORWARD[op.target]
         query, key, value = named["query"], named["key"], named["value"]
         backwards = self._backwards(op, KERNELS[kernel][1])
         if backwards is None or named.get("return_debug_mask") or key.shape[2] < 2:
@@ -97,9 +96,9 @@ class AttentionRewriter:
         readers = self._editor.readers
         found = list(dict.fromkeys(reader for value in op.results[1:] for reader in readers[value]))
         backwards = [reader for reader in found if reader is not None and reader.target is target]
-        forward = _named(op)
+        forward = named_arguments(op)
         for backward in backwards:
-            named = _named(backward)
+            named = named_arguments(backward)
             shared = ("query", "key", "value", "attn_mask", "attn_bias", "is_causal", "scale", "dropout_p")
             if (
                 any(named.get(name) != forward.get(name) for name in shared)
@@ -277,10 +276,6 @@ class AttentionRewriter:
 def _is_triangle(kept: Tensor, queries: int, keys: int) -> bool:
     square = kept.shape[-2:] == (queries, keys) and queries == keys
     return square and torch.equal(kept, torch.ones_like(kept).tril_())
-
-
-def _named(op: Op) -> dict[str, Any]:
-    return schema_of(op.target).bind(op.args, op.kwargs)
 
 
 def _present(value: Value | None) -> Value:
