@@ -24,7 +24,7 @@ format: $(VENV)/with-lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/with-examples
+bench: $(VENV)/with-examples $(VENV)/with-hf
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
