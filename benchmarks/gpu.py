@@ -21,8 +21,8 @@ import fshard
 from benchmarks.ours import data_parallel
 from benchmarks.peers import fsdp2
 from benchmarks.workloads import WORKLOADS, Step, Workload
-from fshard.compat.collectives import start_fake_world
-from fshard.run.ranks.mesh import mesh_device
+from fshard.compat.distributed import start_fake_world
+from fshard.runtime.ranks.mesh import mesh_device
 from llama import Config
 
 SIZES = {

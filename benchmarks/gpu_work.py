@@ -24,9 +24,9 @@ from benchmarks import null_gpu
 from benchmarks.ours import data_parallel
 from benchmarks.peers import fsdp2
 from benchmarks.workloads import GPT2_BLOCKS, HuggingFace, Step, Workload
-from fshard.compat.collectives import start_fake_world
-from fshard.compat.schemas import schema_of
-from fshard.graph import find
+from fshard.compat.distributed import start_fake_world
+from fshard.compat.ops import schema_of
+from fshard.ir.graph import find
 from llama import Config
 
 RANKS = 8

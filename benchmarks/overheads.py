@@ -10,7 +10,7 @@ from torch import Tensor
 import fshard
 from benchmarks.ours import data_parallel
 from benchmarks.workloads import Workload
-from fshard.run.calls.executable import Executable
+from fshard.runtime.calls.executable import Executable
 from llama import Config
 
 LEAVES, UNITS, CALLS = 1000, 50, 200

@@ -10,8 +10,6 @@ _check_version(_torch.__version__)
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from fshard import optim
-from fshard.accumulate import accumulate
-from fshard.checkpoint import has_checkpoint, load, save, save_safetensors
 from fshard.errors import (
     ArgumentError,
     CheckpointError,
@@ -23,7 +21,10 @@ from fshard.errors import (
     RuleError,
     TraceError,
 )
-from fshard.layout import Place
+from fshard.hf.policies import hf_tp_policy
+from fshard.io import has_checkpoint, load, save, save_safetensors
+from fshard.io.distribute import distribute
+from fshard.ir import Place
 from fshard.manual import (
     all_gather,
     all_to_all,
@@ -35,29 +36,28 @@ from fshard.manual import (
     psum,
     psum_scatter,
 )
-from fshard.plan import AbstractMesh, Hardware, Link, Plan, abstract_mesh
+from fshard.optim.accumulation import accumulate
+from fshard.planner import AbstractMesh, Hardware, Link, Plan, abstract_mesh
+from fshard.planner.search import Auto, auto
 from fshard.policy import (
     ModuleWrapPolicy,
     Node,
     Policy,
     Wrap,
     and_policy,
-    hf_tp_policy,
     or_policy,
     path_policy,
     size_policy,
 )
 from fshard.rules import Factor, OpInfo, Rule, Strategy, check_rule, einsum_rule, unwrap
-from fshard.run.calls.shard_map import shard_map
-from fshard.run.calls.sharded import Sharded, shard
-from fshard.run.ranks.calibrate import calibrate
-from fshard.run.ranks.launch import launch
-from fshard.run.ranks.mesh import make_mesh
-from fshard.run.tensors.convert import as_dtensors, gather, to_local
-from fshard.run.tensors.distribute import distribute
-from fshard.run.tensors.flat_shard import FlatShard
-from fshard.run.tensors.from_local import from_local
-from fshard.search import Auto, auto
+from fshard.runtime.calls.shard_map import shard_map
+from fshard.runtime.calls.sharded import Sharded, shard
+from fshard.runtime.ranks.calibrate import calibrate
+from fshard.runtime.ranks.launch import launch
+from fshard.runtime.ranks.mesh import make_mesh
+from fshard.runtime.tensors.blocks import as_dtensors, gather, to_local
+from fshard.runtime.tensors.flat_shard import FlatShard
+from fshard.runtime.tensors.from_local import from_local
 from fshard.trees import combine, partition
 
 __all__ = [

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from fshard.trace.scope import reach
+from fshard.capture.closure import reach
 from support import Pools
 
 torch.set_num_threads(1)

@@ -1,14 +1,26 @@
-"""Private torch names for building tensors and running plain ones fast."""
+"""Private torch names for building and inspecting tensors, generators and pytree containers."""
 
-from contextlib import AbstractContextManager
+import struct
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import (
+    temporarily_clear_interpreter_stack,
+    temporarily_pop_interpreter_stack,
+)
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils import _pytree
 
 _C: Any = torch._C
 make_wrapper: Any = Tensor._make_wrapper_subclass
@@ -83,3 +95,123 @@ def profiling() -> bool:
 def is_ordinary(x: Tensor) -> bool:
     """Whether it is dense and has data."""
     return x.layout is torch.strided and not (x.is_meta or x.is_nested or x.is_quantized)
+
+
+BLOCK = 624  # words
+
+# After the seed: one more than the words left in the block, a flag, the next word's index, then the block.
+_LEFT, _NEXT, _WORDS = 8, 16, 24
+_BYTES = 5056
+
+
+def is_twister(state: Tensor) -> bool:
+    return state.shape == (_BYTES,)
+
+
+def read_twister(state: Tensor) -> tuple[NDArray[np.uint32], int]:
+    """The current block of words, and how many of them have been drawn."""
+    data = state.numpy().tobytes()
+    (left,) = struct.unpack_from("i", data, _LEFT)
+    return np.frombuffer(data, np.uint64, BLOCK, _WORDS).astype(np.uint32), BLOCK + 1 - left
+
+
+def with_twister(state: Tensor, block: NDArray[np.uint32], drawn: int) -> Tensor:
+    """A copy of `state` for which `read_twister` gives these."""
+    data = bytearray(state.numpy().tobytes())
+    struct.pack_into("i", data, _LEFT, BLOCK + 1 - drawn)
+    struct.pack_into("Q", data, _NEXT, drawn)
+    data[_WORDS : _WORDS + 8 * BLOCK] = block.astype(np.uint64).tobytes()
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+Flatten = Callable[[Any], Any]
+"""A container to its children, its static data and, optionally, its children's keys."""
+Unflatten = Callable[[Any, Iterable[Any]], Any]
+
+
+def registered_container(cls: type) -> tuple[Flatten, Unflatten] | None:
+    """How torch takes `cls` apart and rebuilds it, in optree's calling convention."""
+    node = _pytree.SUPPORTED_NODES.get(cls)
+    if node is None:
+        return None
+
+    def flatten(container: object) -> tuple[list[Any], Any, list[Hashable] | None]:
+        if node.flatten_with_keys_fn is None:
+            return *node.flatten_fn(container), None
+        pairs, context = node.flatten_with_keys_fn(container)
+        return [child for _, child in pairs], context, [_plain_key(key) for key, _ in pairs]
+
+    return flatten, lambda context, children: node.unflatten_fn(list(children), context)
+
+
+def _plain_key(key: object) -> Hashable:
+    return next((getattr(key, field) for field in ("name", "key", "idx") if hasattr(key, field)), str(key))
+
+
+def apply(function: type[torch.autograd.Function], *args: object) -> Tensor:
+    """`function.apply`, which torch leaves untyped, for a function with one result."""
+    result: Tensor = function.apply(*args)
+    return result
+
+
+def transform_level() -> int:
+    """How many `torch.func` transforms are running."""
+    return _functorch.maybe_current_level() or 0
+
+
+def in_transform() -> bool:
+    return _functorch.peek_interpreter_stack() is not None
+
+
+def is_transformed(x: Tensor) -> bool:
+    """Whether an op on `x` may be differentiated or batched."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (x.requires_grad and torch.is_grad_enabled())
+    )
+
+
+def untransformed() -> AbstractContextManager[object]:
+    """Run ops as if no transform were running, so that new tensors are ordinary ones."""
+    context: AbstractContextManager[object] = temporarily_clear_interpreter_stack()
+    return context
+
+
+def layers(x: Tensor, level: int) -> Iterator[Tensor]:
+    """`x` as each transform up to `level` sees it, and last as plain autograd does."""
+    while _functorch.is_functorch_wrapped_tensor(x):
+        if 0 <= _functorch.maybe_get_level(x) <= level:
+            yield x
+        x = _functorch.get_unwrapped(x)
+    yield x
+
+
+def innermost(x: Tensor) -> Tensor:
+    """The tensor inside the transforms' wrappers."""
+    while _functorch.is_functorch_wrapped_tensor(x):
+        x = _functorch.get_unwrapped(x)
+    return x
+
+
+def tangents(x: Tensor, level: int) -> list[Tensor]:
+    """The tangents that forward-mode differentiation carries with `x`, in any of its layers up to `level`."""
+    if forward_ad._current_level < 0:
+        return []
+    found = []
+    with torch._C.DisableTorchFunction(), ExitStack() as stack:
+        for layer in layers(x, level):
+            while transform_level() > max(_functorch.maybe_get_level(layer), 0):
+                stack.enter_context(temporarily_pop_interpreter_stack())
+            if not _functorch.is_batchedtensor(layer):
+                found.append(forward_ad.unpack_dual(layer).tangent)
+    return [tangent for tangent in found if tangent is not None]
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()

@@ -12,7 +12,7 @@ from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
 
 from fshard.compat.frames import Unwatched
-from fshard.compat.functorch import innermost
+from fshard.compat.tensors import innermost
 
 _C: Any = torch._C
 _modes: Any = _python_dispatch

@@ -12,13 +12,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fshard.capture import graph_of
 from fshard.compat.bindings import define_op
 from fshard.compat.ops import aten_op
-from fshard.graph import Value
+from fshard.ir.graph import Value
 from fshard.kernels.formulas import IOTA
 from fshard.kernels.fused import Fused
 from fshard.manual import all_gather, psum
-from fshard.trace import graph_of
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from fshard.compat.bindings import define_op
-from fshard.compat.schemas import is_op, schema_of
-from fshard.graph import Graph, Op, Value
-from fshard.trace import UNIFORM
-from fshard.trace.patterns import named_arguments
+from fshard.compat.ops import is_op, schema_of
+from fshard.ir.graph import Graph, Op, Value
+from fshard.ir.patterns import named_arguments
+from fshard.ir.random import UNIFORM
 
 LONGEST_REDUCTION = 1 << 20  # one thread, or one block, takes a whole row
 
@@ -186,7 +186,7 @@ class Term(NamedTuple):
     slot: int = 0  # of a load among the operands, or of a number among the numbers
 
 
-class Operand(NamedTuple):
+class KernelInput(NamedTuple):
     """One part of an input, an output or an iota."""
 
     value: Value
@@ -199,7 +199,7 @@ class Formula:
 
     shape: tuple[int, ...]
     terms: list[Term] = field(default_factory=list)
-    operands: list[Operand] = field(default_factory=list)
+    operands: list[KernelInput] = field(default_factory=list)
     numbers: list[float | int] = field(default_factory=list)
     stores: dict[int, int] = field(default_factory=dict)  # the term for each operand that is written
     iotas: dict[Value, tuple[Sequence[int], int]] = field(default_factory=dict)  # strides and start
@@ -256,7 +256,7 @@ class _Writer:
         return self.add(Term("number", ctype, slot=len(self.formula.numbers) - 1))
 
     def operand(self, value: Value, part: int) -> int:
-        self.formula.operands.append(Operand(value, part * self.width))
+        self.formula.operands.append(KernelInput(value, part * self.width))
         return len(self.formula.operands) - 1
 
     def count(self, value: Value) -> int:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.compat.ops import op_name
 from fshard.compat.tracing import has_dispatch_modes
-from fshard.graph import Graph, Value, map_call, op_name
+from fshard.ir.graph import Graph, Value, map_call
 from fshard.kernels import build
 from fshard.kernels.formulas import Formula, can_fuse, formula_of
 from fshard.kernels.source import Access, Loop, source_of

@@ -4,13 +4,13 @@ from fshard.manual.collectives import (
     all_gather,
     all_to_all,
     axis_index,
+    constrain,
     pmax,
     pmean,
     ppermute,
     psum,
     psum_scatter,
 )
-from fshard.manual.constraints import constrain
 
 __all__ = [
     "all_gather",

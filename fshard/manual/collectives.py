@@ -1,22 +1,24 @@
-"""JAX's collectives, for `shard_map` bodies and rule handlers.
-
-Each takes a tensor or a tree of them, then an axis name. A tuple of names acts as one axis, with the
-first name outermost.
-"""
+"""JAX's collectives, for `shard_map` bodies and rule handlers, and `constrain`."""
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import Shard
 
-from fshard.axes import Axis, find_axis
+from fshard.capture import is_tracing
+from fshard.capture.decompositions.scalars import tie
 from fshard.errors import MeshError, PolicyError
-from fshard.layout import spell
-from fshard.manual.primitives import Exchange, Gather, Maximum, Permute, Sum, SumScatter
-from fshard.manual.region import current_region
-from fshard.trees import tree_map
+from fshard.ir import Place, spell
+from fshard.ir.groups import Axis, find_axis
+from fshard.ir.place import Dims, split_dims, spread, under_batch
+from fshard.manual import ops
+from fshard.manual.body import current_body
+from fshard.manual.linear import Exchange, Gather, LinearMap, Maximum, Permute, Sum, SumScatter
+from fshard.trees import Path, flatten, tree_map
 
 T = TypeVar("T")
 AxisName = str | tuple[str, ...]
@@ -154,7 +156,7 @@ def axis_index(axis_name: AxisName) -> Tensor:
     >>> on_threads(lambda x: x * axis_index("axis"), [1, 2])
     [0, 2]
     """
-    region = current_region()
+    region = current_body()
     index: Tensor | None = None
     for name, axis in zip(_names(axis_name), _axes(axis_name), strict=True):
         own = region.boundary.index(name) if region else torch.full((), axis.index, dtype=torch.int64)
@@ -180,7 +182,7 @@ def _size(axes: Iterable[Axis]) -> int:
 
 
 def _each(tree: T, of_tensor: Callable[[Tensor], Tensor], of_number: Callable[[Any], Any] | None = None) -> T:
-    region = current_region()
+    region = current_body()
 
     def apply(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -216,3 +218,53 @@ def _deal(x: Tensor, dim: int, axes: tuple[Axis, ...], tiled: bool, what: str) -
 def _join(stacked: Tensor, dim: int, tiled: bool) -> Tensor:
     moved = stacked.movedim(0, dim)
     return moved.flatten(dim, dim + 1) if tiled else moved
+
+
+def constrain(x: T, place: object) -> T:
+    """Inside `shard`, lay `x` and its gradient out as `place` says. Elsewhere, return `x`.
+
+    Data axes that `place` doesn't name stay as they are, and other axes don't split the value. `x` may
+    be a tree, and `place` a `Place` or a tree prefix of them, with None for what is to be left alone.
+    In a step the result is a copy, so after a write in place to it or to `x`, using the other is refused.
+
+    >>> import torch
+    >>> constrain(torch.ones(2), Place(tp=Shard(0)))
+    tensor([1., 1.])
+    """
+    places = spread(place, x, "constrain's place")
+    if not is_tracing() or current_body() is not None:
+        return x
+    leaves, structure = flatten(x)
+    pinned = (
+        _pin(leaf, spec, path) if isinstance(leaf, Tensor) and spec is not None else leaf
+        for leaf, spec, path in zip(leaves, places, structure.paths(), strict=True)
+    )
+    return cast(T, structure.unflatten(pinned))
+
+
+def _pin(x: Tensor, place: Place, path: Path) -> Tensor:
+    if any(isinstance(p, Shard) and not -x.ndim <= p.dim < x.ndim for p in place.axes.values()):
+        raise PolicyError(
+            f"constrain's value {'.'.join(path)}".rstrip()
+            + f" is {spell(tuple(x.shape), x.dtype)}, but it is placed as {place!r}. "
+            f"It has {x.ndim} dimension(s): shard one of those, or use Replicate()."
+        )
+    names = tuple(place.axes)
+    pinned = _Constrain(names, split_dims(x, place, names))(x)
+    tie(pinned, x, "constrain")
+    return pinned
+
+
+@dataclass(frozen=True)
+class _Constrain(LinearMap):
+    names: tuple[str, ...]
+    dims: Dims
+
+    def run(self, x: Tensor) -> Tensor:
+        return ops.constrain(x, self.names, self.dims)
+
+    def transposed(self, cotangent: Tensor) -> Tensor:
+        return self(cotangent)
+
+    def batched(self, x: Tensor, dim: int) -> tuple[Tensor, int]:
+        return _Constrain(self.names, under_batch(self.dims))(x.movedim(dim, 0)), 0

@@ -11,9 +11,9 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from fshard.axes import find_axis
 from fshard.errors import TraceError
-from fshard.manual.specs import global_shape, pieces
+from fshard.ir.groups import find_axis
+from fshard.ir.place import global_shape, pieces
 
 _LIBRARY = torch.library.Library("fshard", "FRAGMENT")
 

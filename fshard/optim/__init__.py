@@ -5,10 +5,17 @@ They are ordinary single-device code: `shard` traces them with the rest of the s
 
 from fshard.optim.adam import AdamState, adamw, scale_by_adam
 from fshard.optim.base import Transform, apply_updates, chain, partitioned, stateless
-from fshard.optim.clipping import clip_by_global_norm, global_norm
 from fshard.optim.momentum import MomentumState, sgd, trace
 from fshard.optim.muon import muon, orthogonalize, scale_by_muon
-from fshard.optim.scaling import StepState, add_decayed_weights, descend, scale, scale_by_learning_rate
+from fshard.optim.scaling import (
+    StepState,
+    add_decayed_weights,
+    clip_by_global_norm,
+    descend,
+    global_norm,
+    scale,
+    scale_by_learning_rate,
+)
 from fshard.optim.schedules import (
     Schedule,
     constant_schedule,

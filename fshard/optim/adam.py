@@ -5,8 +5,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.optim.base import Transform
-from fshard.optim.leaves import Scalar, advance, as_real, map_floats, require_range, zero_count, zeros_like
+from fshard.optim.base import (
+    Scalar,
+    Transform,
+    advance,
+    as_real,
+    map_floats,
+    require_range,
+    zero_count,
+    zeros_like,
+)
 from fshard.optim.scaling import LearningRate, Mask, descend, require_rate
 
 T = TypeVar("T")

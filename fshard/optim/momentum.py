@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fshard.errors import ArgumentError
-from fshard.optim.base import Transform
-from fshard.optim.leaves import Scalar, advance, map_floats, require_range, zero_count, zeros_like
+from fshard.optim.base import Scalar, Transform, advance, map_floats, require_range, zero_count, zeros_like
 from fshard.optim.scaling import LearningRate, Mask, add_decayed_weights, descend
 
 T = TypeVar("T")

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from fshard.errors import ArgumentError
-from fshard.layout import spell
-from fshard.manual.markers import SPREAD, mark
-from fshard.optim.base import Transform
-from fshard.optim.leaves import advance, is_float, map_floats, require_range, zero_count, zeros_like
+from fshard.ir import spell
+from fshard.manual.linear import SPREAD, mark
+from fshard.optim.base import Transform, advance, is_float, map_floats, require_range, zero_count, zeros_like
 from fshard.optim.momentum import MomentumState
 from fshard.optim.scaling import LearningRate, Mask, descend
 from fshard.trees import flatten

@@ -1,14 +1,24 @@
-"""From a direction to a step: the learning rate and weight decay."""
+"""From a direction to a step: the learning rate, weight decay and clipping."""
 
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from fshard.errors import ArgumentError
-from fshard.optim.base import Predicate, Transform, stateless
-from fshard.optim.leaves import Scalar, is_float, map_floats, require_range, zero_count
+from fshard.optim.base import (
+    Predicate,
+    Scalar,
+    Transform,
+    as_real,
+    is_float,
+    map_floats,
+    require_range,
+    stateless,
+    zero_count,
+)
 from fshard.optim.schedules import Schedule
-from fshard.trees import broadcast_prefix, flatten
+from fshard.trees import broadcast_prefix, flatten, tree_leaves
 
 T = TypeVar("T")
 
@@ -131,3 +141,31 @@ def _choose(mask: Mask, params: object) -> Any:
         return structure.unflatten(broadcast_prefix(True if mask is None else mask, params))
     pairs = zip(structure.paths(), leaves, strict=True)
     return structure.unflatten([is_float(p) and mask(".".join(path), p) for path, p in pairs])
+
+
+def global_norm(tree: object) -> Tensor:
+    """The 2-norm of all floating-point leaves together, in float32 or wider.
+
+    >>> global_norm({"a": torch.tensor([3.0]), "b": torch.tensor(4.0)})
+    tensor(5.)
+    """
+    leaves = [as_real(leaf) for leaf in tree_leaves(tree) if is_float(leaf)]
+    # Sums of squares, not a norm of norms: each rank adds up its own, and one all-reduce joins them.
+    squares = [leaf.to(torch.promote_types(leaf.dtype, torch.float32)).square().sum() for leaf in leaves]
+    return sum(squares[1:], squares[0]).sqrt() if squares else torch.zeros(())
+
+
+def clip_by_global_norm(max_norm: float) -> Transform[tuple[()]]:
+    """Scales the updates down together, as `torch.nn.utils.clip_grad_norm_` does.
+
+    >>> clip_by_global_norm(1.0).update([torch.tensor([3.0, 4.0])], ())[0]
+    [tensor([0.6000, 0.8000])]
+    """
+    if not max_norm >= 0:
+        raise ArgumentError(f"max_norm must not be negative, but is {max_norm}.")
+
+    def clip(updates: Any, params: Any) -> Any:
+        factor = (max_norm / (global_norm(updates) + 1e-6)).clamp(max=1.0)
+        return scale(factor).update(updates, ())[0]
+
+    return stateless(clip)

@@ -1,9 +1,7 @@
 """Policies, and the stage that turns their decisions into units and layouts."""
 
-from fshard.policy.assignment import assign, assign_parameters
+from fshard.policy.assignment import Assignment, Unit, as_policy, assign, assign_parameters, modules_of
 from fshard.policy.decisions import Decision, Node, Policy, Wrap, check_policy
-from fshard.policy.huggingface import hf_tp_policy
-from fshard.policy.modules import modules_of
 from fshard.policy.presets import (
     ModuleWrapPolicy,
     also_within,
@@ -12,7 +10,6 @@ from fshard.policy.presets import (
     path_policy,
     size_policy,
 )
-from fshard.policy.result import Assignment, Unit, as_policy
 
 __all__ = [
     "Assignment",
@@ -28,7 +25,6 @@ __all__ = [
     "assign",
     "assign_parameters",
     "check_policy",
-    "hf_tp_policy",
     "modules_of",
     "or_policy",
     "path_policy",

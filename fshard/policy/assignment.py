@@ -2,21 +2,84 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
-from fshard.layout import Layout, MeshShape, Place, Segment, Slot, from_placements
+from fshard.ir import Layout, MeshShape, Place, Segment, Slot, from_placements
+from fshard.ir.trace import Leaf, Modules, Trace
 from fshard.policy.dataflow import Dataflow
-from fshard.policy.decisions import Policy, Wrap, check_policy, find_axes
-from fshard.policy.mirrors import Evidence, Mirror, find_mirrors, model_keys
-from fshard.policy.result import Assignment, Unit
-from fshard.policy.segments import Need, find_slots
-from fshard.policy.successors import find_successors
-from fshard.policy.units import Group, existing_names, form_units
-from fshard.policy.unmatched import warn_unmatched
-from fshard.trace.result import Leaf, Modules, Trace
+from fshard.policy.decisions import Decision, Policy, Wrap, check_policy, find_axes
+from fshard.policy.mirrors import Evidence, Mirror, find_mirrors, find_successors, model_keys
+from fshard.policy.paths import warn_unmatched
+from fshard.policy.presets import path_policy
+from fshard.policy.units import Need, UnitMembers, existing_names, find_slots, form_units
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Parameters that are gathered together, and whose gradients are reduced together."""
+
+    path: str
+    leaves: tuple[str, ...]
+    numel: int
+    strategy: str
+    segments: tuple[Segment, ...]
+    remat: bool = False
+    reduce_dtype: torch.dtype | None = None
+
+    def summed_in(self, stored: torch.dtype) -> torch.dtype:
+        """The dtype in which the ranks sum the gradients of leaves that are stored in this one."""
+        return self.reduce_dtype if self.reduce_dtype and stored.is_floating_point else stored
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Where a call's tensors live. Every parameter and mirror has a layout with a slot.
+
+    Attributes:
+        inputs: A layout for each leaf.
+        roles: For each leaf: "" for a parameter, a name for each tree of mirrors, else None.
+        outputs: A layout for each result. None leaves it to propagation.
+        successors: For each result, the leaf whose path and shape it has.
+        decisions: What made each unit and placed each leaf, by path.
+        model_path: Where the parameters lie in a train state that is passed as one tree.
+    """
+
+    units: tuple[Unit, ...]
+    data_axes: tuple[int, ...]
+    inputs: tuple[Layout, ...]
+    roles: tuple[str | None, ...]
+    outputs: tuple[Layout | None, ...]
+    successors: tuple[int | None, ...]
+    decisions: tuple[tuple[str, Wrap | Place], ...] = ()
+    model_path: str = ""
+
+
+def as_policy(assignment: Assignment) -> Policy:
+    """The assignment's decisions as a policy that needs only paths, and prints as the code for it."""
+    decisions: dict[str, Decision] = dict(assignment.decisions)
+    return path_policy(decisions)
+
+
+def modules_of(model: nn.Module) -> tuple[list[Leaf], Modules]:
+    """The leaves of `dict(model.named_parameters())` as argument 0, and the modules that own them."""
+    leaves: list[Leaf] = []
+    positions: dict[int, int] = {}
+    aliases: dict[int, tuple[str, ...]] = {}
+    for path, tensor in model.named_parameters(remove_duplicate=False):
+        index = positions.setdefault(id(tensor), len(leaves))
+        if index == len(leaves):
+            leaves.append(Leaf(0, (path,), tuple(tensor.shape), tensor.dtype, tensor.requires_grad))
+        else:
+            aliases[index] = (*aliases.get(index, ()), path)
+    types: dict[tuple[int | str, str], type] = {
+        (0, path): type(module) for path, module in model.named_modules(remove_duplicate=False)
+    }
+    return leaves, Modules(types, aliases, frozenset(range(len(leaves))))
+
 
 DataAxes = str | tuple[str, ...] | None
 
@@ -155,7 +218,7 @@ def _store(
 
 
 def _need(
-    leaf: Leaf, group: Group, place: Place, frozen: bool, mesh: MeshShape, data: tuple[int, ...]
+    leaf: Leaf, group: UnitMembers, place: Place, frozen: bool, mesh: MeshShape, data: tuple[int, ...]
 ) -> Need:
     wrap = group.wrap
     states = place.layout(leaf.shape, leaf.dtype, mesh, leaf.path or "The parameter").states
@@ -164,7 +227,7 @@ def _need(
     return Need(leaf, group.path, states, () if wrap.strategy == "no_shard" else free, wrap.layout, frozen)
 
 
-def _unit(group: Group, leaves: Sequence[Leaf], slots: Mapping[int, Slot]) -> Unit:
+def _unit(group: UnitMembers, leaves: Sequence[Leaf], slots: Mapping[int, Slot]) -> Unit:
     return Unit(
         path=group.path,
         leaves=tuple(leaves[index].path for index in group.leaves),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from fshard.graph import Graph, Op, Value
+from fshard.ir.graph import Graph, Op, Value
 from fshard.rules import is_elementwise
 
 _aten = torch.ops.aten

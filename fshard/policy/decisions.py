@@ -10,7 +10,7 @@ from typing import Literal, TypeGuard, get_args
 import torch
 
 from fshard.errors import PolicyError
-from fshard.layout import MeshShape, Place
+from fshard.ir import MeshShape, Place
 
 WrapStrategy = Literal["full_shard", "shard_grad_op", "no_shard"]
 WrapLayout = Literal["flat", "rows"]

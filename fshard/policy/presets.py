@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
 from fshard.errors import PolicyError
-from fshard.layout import Place
+from fshard.ir import Place
 from fshard.policy.decisions import DECISIONS, Decision, Node, Policy, Wrap, check_policy, is_decision
-from fshard.policy.paths import matches, split
-from fshard.policy.unmatched import Sought, announce
+from fshard.policy.paths import Sought, announce, matches, split
 
 _WRAP = Wrap()
 

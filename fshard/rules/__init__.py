@@ -1,13 +1,11 @@
 """Op rules: how each op may be split on one mesh axis, and what a rank then runs."""
 
-from fshard.rules.base import Entry, Factor, Handler, OpInfo, Rule, Spec, Strategy
+from fshard.rules.base import Entry, Factor, Handler, OpInfo, Rule, Spec, Strategy, describe, unwrap
 from fshard.rules.bind import Option, compatible, options
-from fshard.rules.call import describe, unwrap
+from fshard.rules.build import einsum_rule
 from fshard.rules.check import check_rule
-from fshard.rules.einsum import einsum_rule
 from fshard.rules.library.pointwise import is_elementwise
-from fshard.rules.local import localize, vacant
-from fshard.rules.registry import decomposition_for, rewrite_for, rule_for
+from fshard.rules.registry import decomposition_for, localize, rewrite_for, rule_for, vacant
 
 __all__ = [
     "Entry",

@@ -4,12 +4,11 @@ import argparse
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from fshard.compat.ops import aten_ops, find_op
-from fshard.graph import Target
+from fshard.capture import is_replaced
+from fshard.compat.ops import Target, aten_ops, find_op
 from fshard.rules.library import FAMILIES, RULES
 from fshard.rules.registry import decomposition_for, rewrite_for, rule_for
 from fshard.rules.rewrites import REWRITES
-from fshard.trace import is_replaced
 
 
 def main(argv: Sequence[str] | None = None) -> None:

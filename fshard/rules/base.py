@@ -1,14 +1,17 @@
-"""What a rule is given and what it returns."""
+"""What a rule is given and what it returns, and how an op's call is taken apart for it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.distributed.tensor import Placement
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement
 
-from fshard.graph import Target
-from fshard.layout import Shape, Spans
+from fshard.compat.ops import Target, parameters, run_without_data
+from fshard.errors import RuleError
+from fshard.ir import MeshShape, Shape, Spans, from_placements, spell
+from fshard.ir.graph import Value, find_in_call, leaves_of, substitute
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,3 +80,112 @@ class Strategy:
 
 
 Rule = Callable[[OpInfo], Iterable[Strategy]]
+
+
+Call = tuple[Target, tuple[Any, ...], dict[str, Any]]
+Lowering = Callable[[OpInfo], Call]
+
+_TENSORS = cast(type, (Value, Tensor, Spec))
+
+
+def describe(
+    op: Target,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    inputs: Sequence[Spec],
+    outputs: Sequence[Spec | None],
+    local: Sequence[Tensor] | None = None,
+) -> OpInfo:
+    """The call with its tensors or graph values replaced, in order, by `inputs`, and by `local`."""
+    spec_args, spec_kwargs = substitute(args, kwargs, _TENSORS, inputs)
+    local_args, local_kwargs = ((), {}) if local is None else substitute(args, kwargs, _TENSORS, local)
+    return OpInfo(op, spec_args, spec_kwargs, tuple(inputs), tuple(outputs), local_args, local_kwargs)
+
+
+def unwrap(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> OpInfo:
+    """Take apart a call on plain tensors, `DTensor`s and `FlatShard`s, without running it.
+
+    >>> import torch
+    >>> info = unwrap(torch.ops.aten.sum.dim_IntList, (torch.ones(2, 3), [1]), {})
+    >>> info.inputs[0].shape, info.outputs[0].shape
+    ((2, 3), (2,))
+    """
+    kwargs = kwargs or {}
+    tensors = tensors_of(args, kwargs)
+    try:
+        result = run_without_data(op, args, kwargs)
+    except Exception as error:
+        raise RuleError(
+            f"The shapes that {op} returns can't be found from its arguments: {error}\n"
+            "Check the arguments. A custom op needs torch.library.register_fake."
+        ) from error
+    local = [x.to_local() if hasattr(x, "to_local") else x for x in tensors]
+    return describe(op, args, kwargs, [spec_of(x) for x in tensors], output_specs(result), local)
+
+
+def tensors_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    return list(find_in_call(args, kwargs, Tensor))
+
+
+def spec_of(x: Tensor) -> Spec:
+    shape = tuple(x.shape)
+    if isinstance(x, DTensor) and (coords := x.device_mesh.get_coordinate()) is not None:
+        mesh = MeshShape(tuple(map(str, range(len(coords)))), tuple(x.device_mesh.shape))
+        layout = from_placements(shape, tuple(x.placements), mesh)
+        return Spec(shape, x.dtype, layout.spans(shape, tuple(coords)))
+    return Spec(shape, x.dtype)
+
+
+def leaves(result: object) -> list[Tensor | None]:
+    """The parts of an op's result in order, with None for each that is no tensor."""
+    return [part if isinstance(part, Tensor) else None for part in leaves_of(result)]
+
+
+def output_specs(result: object) -> list[Spec | None]:
+    return [None if x is None else spec_of(x) for x in leaves(result)]
+
+
+def results(info: OpInfo) -> list[Spec]:
+    """The tensors that the op returns."""
+    return [spec for spec in info.outputs if spec is not None]
+
+
+def named(info: OpInfo) -> dict[str, Any]:
+    """Every argument by its name in the op's schema, defaults included."""
+    return by_name(info.op, info.args, info.kwargs)
+
+
+def named_local(info: OpInfo) -> dict[str, Any]:
+    """Like `named`, with this rank's pieces for the tensors."""
+    return by_name(info.op, info.local_args, info.local_kwargs)
+
+
+def by_name(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = parameters(op)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+def amend(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any], /, **changes: Any) -> Call:
+    """The call with some arguments, named as in the schema, changed."""
+    positional = tuple(changes.pop(name, value) for name, value in zip(parameters(op), args, strict=False))
+    return op, positional, {**kwargs, **changes}
+
+
+def changed(info: OpInfo, /, **changes: Any) -> Call:
+    return amend(info.op, info.args, info.kwargs, **changes)
+
+
+def run_changed(info: OpInfo, /, **changes: Any) -> Any:
+    """Run the op on this rank's pieces, with some arguments changed."""
+    op, args, kwargs = amend(info.op, info.local_args, info.local_kwargs, **changes)
+    return op(*args, **kwargs)
+
+
+def spell_call(info: OpInfo) -> str:
+    def show(item: object) -> str:
+        if isinstance(item, Spec):
+            return spell(item.shape, item.dtype)
+        return f"[{', '.join(map(show, item))}]" if isinstance(item, (list, tuple)) else repr(item)
+
+    parts = [*map(show, info.args), *(f"{name}={show(value)}" for name, value in info.kwargs.items())]
+    return f"{info.op}({', '.join(parts)})"

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from fshard.errors import RuleError
-from fshard.layout import WHOLE, Cut, Pending, Split, State, spell
-from fshard.rules.base import Factor, Handler, OpInfo, Rule, Spec, Strategy
-from fshard.rules.call import results, spell_call
+from fshard.ir import WHOLE, Cut, Pending, Split, State, spell
+from fshard.rules.base import Factor, Handler, OpInfo, Rule, Spec, Strategy, results, spell_call
 
 _KINDS = ("sum", "avg", "max", "min", "product")
 

@@ -1,14 +1,15 @@
 """Pytrees. Dicts keep their order, `None` is a leaf, and dataclasses and mappings are containers."""
 
-from fshard.trees.halves import combine, partition
 from fshard.trees.opaque import holds_tensor, refuse_opaque, tensors_in
 from fshard.trees.structure import (
     Path,
     Structure,
     broadcast_prefix,
+    combine,
     flatten,
     leaves_like,
     one_level,
+    partition,
     tree_leaves,
     tree_map,
     without_addresses,

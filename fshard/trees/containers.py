@@ -1,16 +1,123 @@
 """Teaches optree the containers that nobody registered: dataclasses and mappings of any class."""
 
+import copy
 import dataclasses
+import enum
+from collections import UserDict, defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from threading import Lock
 from typing import Any, cast
 
 import optree
+import torch
 
-from fshard.compat.registry import Flatten, Unflatten, registered_container
-from fshard.trees.mappings import OPAQUE, SCALARS, flatten_mapping, unflatten_mapping
+from fshard.compat.tensors import Flatten, Unflatten, registered_container
+from fshard.errors import TraceError
+from fshard.trees.opaque import holds_tensor
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+OPAQUE = (torch.Tensor, torch.Size, torch.nn.Module, enum.Enum, type)
+_TOKEN_OFFSETS = ("_encodings", "_n_sequences")  # a `BatchEncoding`'s, which are new in each batch
+
+
+def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A mapping of the same class as `mapping` that holds `items`."""
+    return _build_mapping(type(mapping), _settings(mapping), items)
+
+
+def _settings(mapping: Mapping[Any, Any]) -> dict[str, object]:
+    """The attributes to set on a rebuilt mapping: public scalars, and those that its items don't decide."""
+    attributes = {
+        name: value
+        for name, value in getattr(mapping, "__dict__", {}).items()
+        if name not in _TOKEN_OFFSETS and name not in mapping.keys()  # noqa: SIM118
+    }
+    settings: dict[str, object] = {
+        k: v for k, v in attributes.items() if isinstance(v, SCALARS) and not k.startswith("_")
+    }
+    if isinstance(mapping, defaultdict):
+        settings["default_factory"] = mapping.default_factory
+    if isinstance(mapping, UserDict):
+        attributes.pop("data", None)
+    if others := [name for name in attributes if name not in settings]:
+        rebuilt = getattr(_construct(type(mapping), dict(mapping)), "__dict__", {})
+        for name in others:
+            if name not in rebuilt or not _same(attributes[name], rebuilt[name]):
+                settings[name] = _setting(mapping, name, attributes[name])
+    return settings
+
+
+def _setting(mapping: Mapping[Any, Any], name: str, value: object) -> object:
+    if holds_tensor(value):
+        raise TraceError(
+            f"A {type(mapping).__name__} keeps a tensor in its attribute {name}, but a mapping is taken "
+            "apart by its items. Store it under a key, or use a dataclass."
+        )
+    # A copy, so that the structure no longer equals a later one once the original has changed.
+    return copy.copy(value) if type(value) in (list, dict, set) else value
+
+
+def _same(first: Any, second: Any, depth: int = 8) -> bool:
+    """Whether they hold the very same objects, or equal scalars, in the same way."""
+    if first is second or type(first) is not type(second) or not depth or isinstance(first, OPAQUE):
+        return first is second
+    if isinstance(first, (*SCALARS, set, frozenset)):
+        return bool(first == second)
+    if isinstance(first, Mapping):
+        return _same(list(first.items()), list(second.items()), depth)
+    if isinstance(first, (list, tuple)):
+        return len(first) == len(second) and all(
+            _same(a, b, depth - 1) for a, b in zip(first, second, strict=True)
+        )
+    return hasattr(first, "__dict__") and not callable(first) and _same(vars(first), vars(second), depth)
+
+
+def flatten_mapping(mapping: Mapping[Any, Any]) -> tuple[list[Any], object, tuple[Any, ...]]:
+    keys = tuple(mapping.keys())
+    return list(mapping.values()), (keys, _settings(mapping)), keys
+
+
+def unflatten_mapping(
+    cls: type, static: tuple[tuple[Any, ...], dict[str, object]], children: Iterable[Any]
+) -> object:
+    keys, settings = static
+    return _build_mapping(cls, settings, dict(zip(keys, children, strict=True)))
+
+
+def _build_mapping(cls: type, settings: dict[str, object], items: dict[Any, Any]) -> object:
+    mapping = _construct(cls, items)
+    if isinstance(mapping, cls):
+        for name, value in settings.items():
+            object.__setattr__(mapping, name, value)
+    return mapping
+
+
+def _construct(cls: Any, items: dict[Any, Any]) -> object:
+    """Tries the usual constructors, then fills in a bare instance, then settles for a plain dict."""
+    if not dataclasses.is_dataclass(cls):
+        for args, kwargs in (((dict(items),), {}), ((), items)):
+            with suppress(TypeError, ValueError, AttributeError):
+                mapping = cls(*args, **kwargs)
+                if len(mapping) == len(items) and all(mapping.get(k) is v for k, v in items.items()):
+                    return mapping
+    return _fill(cls, items)
+
+
+def _fill(cls: Any, items: dict[Any, Any]) -> object:
+    mapping = cls.__new__(cls)
+    if isinstance(mapping, UserDict):
+        mapping.data = items
+    elif isinstance(mapping, dict):
+        for field in getattr(cls, "__dataclass_fields__", ()):
+            object.__setattr__(mapping, field, None)
+        for key, value in items.items():
+            mapping[key] = value
+    else:
+        return items
+    return mapping
+
 
 NAMESPACE = "fshard"
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fshard
+from fshard.capture import graph_of
+from fshard.ir.builder import describe
 from fshard.kernels import Fused, build
-from fshard.trace import graph_of
-from fshard.trace.values import describe
 from support import host_cuda
 from support.kernels import (
     GRAPHS,

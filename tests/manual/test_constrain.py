@@ -3,10 +3,11 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 from torch.func import grad, jvp, vmap
 
+from fshard.capture import trace
 from fshard.errors import PolicyError, TraceError
-from fshard.layout import Place
+from fshard.ir import Place
+from fshard.ir.trace import Leaf
 from fshard.manual import constrain, ops
-from fshard.trace import Leaf, trace
 
 LAST = Place(tp=Shard(-1))
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import fshard
 from fshard import Place, all_gather, all_to_all, axis_index, pmax, pmean, ppermute, psum, psum_scatter
-from fshard.manual.region import current_region
+from fshard.manual.body import current_body
 from support import mesh
 
 ROWS, COLUMNS, WHOLE = Place(i=Shard(0)), Place(i=Shard(1)), Place()
@@ -117,7 +117,7 @@ CLOSURES = {
     "under an inner vmap": lambda x, w: vmap(lambda row: (x * row).sum(1), out_dims=1)(w),
     "after an inner vmap": lambda x, w: vmap(torch.sin)(x) @ w,
     "under an inner grad": lambda x, w: x @ grad(lambda w: (x @ w).sin().sum())(w),
-    "in a collective": lambda x, w: x @ (pmean(w, "i") if current_region() else w),
+    "in a collective": lambda x, w: x @ (pmean(w, "i") if current_body() else w),
     "as the result": lambda x, w: w,
     "as an inner primal": lambda x, w: sum(jvp(lambda v: (x @ v).sin(), (w,), (x.T @ x,))),
     "as an inner tangent": lambda x, w: sum(jvp(lambda v: (x @ v).sin(), (x.T @ x,), (w,))),

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Shard
 from torch.func import grad, grad_and_value
 
-from fshard.layout import Layout, MeshShape, Place, spell
+from fshard.capture import trace
+from fshard.ir import Layout, MeshShape, Place, spell
+from fshard.ir.trace import Leaf, Modules
 from fshard.policy import Wrap, assign, assign_parameters, path_policy
-from fshard.trace import Leaf, Modules, trace
 from fshard.trees import flatten, tree_map
 from support.cases import CASES
 

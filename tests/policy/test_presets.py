@@ -6,17 +6,9 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 from fshard.errors import PolicyError
-from fshard.layout import Place
-from fshard.policy import (
-    ModuleWrapPolicy,
-    Node,
-    Wrap,
-    and_policy,
-    hf_tp_policy,
-    or_policy,
-    path_policy,
-    size_policy,
-)
+from fshard.hf.policies import hf_tp_policy
+from fshard.ir import Place
+from fshard.policy import ModuleWrapPolicy, Node, Wrap, and_policy, or_policy, path_policy, size_policy
 
 KEEP = Wrap("shard_grad_op")
 

@@ -4,7 +4,8 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 from fshard.errors import FshardWarning, PolicyError
-from fshard.layout import MeshShape, Place
+from fshard.ir import MeshShape, Place
+from fshard.ir.trace import Leaf, Modules
 from fshard.policy import (
     ModuleWrapPolicy,
     Wrap,
@@ -15,7 +16,6 @@ from fshard.policy import (
     path_policy,
     size_policy,
 )
-from fshard.trace.result import Leaf, Modules
 
 MESH = MeshShape(("dp", "tp"), (2, 2))
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fshard.graph import map_arguments
-from fshard.rules.call import leaves, tensors_of
+from fshard.ir.graph import map_arguments
+from fshard.rules.base import leaves, tensors_of
 
 
 class Sample(NamedTuple):

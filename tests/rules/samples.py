@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY
-from fshard.trace.forms.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
-from fshard.trace.forms.embedding_bag import (
+from fshard.capture.decompositions.embeddings import (
     EMBEDDING_BAG,
     EMBEDDING_BAG_BACKWARD,
     PER_SAMPLE_WEIGHTS_BACKWARD,
 )
+from fshard.capture.decompositions.layers import CTC_LOSS, CTC_LOSS_BACKWARD
+from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY
 from rules.recording import Sample, record
 
 aten = torch.ops.aten

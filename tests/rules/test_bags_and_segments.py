@@ -9,7 +9,7 @@ from torch.func import grad_and_value
 
 import fshard
 from fshard import Place, Shard
-from placements.helpers import assert_matches, unwrapped
+from jobs.placements.helpers import assert_matches, unwrapped
 from support import mesh
 
 MODES = ("sum", "mean", "max")

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from fshard.errors import RuleError
-from fshard.layout import WHOLE, Cut, Pending, Split
+from fshard.ir import WHOLE, Cut, Pending, Split
 from fshard.rules import (
     Factor,
     Option,

@@ -6,11 +6,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from fshard.errors import RuleError
-from fshard.layout import Cut
+from fshard.ir import Cut
 from fshard.rules import rule_for, unwrap
+from fshard.rules.base import results, tensors_of
 from fshard.rules.bind import templates
-from fshard.rules.call import results, tensors_of
-from fshard.rules.simulate import simulate
+from fshard.rules.check import simulate
 
 aten = torch.ops.aten
 

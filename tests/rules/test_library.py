@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fshard.capture import is_replaced
 from fshard.compat.ops import find_op
-from fshard.graph import map_arguments, substitute
-from fshard.layout.states import local_shape
+from fshard.ir.graph import map_arguments, substitute
+from fshard.ir.mesh import local_shape
 from fshard.rules import Spec, check_rule, describe, is_elementwise, localize, options, rule_for, unwrap
 from fshard.rules.__main__ import main
-from fshard.rules.call import leaves, output_specs, results, spec_of, tensors_of
+from fshard.rules.base import leaves, output_specs, results, spec_of, tensors_of
 from fshard.rules.check import check_builtin
 from fshard.rules.library import FAMILIES, LOWERINGS, RULES
-from fshard.trace import is_replaced
 from rules.recording import Sample, record
 from rules.samples import samples
 

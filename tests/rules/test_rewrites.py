@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from fshard.capture import is_replaced
 from fshard.rules import decomposition_for, rewrite_for, rule_for
-from fshard.rules.call import leaves
+from fshard.rules.base import leaves
 from fshard.rules.rewrites import REWRITES
-from fshard.trace import is_replaced
 from rules.recording import Sample, record
 from rules.samples import samples
 

@@ -7,9 +7,9 @@ from torch.func import functional_call, grad, grad_and_value
 
 import fshard
 from fshard import Place, Shard
-from fshard.trace.checks import Checks
+from fshard.capture.constants import Checks
 from support import mesh
-from tests.trace.interpreter import check, run, traced
+from tests.capture.interpreter import check, run, traced
 
 X = torch.linspace(0.1, 0.9, 48).view(4, 6, 2)
 PARAMS = {"w": torch.linspace(1, 2, 6)}

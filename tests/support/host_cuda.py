@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from fshard.graph import Value, map_call
+from fshard.ir.graph import Value, map_call
 from fshard.kernels import build, can_fuse, fused
 from fshard.kernels.source import NAME
 

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fshard.capture import graph_of
+from fshard.ir.builder import describe
+from fshard.ir.random import UNIFORM
 from fshard.kernels import IOTA, Fused
-from fshard.trace import UNIFORM, graph_of
-from fshard.trace.values import describe
 
 aten = torch.ops.aten
 
@@ -138,10 +139,10 @@ def watching():
 def at_any_size(chunk=5):
     """Fuses, recomputes and chunks tensors that would be too small to gain from it."""
     with (
-        mock.patch("fshard.lower.fusion.SMALLEST", 16),
-        mock.patch("fshard.schedule.remat._WORTH_BYTES", 64),
+        mock.patch("fshard.passes.lower.fusion.SMALLEST", 16),
+        mock.patch("fshard.passes.schedule.remat._WORTH_BYTES", 64),
         mock.patch.multiple(
-            "fshard.rewrite.cross_entropy",
+            "fshard.passes.rewrite.cross_entropy",
             FEWEST_LOGITS=1,
             FEWEST_CLASSES=1,
             FEWEST_TO_RECOMPUTE=1,

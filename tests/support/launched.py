@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fshard import save
-from fshard.run.ranks.launch import launch
-from fshard.run.ranks.mesh import make_mesh
+from fshard.runtime.ranks.launch import launch
+from fshard.runtime.ranks.mesh import make_mesh
 
 
 class OddError(Exception):

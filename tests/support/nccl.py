@@ -6,10 +6,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fshard.lower.frame import Frame
-from fshard.run.ranks import nccl
-from fshard.run.ranks.comm import Communicator
-from fshard.run.ranks.groups import SoloGroup
+from fshard.passes.lower.state import RankState
+from fshard.runtime.ranks import nccl
+from fshard.runtime.ranks.comm import Communicator
+from fshard.runtime.ranks.groups import SoloGroup
 
 _CALLS = {
     "all_gather": (nccl, "all_gather_single"),
@@ -50,7 +50,8 @@ def _native_group(comm, axes):
 def as_on_gpus():
     with (
         mock.patch(
-            "fshard.lower.steps.Frame", lambda schedule, coords, on_gpu: Frame(schedule, coords, True)
+            "fshard.passes.lower.driver.RankState",
+            lambda schedule, coords, on_gpu: RankState(schedule, coords, True),
         ),
         mock.patch.object(Communicator, "group", _native_group),
     ):

@@ -15,9 +15,8 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fshard.run.ranks.launch import Child, broadcast, collect, kill
-from fshard.run.ranks.mesh import make_mesh
-from fshard.run.ranks.rank import Failure, Success, join_ranks, report
+from fshard.runtime.ranks.launch import Child, Failure, Success, broadcast, collect, join_ranks, kill, report
+from fshard.runtime.ranks.mesh import make_mesh
 
 R = TypeVar("R")
 

@@ -7,67 +7,66 @@ strategy of the same op on another axis.
 
 from collections.abc import Mapping
 
-from fshard.graph import Target
-from fshard.rules.base import Rule
-from fshard.rules.call import Lowering
-from fshard.rules.library import (
-    attention,
-    checks,
-    convolution,
-    embedding,
-    embedding_bag,
-    factories,
-    indexing,
-    joining,
-    losses,
-    matmul,
-    norms,
-    pointwise,
-    recurrent,
-    reductions,
-    scans,
-    scatter,
-    segments,
-    slicing,
-    softmax,
-    views,
+from fshard.compat.ops import Target
+from fshard.rules.base import Lowering, Rule
+from fshard.rules.library.embedding import (
+    EMBEDDING_BAG_LOWERINGS,
+    EMBEDDING_BAG_RULES,
+    EMBEDDING_RULES,
+    SEGMENTS_LOWERINGS,
+    SEGMENTS_RULES,
 )
+from fshard.rules.library.indexing import INDEXING_RULES, SCATTER_RULES
+from fshard.rules.library.layers import (
+    ATTENTION_RULES,
+    CONVOLUTION_LOWERINGS,
+    CONVOLUTION_RULES,
+    NORMS_LOWERINGS,
+    NORMS_RULES,
+    RECURRENT_RULES,
+)
+from fshard.rules.library.losses import LOSSES_LOWERINGS, LOSSES_RULES
+from fshard.rules.library.matmul import MATMUL_LOWERINGS, MATMUL_RULES
+from fshard.rules.library.pointwise import CHECKS_RULES, FACTORIES_LOWERINGS, FACTORIES_RULES, POINTWISE_RULES
+from fshard.rules.library.reductions import REDUCTIONS_RULES, SCANS_LOWERINGS, SCANS_RULES, SOFTMAX_RULES
+from fshard.rules.library.slicing import JOINING_LOWERINGS, JOINING_RULES, SLICING_LOWERINGS, SLICING_RULES
+from fshard.rules.library.views import VIEWS_LOWERINGS, VIEWS_RULES
 
 FAMILIES: Mapping[str, Mapping[Target, Rule]] = {
-    "pointwise": pointwise.RULES,
-    "reductions": reductions.RULES,
-    "scans": scans.RULES,
-    "matmul": matmul.RULES,
-    "views": views.RULES,
-    "factories": factories.RULES,
-    "slicing": slicing.RULES,
-    "joining": joining.RULES,
-    "indexing": indexing.RULES,
-    "scatter": scatter.RULES,
-    "embedding": embedding.RULES,
-    "embedding_bag": embedding_bag.RULES,
-    "segments": segments.RULES,
-    "softmax": softmax.RULES,
-    "norms": norms.RULES,
-    "losses": losses.RULES,
-    "convolution": convolution.RULES,
-    "attention": attention.RULES,
-    "recurrent": recurrent.RULES,
-    "checks": checks.RULES,
+    "pointwise": POINTWISE_RULES,
+    "reductions": REDUCTIONS_RULES,
+    "scans": SCANS_RULES,
+    "matmul": MATMUL_RULES,
+    "views": VIEWS_RULES,
+    "factories": FACTORIES_RULES,
+    "slicing": SLICING_RULES,
+    "joining": JOINING_RULES,
+    "indexing": INDEXING_RULES,
+    "scatter": SCATTER_RULES,
+    "embedding": EMBEDDING_RULES,
+    "embedding_bag": EMBEDDING_BAG_RULES,
+    "segments": SEGMENTS_RULES,
+    "softmax": SOFTMAX_RULES,
+    "norms": NORMS_RULES,
+    "losses": LOSSES_RULES,
+    "convolution": CONVOLUTION_RULES,
+    "attention": ATTENTION_RULES,
+    "recurrent": RECURRENT_RULES,
+    "checks": CHECKS_RULES,
 }
 
 RULES: Mapping[Target, Rule] = {op: rule for family in FAMILIES.values() for op, rule in family.items()}
 
 LOWERINGS: Mapping[Target, Lowering] = {
-    **scans.LOWERINGS,
-    **matmul.LOWERINGS,
-    **losses.LOWERINGS,
-    **views.LOWERINGS,
-    **factories.LOWERINGS,
-    **slicing.LOWERINGS,
-    **joining.LOWERINGS,
-    **embedding_bag.LOWERINGS,
-    **segments.LOWERINGS,
-    **norms.LOWERINGS,
-    **convolution.LOWERINGS,
+    **SCANS_LOWERINGS,
+    **MATMUL_LOWERINGS,
+    **LOSSES_LOWERINGS,
+    **VIEWS_LOWERINGS,
+    **FACTORIES_LOWERINGS,
+    **SLICING_LOWERINGS,
+    **JOINING_LOWERINGS,
+    **EMBEDDING_BAG_LOWERINGS,
+    **SEGMENTS_LOWERINGS,
+    **NORMS_LOWERINGS,
+    **CONVOLUTION_LOWERINGS,
 }

@@ -1,12 +1,50 @@
-"""Embedding tables, which may be split by vocabulary."""
+"""Rules for embedding tables, bags of embeddings and `segment_reduce`."""
 
+from typing import Any
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Partial, Shard
 
-from fshard.rules.base import OpInfo
-from fshard.rules.build import SUM, Strategies, linear, strategy, table
-from fshard.rules.call import named, named_local, results, run_changed
-from fshard.rules.library.lookup import one_of, positions, readable
+from fshard.capture.decompositions.embeddings import (
+    EMBEDDING_BAG,
+    EMBEDDING_BAG_BACKWARD,
+    MAX_MODE,
+    PER_SAMPLE_WEIGHTS_BACKWARD,
+    SUM_MODE,
+)
+from fshard.compat.ops import Target, aten_op
+from fshard.ir import Spans
+from fshard.ir.layout import take_spans
+from fshard.manual import pmax
+from fshard.rules.base import (
+    Call,
+    Lowering,
+    OpInfo,
+    by_name,
+    changed,
+    named,
+    named_local,
+    results,
+    run_changed,
+)
+from fshard.rules.build import MAX, MIN, REPLICATED, SUM, Strategies, linear, strategy, table, uniform, wrap
+from fshard.rules.library.indexing import one_of, positions, readable
+
+
+def local_offsets(offsets: Tensor, held: Spans) -> Tensor:
+    """For each offset, how many of the elements `held` lie before it."""
+    start, stop = (held[0][0], held[-1][1]) if held else (0, 0)
+    if len(held) <= 1:
+        return offsets.clamp(start, stop) - start
+    places = take_spans(torch.arange(stop, dtype=offsets.dtype, device=offsets.device), [held])
+    return torch.searchsorted(places, offsets.contiguous()).to(offsets.dtype)
+
+
+def require(holds: Tensor, message: str) -> None:
+    """A kernel's check of the global offsets, which the local ones would pass in any case."""
+    aten_op("_assert_async.msg")(holds.all(), message)
 
 
 def _embedding(info: OpInfo) -> Strategies:
@@ -47,4 +85,212 @@ def _own_row_gradients(info: OpInfo, axis: str) -> Tensor:
     return rows[:held]
 
 
-RULES = table({"embedding": _embedding, "embedding_dense_backward": _embedding_backward})
+EMBEDDING_RULES = table({"embedding": _embedding, "embedding_dense_backward": _embedding_backward})
+
+
+ROWS, COLUMNS = Shard(0), Shard(1)
+
+
+def _inside_bags(info: OpInfo) -> dict[str, Shard]:
+    """The entries that cut through the bags."""
+    return dict.fromkeys(("indices", "per_sample_weights"), Shard(named(info)["indices"].ndim - 1))
+
+
+def _bag_forward(info: OpInfo) -> Strategies:
+    """A mean of part of a bag has no strategy: it is rewritten as a sum."""
+    args = named(info)
+    if args["offsets"] is None:
+        yield strategy(info, ROWS, indices=ROWS, per_sample_weights=ROWS)
+    yield strategy(info, COLUMNS, weight=COLUMNS)
+    if args["mode"] == SUM_MODE:
+        yield strategy(info, SUM, **_inside_bags(info))
+        yield strategy(info, SUM, _sum_of_own_rows, weight=ROWS)
+    if args["mode"] == MAX_MODE:
+        yield strategy(info, REPLICATED, _max_of_own_indices, **_inside_bags(info))
+        yield strategy(info, REPLICATED, _max_of_own_rows, weight=ROWS)
+    else:
+        yield from linear(info, "weight")
+
+
+def _bag_backward(info: OpInfo) -> Strategies:
+    """A row's frequency is counted over all the indices."""
+    args = named(info)
+    yield strategy(info, COLUMNS, grad=COLUMNS)
+    yield from linear(info, "grad")
+    if not args["scale_grad_by_freq"]:
+        if args["offsets"] is None:
+            yield strategy(info, SUM, grad=ROWS, indices=ROWS, per_sample_weights=ROWS)
+        yield strategy(info, SUM, **_inside_bags(info))
+        yield strategy(info, ROWS, _own_bag_row_gradients)
+
+
+def _per_sample_weights_backward(info: OpInfo) -> Strategies:
+    if named(info)["offsets"] is None:
+        yield strategy(info, ROWS, grad=ROWS, indices=ROWS)
+    inside = _inside_bags(info)["indices"]
+    yield strategy(info, inside, indices=inside)
+    yield strategy(info, SUM, grad=COLUMNS, weight=COLUMNS)
+    yield strategy(info, SUM, _products_with_own_rows, weight=ROWS)
+
+
+def _held(info: OpInfo) -> tuple[Spans, int] | None:
+    """This rank's indices and the number of them all, if the offsets must be made local."""
+    indices = named(info)["indices"]
+    if named(info)["offsets"] is None or indices.local_shape == indices.shape:
+        return None
+    return indices.held[0], indices.shape[0]
+
+
+def _with_local_offsets(args: dict[str, Any], held: Spans, count: int) -> dict[str, Any]:
+    offsets = args["offsets"]
+    valid = (offsets[:1] == 0) & (offsets[-1:] <= count)
+    require(valid, "embedding_bag's offsets must start at 0, and not exceed the number of indices.")
+    return args | {"offsets": local_offsets(offsets, held)}
+
+
+def on_own_indices(op: Target, held: Spans, count: int, *args: Any) -> Any:
+    return op(**_with_local_offsets(by_name(op, args, {}), held, count))
+
+
+def _bag_lowered(info: OpInfo) -> Call:
+    held = _held(info)
+    return changed(info) if held is None else (on_own_indices, (info.op, *held, *named(info).values()), {})
+
+
+def _local(info: OpInfo) -> dict[str, Any]:
+    """A handler's arguments. Another axis may split the indices."""
+    held = _held(info)
+    return named_local(info) if held is None else _with_local_offsets(named_local(info), *held)
+
+
+def _own_bag_rows(info: OpInfo, args: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """The table's piece, the indices into it, and where those are padding or another rank's."""
+    slots = positions(args["indices"], named(info)["weight"], 0).to(args["indices"].dtype)
+    weight, slots, elsewhere = readable(args["weight"], 0, slots)
+    return weight, slots, elsewhere | (args["indices"] == args["padding_idx"])
+
+
+def _sum_of_own_rows(info: OpInfo, axis: str) -> tuple[Tensor, None]:
+    """The kernel skips one row of the table. Row 0 is that one, and is then added from a table of its own.
+
+    A spare row would take a copy of the table.
+    """
+    args = _local(info)
+    weight, slots, skipped = _own_bag_rows(info, args)
+    rest = args["offsets"], args["per_sample_weights"], SUM_MODE, 0
+    others = EMBEDDING_BAG(weight, slots.masked_fill(skipped, 0), *rest)[0]
+    first = EMBEDDING_BAG(weight[:1].repeat(2, 1), ((slots == 0) & ~skipped).to(slots.dtype), *rest)[0]
+    return others.add_(first), None
+
+
+def _max_of_own_indices(info: OpInfo, axis: str) -> tuple[Tensor, Tensor]:
+    indices = named(info)["indices"]
+    values, rows = EMBEDDING_BAG(**_local(info))
+    return _first_maximum(info, axis, values, rows, indices.offset(indices.ndim - 1))
+
+
+def _max_of_own_rows(info: OpInfo, axis: str) -> tuple[Tensor, Tensor]:
+    """The kernel runs on a table with a row for each index, so that it tells where each maximum lies."""
+    args = _local(info)
+    weight, slots, skipped = _own_bag_rows(info, args)
+    count = slots.numel()
+    table = weight.index_select(0, torch.cat([slots.reshape(-1), slots.new_zeros(1)]))
+    order = torch.arange(count, dtype=slots.dtype, device=slots.device).view(slots.shape)
+    values, places = EMBEDDING_BAG(
+        table, order.masked_fill(skipped, count), args["offsets"], None, MAX_MODE, count
+    )
+    rows = torch.cat([args["indices"].reshape(-1), slots.new_full((1,), -1)])[places]
+    return _first_maximum(info, axis, values, rows.long(), places)
+
+
+def _first_maximum(
+    info: OpInfo, axis: str, values: Tensor, rows: Tensor, order: Tensor | int
+) -> tuple[Tensor, Tensor]:
+    """The greatest of the ranks' values, and its row. Of those that tie, the first in `order` wins."""
+    count, none = max(named(info)["weight"].shape[0], 1), torch.iinfo(torch.int64).max
+    best = pmax(values.masked_fill(rows < 0, -torch.inf), axis)
+    wins = (rows >= 0) & ((values == best) | values.isnan())
+    first = -pmax(-torch.where(wins, order * count + rows, none), axis)
+    return best.masked_fill(first == none, 0), (first % count).masked_fill(first == none, -1)
+
+
+def _own_bag_row_gradients(info: OpInfo, axis: str) -> Tensor:
+    """Indices that other ranks hold count as padding, in one spare row."""
+    args, (output,) = _local(info), results(info)
+    indices, held = args["indices"], output.local_shape[0]
+    slots = positions(indices, output, 0).masked_fill(indices == args["padding_idx"], held)
+    changes = {"indices": slots.to(indices.dtype), "num_weights": held + 1, "padding_idx": held}
+    rows: Tensor = EMBEDDING_BAG_BACKWARD(**args | changes)
+    return rows[:held]
+
+
+def _products_with_own_rows(info: OpInfo, axis: str) -> Tensor:
+    args = _local(info)
+    weight, slots, skipped = _own_bag_rows(info, args)
+    products: Tensor = PER_SAMPLE_WEIGHTS_BACKWARD(args["grad"], weight, slots, args["offsets"], -1)
+    return products.masked_fill_(skipped, 0)
+
+
+EMBEDDING_BAG_RULES = {
+    EMBEDDING_BAG: _bag_forward,
+    EMBEDDING_BAG_BACKWARD: _bag_backward,
+    PER_SAMPLE_WEIGHTS_BACKWARD: _per_sample_weights_backward,
+}
+
+EMBEDDING_BAG_LOWERINGS: dict[Target, Lowering] = dict.fromkeys(EMBEDDING_BAG_RULES, _bag_lowered)
+
+
+EXTREMES = {"max": MAX, "amax": MAX, "min": MIN, "amin": MIN}
+_ACCUMULATED = {"sum": SUM, "prod": Partial("product")}
+
+
+def _axis(info: OpInfo) -> int:
+    args = named(info)
+    return wrap(args["axis"], args["data"].ndim)[0]
+
+
+def _other_dims(info: OpInfo) -> Strategies:
+    axis = _axis(info)
+    yield from (uniform(info, Shard(dim)) for dim in range(axis))
+    for entry in map(Shard, range(axis + 1, named(info)["data"].ndim)):
+        yield strategy(info, entry, data=entry, grad=entry, output=entry)
+
+
+def _segment_forward(info: OpInfo) -> Strategies:
+    """A mean, and an `initial` value that must count only once, are rewritten."""
+    args = named(info)
+    yield from _other_dims(info)
+    kinds = EXTREMES | (_ACCUMULATED if args["initial"] is None else {})
+    if args["reduce"] in kinds:
+        yield strategy(info, kinds[args["reduce"]], data=Shard(_axis(info)))
+
+
+def _segment_backward(info: OpInfo) -> Strategies:
+    yield from _other_dims(info)
+    if named(info)["reduce"] == "sum":
+        yield strategy(info, Shard(_axis(info)), data=Shard(_axis(info)))
+
+
+def on_own_elements(op: Target, held: Spans, count: int, *args: Any, **kwargs: Any) -> Any:
+    lengths: Tensor | None = kwargs.pop("lengths", None)
+    offsets: Tensor | None = kwargs.pop("offsets", None)
+    if offsets is None:
+        assert lengths is not None
+        offsets = F.pad(lengths.cumsum(-1), (1, 0))
+        if len(args) == 2 and not kwargs.get("unsafe"):  # only the forward op checks
+            valid = (lengths >= 0) & (offsets[..., -1:] == count)
+            require(valid, "segment_reduce's lengths must not be negative, and must sum to data.size(axis).")
+    return op(*args, offsets=local_offsets(offsets, held), **kwargs)
+
+
+def _segment_lowered(info: OpInfo) -> Call:
+    data, axis = named(info)["data"], _axis(info)
+    op, args, kwargs = changed(info, axis=axis)
+    if data.local_shape[axis] == data.shape[axis]:
+        return op, args, kwargs
+    return on_own_elements, (op, data.held[axis], data.shape[axis], *args), kwargs
+
+
+SEGMENTS_RULES = table({"segment_reduce": _segment_forward, "_segment_reduce_backward": _segment_backward})
+
+SEGMENTS_LOWERINGS: dict[Target, Lowering] = dict.fromkeys(SEGMENTS_RULES, _segment_lowered)

@@ -6,15 +6,23 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from fshard.graph import Target
+from fshard.capture.decompositions.layers import CTC_LOSS, CTC_LOSS_BACKWARD
+from fshard.compat.ops import Target
 from fshard.kernels.cross_entropy import LINEAR_CROSS_ENTROPY, HeadSplit, linear_cross_entropy
-from fshard.rules.base import OpInfo, Strategy
-from fshard.rules.build import REPLICATED, SUM, Strategies, aligned, broadcast, strategy, table, unstrided
-from fshard.rules.call import Lowering, named, named_local, run_changed
-from fshard.rules.library.lookup import positions
+from fshard.rules.base import Lowering, OpInfo, Strategy, named, named_local, run_changed
+from fshard.rules.build import (
+    REPLICATED,
+    SUM,
+    Strategies,
+    aligned,
+    broadcast,
+    strategy,
+    table,
+    unstrided,
+    widened,
+)
+from fshard.rules.library.indexing import positions
 from fshard.rules.library.pointwise import pointwise
-from fshard.rules.precision import widened
-from fshard.trace.forms.ctc import CTC_LOSS, CTC_LOSS_BACKWARD
 
 NO_REDUCTION, MEAN_REDUCTION, SUM_REDUCTION = range(3)
 
@@ -125,7 +133,7 @@ def _of_own_features(info: OpInfo, axis: str) -> tuple[Tensor | None, ...]:
     return linear_cross_entropy(**named_local(info), split=HeadSplit(axis, "features"))
 
 
-RULES = table(
+LOSSES_RULES = table(
     {
         ELEMENTWISE: _elementwise,
         ELEMENTWISE_BACKWARD: _elementwise_backward,
@@ -134,4 +142,4 @@ RULES = table(
     }
 ) | {CTC_LOSS: _ctc, CTC_LOSS_BACKWARD: _ctc, LINEAR_CROSS_ENTROPY: _linear_cross_entropy}
 
-LOWERINGS: dict[Target, Lowering] = table({"nll_loss2d_backward": unstrided})
+LOSSES_LOWERINGS: dict[Target, Lowering] = table({"nll_loss2d_backward": unstrided})

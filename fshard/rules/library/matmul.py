@@ -2,11 +2,19 @@
 
 from torch.distributed.tensor import Shard
 
-from fshard.graph import Target
-from fshard.rules.base import OpInfo, Rule, Strategy
-from fshard.rules.build import REPLICATED, SUM, Strategies, aligned, table, unstrided, wrap
-from fshard.rules.call import Lowering, named, results
-from fshard.rules.einsum import contraction, einsum_rule
+from fshard.compat.ops import Target
+from fshard.rules.base import Lowering, OpInfo, Rule, Strategy, named, results
+from fshard.rules.build import (
+    REPLICATED,
+    SUM,
+    Strategies,
+    aligned,
+    contraction,
+    einsum_rule,
+    table,
+    unstrided,
+    wrap,
+)
 
 
 def _with_bias(formula: str) -> Rule:
@@ -43,7 +51,7 @@ def _cross(info: OpInfo) -> Strategies:
             yield Strategy(tuple(aligned(spec, shape, dim) for spec in info.inputs), (Shard(dim),))
 
 
-RULES = table(
+MATMUL_RULES = table(
     {
         "mm": einsum_rule("mk,kn->mn"),
         "bmm": einsum_rule("bmk,bkn->bmn"),
@@ -62,4 +70,4 @@ RULES = table(
     }
 )
 
-LOWERINGS: dict[Target, Lowering] = table({"_linalg_check_errors _cdist_backward": unstrided})
+MATMUL_LOWERINGS: dict[Target, Lowering] = table({"_linalg_check_errors _cdist_backward": unstrided})

@@ -1,13 +1,15 @@
-"""Ops whose every output element depends only on the same element of their broadcast inputs."""
+"""Rules for ops that treat each element alone: pointwise ops, factories and assertions."""
+
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import has_tag
-from fshard.graph import Target
-from fshard.rules.base import OpInfo, Rule, Strategy
-from fshard.rules.build import Strategies, aligned, linear, moves, table
-from fshard.rules.call import named, results
+from fshard.compat.ops import Target, aten_op, has_tag
+from fshard.ir import Spans
+from fshard.rules.base import Call, Lowering, OpInfo, Rule, Strategy, changed, named, results
+from fshard.rules.build import MIN, Strategies, aligned, is_whole, linear, moves, sized, table
 
 
 def pointwise(info: OpInfo) -> Strategies:
@@ -43,7 +45,7 @@ def _masked_fill(info: OpInfo) -> Strategies:
         yield from linear(info, "self")
 
 
-RULES = table(
+POINTWISE_RULES = table(
     {
         "clone _to_copy": _identity,
         "add.Tensor sub.Tensor rsub.Tensor": _linear_in("self other"),
@@ -66,6 +68,43 @@ _SCRATCH_BUFFER = table({"log_sigmoid_forward log_sigmoid_backward": None})  # w
 
 def is_elementwise(op: Target) -> bool:
     """Whether the op gives the same values when it is run on any one range of its flattened inputs."""
-    if op in RULES:
+    if op in POINTWISE_RULES:
         return op not in _SCRATCH_BUFFER
     return has_tag(op, torch.Tag.pointwise) and not any(has_tag(op, tag) for tag in _NOT_ELEMENTWISE)
+
+
+def _any_piece(info: OpInfo) -> Strategies:
+    return (Strategy((), (Shard(dim),)) for dim in range(results(info)[0].ndim))
+
+
+def arange_piece(spans: Spans, *args: Any, **kwargs: Any) -> Tensor:
+    """Parts of a whole range, which round as it does."""
+    whole = torch.arange(*args, **kwargs)
+    return torch.cat([whole[:0], *(whole[start:stop] for start, stop in spans)])
+
+
+def _arange(info: OpInfo) -> Call:
+    (output,), args = results(info), named(info)
+    if output.held is None or is_whole(output):
+        return changed(info)
+    start, step, (spans,) = args.get("start", 0), args.get("step", 1), output.held
+    options = {name: args[name] for name in ("layout", "device", "pin_memory")} | {"dtype": output.dtype}
+    if len(spans) == 1 and output.dtype == torch.int64 and isinstance(start + step, int):
+        first, last = (start + step * index for index in spans[0])
+        return aten_op("arange.start_step"), (first, last, step), options
+    return arange_piece, (spans, start, args["end"], step), {"dtype": output.dtype, "device": args["device"]}
+
+
+_RANGES = "arange arange.start arange.start_step"
+
+FACTORIES_RULES = table({f"full {_RANGES}": _any_piece})
+FACTORIES_LOWERINGS: dict[Target, Lowering] = table({"full": sized, _RANGES: _arange})
+
+
+def _assertion(info: OpInfo) -> Strategies:
+    """A pending `all` is true if every rank's share is, so each rank checks its own."""
+    if info.inputs[0].dtype == torch.bool:
+        yield Strategy((MIN,), ())
+
+
+CHECKS_RULES = table({"_assert_async _assert_async.msg": _assertion})

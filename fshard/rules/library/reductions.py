@@ -1,11 +1,28 @@
-"""Reductions. Those that can't be left pending have rewrites in terms of those that can."""
+"""Rules for ops that work along dimensions: reductions, scans, sorts and softmax."""
+
+import math
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
-from fshard.rules.base import OpInfo, Rule
-from fshard.rules.build import MAX, MIN, SUM, Strategies, linear, strategy, table, uniform, wrap
-from fshard.rules.call import named, results
+from fshard.compat.ops import Target
+from fshard.manual import pmax, psum
+from fshard.rules.base import Handler, Lowering, OpInfo, Rule, Strategy, named, named_local, results
+from fshard.rules.build import (
+    MAX,
+    MIN,
+    SUM,
+    Strategies,
+    along,
+    linear,
+    strategy,
+    table,
+    uniform,
+    unstrided,
+    widened,
+    wrap,
+)
 
 _EMPTY_MEANS_NONE = table({"any.dims all.dims": None})
 
@@ -65,7 +82,7 @@ def _histogram(info: OpInfo) -> Strategies:
         yield from (uniform(info, Shard(dim), SUM) for dim in range(info.inputs[0].ndim))
 
 
-RULES = table(
+REDUCTIONS_RULES = table(
     {
         "histc": _histogram,
         "sum sum.dim_IntList": _sum,
@@ -80,5 +97,84 @@ RULES = table(
         "var.correction std.correction var_mean.correction std_mean.correction": _kept_dims,
         "linalg_vector_norm logsumexp argmax argmin max.dim min.dim": _kept_dims,
         "median.dim nanmedian.dim mode kthvalue": _kept_dims,
+    }
+)
+
+
+def _cumsum(info: OpInfo) -> Strategies:
+    yield from along("dim")(info)
+    yield from linear(info)
+
+
+def _search(info: OpInfo) -> Strategies:
+    """Each value is looked up alone, in one sequence or in the one that shares its leading dimensions."""
+    args = named(info)
+    shared = args["sorted_sequence"].ndim - 1 if "sorted_sequence" in args else 0
+    for dim in range(results(info)[0].ndim):
+        yield uniform(info, Shard(dim)) if dim < shared else strategy(info, Shard(dim), self=Shard(dim))
+
+
+SCANS_RULES = table(
+    {
+        "cumsum": _cumsum,
+        "cumprod cummax cummin logcumsumexp sort sort.stable topk glu glu_backward": along("dim"),
+        "_fft_c2c _fft_r2c _fft_c2r": along("dim"),
+        "searchsorted.Tensor bucketize.Tensor": _search,
+    }
+)
+
+SCANS_LOWERINGS: dict[Target, Lowering] = table({"searchsorted.Tensor bucketize.Tensor": unstrided})
+
+
+def _rule(handler: Handler) -> Rule:
+    def rule(info: OpInfo) -> Strategies:
+        yield from along("dim")(info)
+        if ndim := info.inputs[0].ndim:
+            split = Shard(*wrap(named(info)["dim"], ndim))
+            yield Strategy((split,) * len(info.inputs), (split,), handler)
+
+    return rule
+
+
+def _row_sums(x: Tensor, info: OpInfo, axis: str) -> Tensor:
+    return psum(x.sum(named(info)["dim"], keepdim=True), axis)
+
+
+def _shifted(info: OpInfo, axis: str) -> Tensor:
+    """This rank's logits, less the largest of each whole row."""
+    x, dim = widened(named_local(info)["self"]), named(info)["dim"]
+    peak = x.amax(dim, keepdim=True) if x.shape[dim] else x.sum(dim, keepdim=True) - math.inf
+    return x - pmax(peak, axis)
+
+
+def _softmax(info: OpInfo, axis: str) -> Tensor:
+    weights = _shifted(info, axis).exp_()
+    return weights.div_(_row_sums(weights, info, axis)).to(results(info)[0].dtype)
+
+
+def _log_softmax(info: OpInfo, axis: str) -> Tensor:
+    shifted = _shifted(info, axis)
+    return shifted.sub_(_row_sums(shifted.exp(), info, axis).log()).to(results(info)[0].dtype)
+
+
+def _softmax_backward(info: OpInfo, axis: str) -> Tensor:
+    args = named_local(info)
+    grad, output = widened(args["grad_output"]), widened(args["output"])
+    return (grad - _row_sums(grad * output, info, axis)).mul_(output).to(results(info)[0].dtype)
+
+
+def _log_softmax_backward(info: OpInfo, axis: str) -> Tensor:
+    args = named_local(info)
+    grad, output = widened(args["grad_output"]), widened(args["output"])
+    return torch.addcmul(grad, output.exp(), _row_sums(grad, info, axis), value=-1).to(results(info)[0].dtype)
+
+
+SOFTMAX_RULES = table(
+    {
+        "_softmax": _rule(_softmax),
+        "_log_softmax": _rule(_log_softmax),
+        "_softmax_backward_data": _rule(_softmax_backward),
+        "_log_softmax_backward_data": _rule(_log_softmax_backward),
+        "_safe_softmax": along("dim"),
     }
 )

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import aten_op
-from fshard.graph import Target
-from fshard.layout import Shape
-from fshard.rules.base import Factor, OpInfo, Strategy
+from fshard.compat.ops import Target, aten_op
+from fshard.ir import Shape
+from fshard.rules.base import Call, Factor, Lowering, OpInfo, Strategy, named, results
 from fshard.rules.build import (
     Strategies,
     aligned,
@@ -23,7 +22,6 @@ from fshard.rules.build import (
     uniform,
     wrap,
 )
-from fshard.rules.call import Call, Lowering, named, results
 
 
 def _reshape(info: OpInfo) -> Strategies:
@@ -132,7 +130,7 @@ def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 _RESHAPES = "view _unsafe_view view_copy squeeze squeeze.dim squeeze.dims"
 
-RULES = table(
+VIEWS_RULES = table(
     {
         _RESHAPES: _reshape,
         "permute": _permute,
@@ -147,7 +145,7 @@ RULES = table(
     }
 )
 
-LOWERINGS: dict[Target, Lowering] = table(
+VIEWS_LOWERINGS: dict[Target, Lowering] = table(
     {
         _RESHAPES: _as_reshape,
         "expand unfold_backward diagonal_backward": sized,

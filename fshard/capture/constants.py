@@ -1,0 +1,111 @@
+"""Values that are known while tracing, and the checks of data that must wait until the step runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.capture.aliasing import Storages
+from fshard.capture.inputs import Inputs
+from fshard.compat.ops import aten_op, has_tag
+from fshard.compat.tensors import innermost
+from fshard.compat.tracing import plain_dispatch
+from fshard.ir.builder import Builder
+from fshard.ir.graph import Op, Value, leaves_of, map_call
+from fshard.ir.simplify import RESHAPES, Producers
+
+aten = torch.ops.aten
+
+_DEEPEST_FILLING = 8
+
+
+class Constants:
+    def __init__(self, producers: Producers, literals: Mapping[Value, Tensor]) -> None:
+        self._producers, self._literals = producers, literals
+
+    def evaluate(self, value: Value, *, only_aten: bool = False) -> Tensor | None:
+        """The value's contents on the CPU, or None if they depend on the step's inputs.
+
+        A caller that can do without them asks for `only_aten`: other ops may need the mesh, or have effects.
+        """
+        known: dict[Value, Tensor] = {}
+        pending = [value]
+        with plain_dispatch():
+            while pending:
+                top = pending[-1]
+                op = self._producers.get(top)
+                if top in known:
+                    pending.pop()
+                elif top in self._literals:
+                    known[top] = self._literals[top].cpu()
+                elif op is None or top.device.type == "meta" or (only_aten and not _is_aten(op)):
+                    return None
+                elif (outcome := self._certain(op)) is not None:
+                    known[top] = torch.full(top.shape, outcome, device="cpu")
+                elif missing := [x for x in op.inputs if x not in known]:
+                    pending += missing
+                else:
+                    results = zip(op.outputs, leaves_of(_run(op, known)), strict=False)
+                    known.update((output, result) for output, result in results if output)
+        return known[value]
+
+    def filling(self, value: Value, depth: int = _DEEPEST_FILLING) -> Tensor | None:
+        """One element of a value that is known to be the same everywhere. Call it under `plain_dispatch`."""
+        op, shape = self._producers.get(value), [1] * len(value.shape)
+        if op is None or not depth:
+            return None
+        if op.target is aten.full.default:
+            return torch.full(shape, op.args[1], dtype=value.dtype, device="cpu")
+        moves = op.target in (*RESHAPES, aten.expand.default, aten_op("_to_copy.default"))
+        if not (moves or (has_tag(op.target, torch.Tag.pointwise) and len(op.outputs) == 1)):
+            return None
+        known = {}
+        for x in op.inputs:
+            if (element := self.filling(x, depth - 1)) is None:
+                return None
+            known[x] = element
+        result: Tensor = known[op.inputs[0]] if moves else _run(op, known)
+        return result.to(value.dtype).reshape(shape)
+
+    def _certain(self, op: Op) -> bool | None:
+        """The outcome of comparing a uniform draw with 0 or 1, as layer drop does when it is off."""
+        if op.target not in (aten.lt.Scalar, aten.ge.Scalar) or 0 < op.args[1] < 1:
+            return None
+        source = self._producers.get(op.inputs[0])
+        if source is None or source.target is not torch.ops.fshard.uniform.default:
+            return None
+        return bool(op.args[1] >= 1) == (op.target is aten.lt.Scalar)
+
+
+def _is_aten(op: Op) -> bool:
+    return getattr(op.target, "namespace", None) == "aten"
+
+
+def _run(op: Op, known: dict[Value, Tensor]) -> Any:
+    args, kwargs = map_call(op.args, op.kwargs, Value, lambda value: known[value].contiguous())
+    args, kwargs = map_call(args, kwargs, torch.device, lambda _: torch.device("cpu"))
+    return op.target(*args, **kwargs)
+
+
+_LONGEST_MESSAGE = 250  # in bytes: CUDA's kernel refuses more
+
+
+class Checks:
+    def __init__(self, builder: Builder, constants: Constants, inputs: Inputs, memory: Storages) -> None:
+        self._builder, self._constants, self._inputs, self._memory = builder, constants, inputs, memory
+        self._checked: set[Value] = set()
+
+    def require(self, holds: Tensor, message: str) -> None:
+        """Makes the step raise unless all of `holds` is true. Each rank looks only at its own piece."""
+        value = self._memory.read(self._memory.find(self._inputs.adopt(innermost(holds))))
+        if value in self._checked or not value.numel:
+            return
+        self._checked.add(value)
+        with plain_dispatch():
+            if (known := self._constants.filling(value)) is not None and known.item():
+                return
+        if value.shape:
+            value = self._builder.call(torch.ops.aten.all.default, value)
+        text = message.encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
+        self._builder.add(aten_op("_assert_async.msg"), (value, text), {}, ())

@@ -1,0 +1,146 @@
+"""Tensors that enter the graph other than as arguments: closed over, literal, or the random key."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fshard.capture.aliasing import Storages
+from fshard.capture.origins import refuse
+from fshard.compat.tracing import Fakes, is_fake, is_wrapper_subclass, no_function_modes, plain_dispatch
+from fshard.ir.builder import Builder, describe
+from fshard.ir.graph import Value
+
+
+@dataclass(frozen=True)
+class Closed:
+    """A real tensor that the step used, and what stands for it."""
+
+    tensor: Tensor
+    fake: Tensor
+    value: Value
+    source: str
+    grad: Tensor | None  # as it was before the step
+
+
+class Inputs:
+    def __init__(self, device: torch.device, fakes: Fakes, builder: Builder, memory: Storages) -> None:
+        self._device, self._fakes, self._builder, self._memory = device, fakes, builder, memory
+        self.closed: dict[int, Closed] = {}
+        self.literals: dict[Value, Tensor] = {}
+        # By id, an earlier run's fakes that count as closed over, and the contents of any constant.
+        self.inherited: Mapping[int, Tensor | None] = {}
+        self.key = Value((), torch.int64, device)
+
+    def fake_for(self, value: Value, strides: tuple[int, ...] | None = None) -> Tensor:
+        """A new tensor that holds `value`: by default, a contiguous one."""
+        fake = self._fakes.make(value.shape, value.dtype, value.device, strides)
+        self._memory.allocate(fake, value)
+        return fake
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """The tensor itself if this trace made it, else the fake that stands for it."""
+        if self._fakes.owns(tensor):
+            return tensor
+        if id(tensor) not in self.closed:
+            if id(tensor) not in self.inherited:
+                _check_plain(tensor)
+            stays = tensor.ndim == 0 and tensor.device.type == "cpu"
+            value = replace(describe(tensor), device=tensor.device if stays else self._device)
+            grad = tensor.grad if tensor.is_leaf else None
+            self.closed[id(tensor)] = Closed(
+                tensor, self.fake_for(value, value.strides), value, self._builder.origin.source, grad
+            )
+            if (contents := self.inherited.get(id(tensor))) is not None:
+                self.literals[value] = contents
+        return self.closed[id(tensor)].fake
+
+    def literal(self, tensor: Tensor) -> Tensor:
+        """A fake for a tensor that the step made from Python data."""
+        with plain_dispatch():
+            data = tensor.detach().clone(memory_format=torch.contiguous_format)
+            number = data.item() if data.numel() == 1 and not data.is_meta else None
+        value = describe(data)
+        if number is not None:
+            return self.fake_for(self._builder.full(value, number))
+        self.literals[value] = data
+        return self.fake_for(value)
+
+
+def _check_plain(tensor: Tensor) -> None:
+    if is_fake(tensor):
+        raise refuse(
+            "The step uses a tensor that was kept from an earlier trace and has no data",
+            "Return it from the step that makes it, and pass it to this one as an argument.",
+        )
+    if is_wrapper_subclass(tensor):
+        raise refuse(f"The step closes over a {type(tensor).__name__}", "Pass it as an argument.")
+    if tensor.layout != torch.strided:
+        raise refuse(f"The step closes over a {tensor.layout} tensor", "Use a dense tensor.")
+
+
+@dataclass
+class Allowance:
+    granted: bool
+    used: bool = False  # so the trace is not one that a real call would have made
+
+
+_allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+
+
+@contextmanager
+def allowing_meta(granted: bool) -> Iterator[Allowance]:
+    """Says whether the traces made inside may close over meta tensors."""
+    token = _allowance.set(allowance := Allowance(granted))
+    try:
+        yield allowance
+    finally:
+        _allowance.reset(token)
+
+
+def excuse() -> bool:
+    """Whether the step may use a meta tensor. If so, notes that it did."""
+    if (allowance := _allowance.get()) is None:
+        return False
+    allowance.used = allowance.granted
+    return allowance.granted
+
+
+def on_device(inputs: Inputs) -> AbstractContextManager[object]:
+    """Where meta tensors are allowed, a step that takes a device from one gets the mesh's."""
+    allowance = _allowance.get()
+    return _OnDevice(inputs) if allowance and allowance.granted else nullcontext()
+
+
+class _OnDevice(TorchFunctionMode):
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self._inputs = inputs
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        position = _template(func)
+        if position is not None and position < len(args) and isinstance(x := args[position], Tensor):
+            with no_function_modes():
+                if not is_fake(x) and x.is_meta and excuse():
+                    args = (*args[:position], self._inputs.adopt(x), *args[position + 1 :])
+        return func(*args, **(kwargs or {}))
+
+
+def _template(func: Callable[..., Any]) -> int | None:
+    """The position of an argument whose device the call reads before the dispatcher sees it."""
+    name = getattr(func, "__name__", "")
+    if name in ("to", "type_as"):
+        return 1
+    getter = name == "__get__" and getattr(getattr(func, "__self__", None), "__name__", "") == "device"
+    return 0 if getter or name.startswith("new_") or name.endswith("_like") else None

@@ -1,0 +1,129 @@
+"""Traces a function of a list of tensors into a graph."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fshard.capture.closure.frozen import warn_of_draws
+from fshard.capture.origins import advice_for, needs_math_attention
+from fshard.capture.recording import FlatFunction, Recording, is_tracing, record_without_leftovers
+from fshard.compat.ops import is_op, schema_of
+from fshard.errors import TraceError, warn
+from fshard.ir.builder import draws, live_ops
+from fshard.ir.graph import Graph, Op, Value
+from fshard.ir.trace import Leaf, Trace
+
+
+def warn_of_bypassed_parameters(run: Recording, ops: Sequence[Op]) -> None:
+    if not run.watcher.own_parameters:
+        return
+    by_ending = defaultdict(list)
+    for index, leaf in enumerate(run.leaves):
+        parts = leaf.path.split(".")
+        for start in range(len(parts)):
+            by_ending[".".join(parts[start:]), tuple(leaf.shape)].append(index)
+    closed, owned = run.recorder.inputs.closed, run.watcher.result().owned
+    for module, parameters in run.watcher.own_parameters.items():
+        passed = [i for name, p in parameters.items() for i in by_ending.get((name, tuple(p.shape)), ())]
+        if not passed or not owned.isdisjoint(passed):
+            continue
+        theirs = {run.values[i] for i in passed}
+        computed = _downstream(ops, [closed[id(p)].value for p in parameters.values() if id(p) in closed])
+        feeding = {value for op in live_ops(ops, computed) for value in op.inputs}
+        batch = feeding.intersection(run.values) - theirs
+        if not computed.isdisjoint(feeding) and not _meet(ops, theirs, computed | batch):
+            leaf = run.leaves[min(passed)]
+            warn(
+                f"The step calls {type(module).__name__} with the module's own parameters, so those passed "
+                f"in argument {leaf.arg!r}, such as {leaf.path}, don't reach its output and get no gradient. "
+                "Call torch.func.functional_call(model, params, args) in place of model(*args), with "
+                "params keyed as in model.named_parameters()."
+            )
+            return
+
+
+def _downstream(ops: Sequence[Op], values: Iterable[Value]) -> set[Value]:
+    found = set(values)
+    for op in ops:
+        if not found.isdisjoint(op.inputs):
+            found.update(op.results)
+    return found
+
+
+def _meet(ops: Sequence[Op], parameters: Collection[Value], data: Collection[Value]) -> bool:
+    """Whether the parameters are applied to the data. An optimizer's elementwise ops don't count."""
+    left, right = _downstream(ops, parameters), _downstream(ops, data)
+    return any(
+        not (left.isdisjoint(op.inputs) or right.isdisjoint(op.inputs))
+        and not (is_op(op.target) and torch.Tag.pointwise in schema_of(op.target).tags)
+        for op in ops
+    )
+
+
+__all__ = ["is_tracing", "trace"]
+
+
+def trace(
+    fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots: Sequence[object] = ()
+) -> Trace:
+    """Runs `fn` on one fake tensor for each leaf, and records what it does.
+
+    The holders of closed-over tensors are looked for in `roots`, and in the modules and functions that run.
+    If this machine has no such `device`, the graph is the one for the CPU.
+    """
+    try:
+        return _trace(fn, leaves, device, roots)
+    except RuntimeError as error:
+        if advice := advice_for(error):
+            raise TraceError(advice) from error
+        if not needs_math_attention(error):
+            raise
+    with sdpa_kernel(SDPBackend.MATH):
+        return _trace(fn, leaves, device, roots)
+
+
+def _usable(device: torch.device) -> torch.device:
+    """The device with its index, or the CPU if it is absent: autograd aborts on fakes of a missing device."""
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is None or present.type != device.type:
+        return torch.device("cpu")
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return torch.device(device.type, index)
+
+
+def _trace(fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots: Sequence[object]) -> Trace:
+    run = Recording(fn, leaves, _usable(device), roots)
+    record_without_leftovers(run)
+    run.gradients.refuse_dropped(leaves)
+    recorder, values, results, changes = run.recorder, run.values, run.results, run.changes
+    outputs = run.outputs
+    ops = live_ops(recorder.builder.ops, outputs)
+    used = {value for op in ops for value in op.inputs}.union(outputs, changes)
+    captured, still_valid = run.closure.captured(used)
+    literals = {value: data for value, data in recorder.inputs.literals.items() if value in used}
+    random = recorder.inputs.key in used or any(map(draws, ops))
+    for op in ops:
+        if any(value.device.type == "meta" for value in op.results):
+            raise TraceError(
+                f"The step makes a tensor on the meta device, which has no data, at {op.origin.source}. "
+                "Take the device from one of the step's arguments."
+            )
+    warn_of_draws(run.closure.generators.drawn(), run.closure.alone())
+    warn_of_bypassed_parameters(run, ops)
+    inputs = (*values, *captured, *literals, *([recorder.inputs.key] if random else []))
+    positions = {value: index for index, value in enumerate(inputs)}
+    written = sorted(zip(map(positions.__getitem__, changes), outputs[len(results) :], strict=True))
+    return Trace(
+        graph=Graph(inputs, tuple(ops), (*outputs[: len(results)], *(value for _, value in written))),
+        captured=tuple(captured.values()),
+        literals=tuple(literals.values()),
+        random=random,
+        written=tuple(position for position, _ in written),
+        modules=run.watcher.result(),
+        still_valid=still_valid,
+        reads_grad=tuple(run.gradients.inherited()),
+        leaves_grad=tuple(run.gradients.left()),
+        attention_kernels=recorder.attention_kernels,
+    )

@@ -1,0 +1,1 @@
+"""All that knows of Hugging Face and PEFT."""

@@ -1,0 +1,1 @@
+"""Checkpoints: atomic, verified, and readable by `torch.distributed.checkpoint`."""

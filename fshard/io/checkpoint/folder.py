@@ -1,0 +1,154 @@
+"""The checkpoint's folder: claiming it, publishing a new index at one stroke, and tidying up."""
+
+import errno
+import os
+import re
+import secrets
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from fshard.errors import CheckpointError
+from fshard.io.checkpoint.index import Index, files_of
+from fshard.io.checkpoint.metadata import METADATA, OUR_FILE, NewerFormatError, encode, read_index
+
+if sys.platform != "win32":
+    import fcntl
+
+_DCP_FILE = re.compile(r"__\d+_\d+\.distcp")
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """Absolute, so that a save in the background doesn't follow the working directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(f"The first argument must be a path, but it is a {type(path).__name__}.")
+    if "://" in os.fspath(path):
+        raise CheckpointError(f"{path} is a URL. Use a folder that every rank has mounted.")
+    return Path(path).expanduser().absolute()
+
+
+def has_checkpoint(path: str | os.PathLike[str]) -> bool:
+    """Whether a save to `path` has ever finished. The folder alone may be left from one that was killed.
+
+    >>> has_checkpoint("nothing-was-saved-here")
+    False
+    """
+    return (as_path(path) / METADATA).is_file()
+
+
+def data_file(folder: Path, token: str, rank: int) -> Path:
+    return folder / f"fshard-{token}-{rank}.distcp"
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the folder's entries durable, on file systems that need and allow it."""
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.exists():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+    elif not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file, but a checkpoint needs a folder. Choose another path.")
+
+
+class Claim:
+    """The first rank's hold on a folder during one save. Only it publishes or deletes."""
+
+    def __init__(self, folder: Path) -> None:
+        make_folder(folder)
+        self.token = secrets.token_hex(8)
+        self._folder, self._lock, self._published = folder, _lock(folder), False
+        try:
+            self._keep = self._survey()
+            self._sweep()
+        except BaseException:
+            _unlock(self._lock)
+            raise
+
+    def publish(self, index: Index) -> None:
+        """Switches from the old checkpoint to the new, whose data files have been synced."""
+        files = files_of(index)
+        for name, size in files.items():
+            file = self._folder / name
+            if not file.exists() or file.stat().st_size != size:
+                raise CheckpointError(
+                    f"{file} is not all visible to rank 0. Use a folder that every rank shares."
+                )
+        draft = self._folder / f"fshard-{self.token}.tmp"
+        with draft.open("xb") as stream:
+            stream.write(encode(index))
+            stream.flush()
+            os.fsync(stream.fileno())
+        sync_folder(self._folder)
+        self._keep |= files.keys()  # until the rename is durable, either checkpoint may be the one
+        draft.replace(self._folder / METADATA)
+        sync_folder(self._folder)
+        self._keep, self._published = set(files), True
+
+    def release(self) -> None:
+        """Deletes the old data if the new was published, and otherwise the new."""
+        try:
+            self._sweep()
+        finally:
+            _unlock(self._lock)
+
+    def _survey(self) -> set[str]:
+        """The data files to keep until the new checkpoint is published."""
+        names = sorted(os.listdir(self._folder))
+        if METADATA in names:
+            try:
+                return set(files_of(read_index(self._folder)[0]))
+            except NewerFormatError:
+                raise
+            except CheckpointError:
+                if any(OUR_FILE.fullmatch(name) or _DCP_FILE.fullmatch(name) for name in names):
+                    return set(names)
+                others = [METADATA]
+        else:
+            hidden = (".", "lost+found")
+            others = [name for name in names if not (OUR_FILE.fullmatch(name) or name.startswith(hidden))]
+        if others:
+            raise CheckpointError(
+                f"{self._folder} is not a checkpoint, and holds {others[0]}. Save to a new or empty folder."
+            )
+        return set()
+
+    def _sweep(self) -> None:
+        """What can't be deleted now is left for the next save."""
+        with suppress(OSError):
+            for name in set(os.listdir(self._folder)) - self._keep:
+                if OUR_FILE.fullmatch(name) or (self._published and _DCP_FILE.fullmatch(name)):
+                    (self._folder / name).unlink(missing_ok=True)
+
+
+def _lock(folder: Path) -> int | None:
+    """Keeps out another job's save, where the file system has locks. It ends with this process."""
+    if sys.platform == "win32":
+        return None
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            raise CheckpointError(f"Another job is saving to {folder}. Give each its own folder.") from None
+        return None
+    return descriptor
+
+
+def _unlock(descriptor: int | None) -> None:
+    if sys.platform != "win32" and descriptor is not None:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing isn't enough if a data loader has forked since
+        os.close(descriptor)

@@ -1,0 +1,237 @@
+"""`load`: each rank reads the records that overlap its own pieces, into new tensors."""
+
+import difflib
+import os
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fshard.compat.tensors import like_dtensor, storage_id
+from fshard.errors import CheckpointError
+from fshard.io.checkpoint.folder import as_path
+from fshard.io.checkpoint.index import Box, Index, Item, NamedLeaf, Record, boxes_held, describe, files_of
+from fshard.io.checkpoint.metadata import read_index
+from fshard.io.checkpoint.ranks import RankGroup, settle
+from fshard.io.checkpoint.records import DamageError, read_box, read_value
+from fshard.ir import Run
+from fshard.runtime.tensors.blocks import VIEWED
+from fshard.runtime.tensors.flat_shard import Block, FlatShard, Form, member_of
+from fshard.runtime.tensors.values import local_held
+from fshard.trees import Structure
+
+
+def blanks_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """No two of them overlap, even where those given do. Their values are unset."""
+    shards = iter(_flat_shards([x for x in tensors if isinstance(x, FlatShard)]))
+    views = _Views()
+    return [
+        next(shards) if isinstance(x, FlatShard) else _wrapped(views.like(local_held(x)), x) for x in tensors
+    ]
+
+
+def _flat_shards(shards: Sequence[FlatShard]) -> list[FlatShard]:
+    """Neighbours share a buffer. A slot that comes again, as for an optimizer's moment, starts another."""
+    seen: Counter[Hashable] = Counter()
+    groups: defaultdict[Hashable, dict[int, int]] = defaultdict(dict)
+    for position, x in enumerate(shards):
+        slot = x.form.layout.slot
+        assert slot is not None
+        buffer = (x.block, slot.segment, x.dtype, x.form.comm)
+        seen[buffer, slot.index] += 1
+        groups[buffer, seen[buffer, slot.index]][slot.index] = position
+    blanks: dict[int, FlatShard] = {}
+    for members in groups.values():
+        forms = [shards[position].form for position in members.values()]
+        block = _block(dict(zip(members, forms, strict=True)))
+        for position, form in zip(members.values(), forms, strict=True):
+            blanks[position] = FlatShard.within(block, form, shards[position].requires_grad)
+    return [blanks[position] for position in range(len(shards))]
+
+
+def _block(members: Mapping[int, Form]) -> Block:
+    """A buffer for these slots. Steps compute on the padding too, so that is zeroed."""
+    first = members[min(members)]
+    assert first.layout.slot is not None
+    comm, run = first.comm, Run(first.layout.slot.segment, min(members), max(members) + 1)
+    size = run.size(run.segment.rank(comm.coords))
+    block, end = Block(torch.empty(size, dtype=first.dtype, device=comm.device), run), 0
+    for index in sorted(members):
+        member = member_of(block, members[index])
+        block.data[end : member.storage_offset()].zero_()
+        end = int(member.storage_offset()) + len(member)
+    block.data[end:].zero_()
+    return block
+
+
+class _Views:
+    """Under `no_shard` and "rows", leaves are plain views of a unit's buffer, and so are their blanks."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, tuple[Tensor, list[range]]] = {}
+
+    def like(self, local: Tensor) -> Tensor:
+        storage = local.untyped_storage()
+        run = None if local.is_meta else VIEWED.get(storage)
+        if run is None or not local.is_contiguous():
+            return torch.empty_like(local, device="cpu" if local.is_meta else local.device)
+        start, key = int(local.storage_offset()), (storage_id(local), local.dtype)
+        stop = start + local.numel()
+        if key not in self._buffers or any(start < r.stop and r.start < stop for r in self._buffers[key][1]):
+            self._buffers[key] = local.new_zeros(storage.nbytes() // local.itemsize), []
+            VIEWED[self._buffers[key][0].untyped_storage()] = run
+        buffer, taken = self._buffers[key]
+        taken.append(range(start, stop))
+        return buffer[start:stop].view(local.shape)
+
+
+def _wrapped(local: Tensor, like: Tensor) -> Tensor:
+    if isinstance(like, DTensor):
+        return like_dtensor(local, like, like.requires_grad)
+    if isinstance(like, torch.nn.Parameter):
+        return torch.nn.Parameter(local, like.requires_grad)
+    return local.detach().requires_grad_(like.requires_grad)
+
+
+T = TypeVar("T")
+
+_REMEDY = "Restore the file from a copy, or load another checkpoint."
+
+
+@dataclass(frozen=True)
+class _Read:
+    """A record, and the parts of its box that this rank wants, each with the memory that it goes to."""
+
+    name: str
+    record: Record
+    targets: Sequence[tuple[Box, Tensor]] = ()
+
+
+def load(path: str | os.PathLike[str], like: T) -> T:
+    """The checkpoint in `path` as a new tree, laid out as `like`. Every rank must call it.
+
+    Leaves are found by name, so `like` may be on any mesh and policy, and may be a part of what was
+    saved. It is not changed. A meta tensor in it comes back on the CPU. Checkpoints that
+    `torch.distributed.checkpoint` wrote load too. Data is verified, and no code from a file is run.
+
+    >>> import fshard, tempfile, torch
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fshard.save(folder, {"w": torch.ones(2), "step": 7})
+    ...     load(folder, like={"step": 0})
+    {'step': 7}
+    """
+    folder = as_path(path)
+    team = RankGroup.of(like, f"load({os.fspath(path)!r})")
+    team.each(settle)
+    leaves, structure = team.leaves(like)
+    index, identity = team.each(lambda: read_index(folder))
+    if len(set(team.host.share(identity, team.what))) > 1:
+        raise CheckpointError(
+            f"The ranks see different checkpoints at {folder}. "
+            "Use a folder that they share, and that no other job is saving to."
+        )
+    team.each(lambda: _check_containers(folder, index, structure))
+    result: T = structure.unflatten(team.each(lambda: _read_all(folder, index, leaves)))
+    return result
+
+
+def _read_all(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> list[Any]:
+    _check_leaves(folder, index, leaves)
+    tensors = {leaf.name: leaf.value for leaf in leaves if isinstance(leaf.value, Tensor)}
+    values: dict[str, Any] = dict(zip(tensors, blanks_like(list(tensors.values())), strict=True))
+    by_file: defaultdict[str, list[_Read]] = defaultdict(list)
+    for leaf in leaves:
+        for read in _reads(folder, leaf.name, index[leaf.name], values.get(leaf.name)):
+            by_file[read.record.file].append(read)
+    sizes = files_of(index)
+    for name, reads in by_file.items():
+        with _open(folder / name, sizes[name]) as stream:
+            for read in sorted(reads, key=lambda read: read.record.offset):
+                try:
+                    if read.targets:
+                        _fill(stream, read)
+                    else:
+                        values[read.name] = read_value(stream, read.record)
+                except (DamageError, OSError) as error:
+                    raise CheckpointError(
+                        f"Can't load {read.name} from {folder / name}: {error}. {_REMEDY}"
+                    ) from error
+    return [values[leaf.name] for leaf in leaves]
+
+
+def _check_containers(folder: Path, index: Index, structure: Structure) -> None:
+    """What grows during a run, such as a history or a `torch.optim` state, mustn't come back cut short."""
+    for path, kind, length in structure.containers():
+        if not length:
+            _refuse_under(folder, index, ".".join(path))
+        elif issubclass(kind, list | deque):
+            _refuse_under(folder, index, ".".join((*path, str(length))), itself=True)
+
+
+def _refuse_under(folder: Path, index: Index, name: str, itself: bool = False) -> None:
+    prefix = name and f"{name}."
+    if found := [saved for saved in index if (saved.startswith(prefix) if saved != name else itself)]:
+        more = f" and {len(found) - 1} more" if len(found) > 1 else ""
+        raise CheckpointError(
+            f"The checkpoint at {folder} has {found[0]}{more}, which `like` has no place for. Give `like` "
+            "the keys and lengths that were saved, or leave that container out. To save something that "
+            "grows, use a list of numbers, strings or tuples."
+        )
+
+
+def _check_leaves(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> None:
+    if missing := [leaf.name for leaf in leaves if leaf.name not in index]:
+        _refuse_under(folder, index, missing[0])
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        unused = sorted(index.keys() - {leaf.name for leaf in leaves})
+        nearest = difflib.get_close_matches(missing[0], unused, cutoff=0)
+        raise CheckpointError(
+            f"The checkpoint at {folder} lacks {', '.join(missing[:5])}{more}. "
+            + (f"Its nearest names are {', '.join(nearest)}. " if nearest else "")
+            + "Give `like` the keys of the tree that was saved, or some of them."
+        )
+    for leaf in leaves:
+        saved, wanted = index[leaf.name], leaf.item
+        if (saved.dtype, saved.shape) != (wanted.dtype, wanted.shape):
+            raise CheckpointError(
+                f"{leaf.name} is {describe(saved)} in the checkpoint at {folder}, but {describe(wanted)} in "
+                "`like`. Load it as it was saved, and convert it afterwards."
+            )
+
+
+def _reads(folder: Path, name: str, item: Item, blank: Tensor | None) -> list[_Read]:
+    if blank is None:
+        return [_Read(name, item.records[0])]
+    held, reads = boxes_held(blank), []
+    for record in item.records:
+        assert record.box is not None
+        targets = [(part, box.select(data, part)) for box, data in held if (part := box.overlap(record.box))]
+        if targets:
+            reads.append(_Read(name, record, targets))
+    if sum(part.numel for read in reads for part, _ in read.targets) != sum(box.numel for box, _ in held):
+        raise CheckpointError(
+            f"The checkpoint at {folder} holds only a part of {name}. Save it from every rank."
+        )
+    return reads
+
+
+def _open(file: Path, size: int) -> BinaryIO:
+    if not file.is_file():
+        raise CheckpointError(f"{file} is missing from the checkpoint. {_REMEDY}")
+    if (found := file.stat().st_size) < size:
+        raise CheckpointError(f"{file} is truncated: it has {found} of its {size} bytes. {_REMEDY}")
+    return file.open("rb")
+
+
+def _fill(stream: BinaryIO, read: _Read) -> None:
+    box, (first, memory) = read.record.box, read.targets[0]
+    assert box is not None
+    data = read_box(stream, read.record, memory.dtype, memory if first == box else None)
+    for part, target in read.targets:
+        if target is not data:
+            target.copy_(box.select(data, part))

@@ -1,0 +1,190 @@
+"""Writes and reads the records of a data file, with their checksums."""
+
+import ctypes
+import io
+import mmap
+import os
+import pickle
+import re
+import sys
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import torch
+from torch import Tensor
+
+from fshard.compat.distributed import elements_offset
+from fshard.io.checkpoint.index import Box, Record
+from fshard.runtime.tensors.checksums import crc32, memory_of, on_host
+
+_MADV_POPULATE_WRITE = 23
+_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
+
+
+def prefault(address: int, nbytes: int) -> None:
+    """Only a hint: it changes no data, and kernels before Linux 5.14 refuse it."""
+    if _madvise is not None:
+        start = address - address % mmap.PAGESIZE
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_POPULATE_WRITE)
+
+
+Payload = tuple[Box, Tensor] | bytes
+"""A box with its elements, or a Python value from `pack`."""
+
+_ALSO_DATA = (bytes, frozenset, range)  # `weights_only` alone refuses these, and so b""
+_CHUNK_BYTES = 1 << 18  # small enough to be still in cache when it is summed
+
+
+class DamageError(Exception):
+    """A record is not as it was written. The caller knows its file and name."""
+
+
+def pack(value: object) -> bytes:
+    archive = io.BytesIO()
+    torch.save(value, archive)
+    return archive.getvalue()
+
+
+def unpack(archive: BinaryIO | io.RawIOBase) -> Any:
+    """What `torch.save` wrote, provided that building it runs no code."""
+    allowed = torch.serialization.get_safe_globals()
+    try:
+        with torch.serialization.safe_globals([kind for kind in _ALSO_DATA if kind not in allowed]):
+            return torch.load(cast(BinaryIO, archive), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        raise DamageError(
+            f"it needs {named[1] if named else 'code'} to be run, which load never does"
+        ) from error
+
+
+def write_file(file: Path, payloads: Iterable[Payload]) -> list[Record]:
+    """Writes a new file, and syncs it to disk."""
+    with file.open("xb+") as stream:
+        records = [_write(stream, file.name, payload) for payload in payloads]
+        stream.flush()
+        os.fsync(stream.fileno())
+    return records
+
+
+def _write(stream: BinaryIO, file: str, payload: Payload) -> Record:
+    offset = stream.tell()
+    if isinstance(payload, bytes):
+        stream.write(payload)
+        return Record(file, offset, len(payload), None, crc32(payload))
+    box, data = payload
+    sink = _Sink(stream)
+    torch.save(_alone(on_host(data)), cast(BinaryIO, sink))
+    if sink.error is not None:
+        raise sink.error
+    length = stream.tell() - offset
+    elements = elements_offset(_Window(stream, offset, length))
+    stream.seek(offset + length)
+    return Record(file, offset, length, box, sink.crc, elements)
+
+
+def _alone(x: Tensor) -> Tensor:
+    """`x` on a storage of just its own bytes, without a copy: `torch.save` writes a view's whole buffer."""
+    if not x.numel():
+        return x.new_empty(x.shape)
+    start = int(x.storage_offset()) * x.itemsize
+    return x.new_empty(0).set_(x.untyped_storage()[start : start + x.nbytes], 0, x.shape, x.stride())
+
+
+class _Sink:
+    """Sums what passes through it. It keeps an error for later, since `torch.save` would hide the cause."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self.crc = stream, 0
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        if self.error is None:
+            try:
+                self._stream.write(data)
+                self.crc = crc32(data, self.crc)
+            except OSError as error:
+                self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+
+class _Window(io.RawIOBase):
+    """A range of a file, as a file."""
+
+    def __init__(self, stream: BinaryIO, offset: int, length: int) -> None:
+        self._stream, self._offset, self._length, self._at = stream, offset, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._length)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        self._stream.seek(self._offset + self._at)
+        count = cast(io.BufferedIOBase, self._stream).readinto(
+            memoryview(buffer)[: max(0, self._length - self._at)]
+        )
+        self._at += count
+        return count
+
+
+def read_value(stream: BinaryIO, record: Record) -> Any:
+    """Whatever the record holds, once it has been verified."""
+    window = _Window(stream, record.offset, record.length)
+    if record.crc is not None:
+        data = window.readall()
+        _compare(crc32(data), record)
+        return unpack(io.BytesIO(data))
+    try:
+        _verify_archive(window)
+        window.seek(0)
+        return unpack(window)
+    except (DamageError, OSError, MemoryError):
+        raise
+    except Exception as error:  # a damaged archive can raise anything
+        raise DamageError(str(error)) from error
+
+
+def read_box(stream: BinaryIO, record: Record, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """The record's box. Where it can, it reads straight into `out` and returns that."""
+    assert record.box is not None
+    if record.elements is None:
+        found = read_value(stream, record)
+        if not isinstance(found, Tensor) or (found.dtype, found.shape) != (dtype, record.box.sizes):
+            raise DamageError("it is not the tensor that the index describes")
+        return found.detach()
+    if out is None or not (out.is_cpu and out.is_contiguous()):
+        out = torch.empty(record.box.sizes, dtype=dtype, device="cpu")
+    stream.seek(record.offset)
+    crc, memory = crc32(stream.read(record.elements)), memory_of(out)
+    for start in range(0, len(memory), _CHUNK_BYTES):
+        chunk = memory[start : start + _CHUNK_BYTES]
+        prefault(out.data_ptr() + start, len(chunk))
+        crc = crc32(chunk[: cast(io.BufferedIOBase, stream).readinto(chunk)], crc)
+    _compare(crc32(stream.read(record.length - record.elements - len(memory)), crc), record)
+    return out
+
+
+def _compare(crc: int, record: Record) -> None:
+    if crc != record.crc:
+        raise DamageError("it doesn't match its checksum")
+
+
+def _verify_archive(window: _Window) -> None:
+    """Checks the CRCs that `torch.save` keeps, and `torch.load` ignores. They are 0 where turned off."""
+    with zipfile.ZipFile(window) as archive:
+        for member in archive.infolist():
+            if member.CRC:
+                with archive.open(member) as stream:
+                    while stream.read(_CHUNK_BYTES):
+                        pass

@@ -1,0 +1,146 @@
+"""`save`: each rank writes a new file, and then the first rank publishes them all at once."""
+
+import io
+import os
+import pickle
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from fshard.errors import CheckpointError
+from fshard.io.checkpoint.folder import Claim, as_path, data_file, make_folder
+from fshard.io.checkpoint.index import Box, Index, NamedLeaf, Record, boxes_held
+from fshard.io.checkpoint.ranks import RankGroup, settle, start
+from fshard.io.checkpoint.records import DamageError, Payload, pack, unpack, write_file
+from fshard.runtime.tensors.checksums import on_host
+from fshard.runtime.tensors.flat_shard import FlatShard, Form
+
+Share = list[tuple[str, Payload]]
+"""What one rank writes, by the name of the leaf."""
+
+
+@overload
+def save(path: str | os.PathLike[str], tree: object, *, block: Literal[True] = True) -> None: ...
+@overload
+def save(path: str | os.PathLike[str], tree: object, *, block: Literal[False]) -> Future[None]: ...
+@overload
+def save(path: str | os.PathLike[str], tree: object, *, block: bool) -> Future[None] | None: ...
+def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> Future[None] | None:
+    """Writes a tree of tensors and Python values to the folder `path`. Every rank must call it.
+
+    Whenever a rank is killed, `path` holds all of the old checkpoint or all of the new. Plain
+    tensors and Python values are taken from rank 0.
+
+    With `block=False` it copies this rank's share to the CPU and returns a future. If that fails and
+    is never read, the next `save` or `load` raises its error, or else the process exits with it.
+
+    >>> import fshard, tempfile, torch
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(folder, {"w": torch.ones(2), "step": 7})
+    ...     fshard.load(folder, {"w": torch.empty(2), "step": 0})
+    {'w': tensor([1., 1.]), 'step': 7}
+    """
+    folder = as_path(path)
+    team = RankGroup.of(tree, f"save({os.fspath(path)!r}{'' if block else ', block=False'})")
+    team.each(settle)
+    leaves, _ = team.leaves(tree)
+    share = team.each(lambda: _share(leaves, team.leads, snapshot=not block))
+    index = {leaf.name: leaf.item for leaf in leaves}
+    if block:
+        _write(team, folder, index, share)
+        return None
+    aside = replace(team, host=team.host.aside())
+    return start(lambda: _write(aside, folder, index, share))
+
+
+def check_data(leaf: NamedLeaf) -> None:
+    """Raises unless the tensor has values."""
+    if isinstance(leaf.value, FlatShard) and leaf.value.donated:
+        raise CheckpointError(f"{leaf.name} was donated to a step. Save the value that the step returned.")
+    if leaf.value.is_meta:
+        raise CheckpointError(f"{leaf.name} is on the meta device, so it has no values to save.")
+
+
+def _share(leaves: Sequence[NamedLeaf], leads: bool, snapshot: bool) -> Share:
+    share: Share = []
+    for number, leaf in enumerate(leaves):
+        x = leaf.value
+        if not isinstance(x, Tensor):
+            share += [(leaf.name, _packed(leaf))] if leads else []
+            continue
+        check_data(leaf)
+        if not x.numel():
+            empty = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+            share += [(leaf.name, (Box.whole(tuple(x.shape)), empty))] if leads else []
+        elif leads if leaf.form is None else _writes(leaf.form, number):
+            for box, data in boxes_held(x):
+                share.append((leaf.name, (box, on_host(data, copy=True) if snapshot else data)))
+    return share
+
+
+def _writes(form: Form, turn: int) -> bool:
+    """Whether this rank writes its piece. Replicas take turns; of several sub-meshes, rank 0's does it."""
+    comm, layout = form.comm, form.layout
+    cut = {*layout.split_axes, *(layout.slot.segment.over if layout.slot else ())}
+    replicas = [axis for axis in range(comm.shape.ndim) if axis not in cut]
+    return comm.holds_first and comm.shape.index(replicas, comm.coords) == turn % comm.shape.count(replicas)
+
+
+def _packed(leaf: NamedLeaf) -> bytes:
+    """A value that `load` would refuse is refused now, while the run can still be saved another way."""
+    kind = type(leaf.value).__name__
+    try:
+        data = pack(leaf.value)
+        unpack(io.BytesIO(data))
+    except (DamageError, pickle.PicklingError, AttributeError, TypeError) as error:
+        raise CheckpointError(
+            f"{leaf.name}, a {kind}, could not be loaded again: {error}. "
+            "Convert it to numbers, strings or tensors."
+        ) from error
+    return data
+
+
+def _write(team: RankGroup, folder: Path, index: Index, share: Share) -> None:
+    claims: list[Claim] = []  # the first rank's
+    try:
+        team.each(lambda: claims.append(Claim(folder)) if team.leads else None)
+        token = team.host.share(claims[0].token if claims else "", team.what)[0]
+        records = team.each(lambda: _write_share(data_file(folder, token, team.host.index), share))
+        written = team.host.collect(records, team.what)
+        team.each(lambda: claims[0].publish(_with_records(index, written)) if claims else None)
+    finally:
+        share.clear()
+        for claim in claims:
+            claim.release()
+    team.agree(())  # no rank goes on while old files are still being deleted
+
+
+def _write_share(file: Path, share: Share) -> list[tuple[str, Record]]:
+    if not share:
+        return []
+    try:
+        make_folder(file.parent)
+        records = write_file(file, (payload for _, payload in share))
+    except OSError as error:
+        raise CheckpointError(
+            f"Writing {file} failed: {error.strerror or error}. Any earlier checkpoint there is intact."
+        ) from error
+    return [(name, record) for (name, _), record in zip(share, records, strict=True)]
+
+
+def _with_records(index: Index, written: Sequence[Sequence[tuple[str, Record]]]) -> Index:
+    found: dict[str, list[Record]] = {name: [] for name in index}
+    for records in written:
+        for name, record in records:
+            found[name].append(record)
+    for name, item in index.items():
+        if item.dtype and sum(r.box.numel for r in found[name] if r.box) != Box.whole(item.shape).numel:
+            raise CheckpointError(
+                f"The ranks' pieces of {name} don't make up one tensor. Use one mesh for it."
+            )
+    return {name: replace(item, records=tuple(found[name])) for name, item in index.items()}

@@ -1,0 +1,290 @@
+"""A flat tensor's values as a formula, of which any range can be computed without the rest."""
+
+import hashlib
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fshard.compat.ops import Target
+from fshard.compat.tensors import BLOCK, is_twister, read_twister, with_twister
+from fshard.ir.graph import find_in_call, map_call
+
+Words = NDArray[np.uint32]
+
+_DEGREE = 19937
+_MIDDLE = 397
+_TWIST = 0x9908B0DF
+_NEAR = 1 << 20  # words that it is quicker to step over
+_BATCH = 128  # blocks that fit in the L2 cache
+
+
+def jumped(state: Tensor, words: int) -> Tensor:
+    """The generator's state after it has drawn this many more 32-bit words."""
+    block, drawn = read_twister(state)
+    blocks, last = divmod(drawn + words - 1, BLOCK)
+    if blocks > 0:
+        # Count from the next block: the first word of a seeded one doesn't follow the recurrence.
+        twister = np.random.MT19937(0)
+        twister.state = {"bit_generator": "MT19937", "state": {"key": block, "pos": BLOCK}}
+        distance = (blocks - 1) * BLOCK
+        if distance < _NEAR:
+            twister.random_raw(distance, output=False)
+            block = _next_words(twister, BLOCK)
+        else:
+            terms = _power_terms(distance)
+            windows = np.lib.stride_tricks.sliding_window_view(_next_words(twister, _DEGREE + BLOCK), BLOCK)
+            batches = (windows[terms[at : at + _BATCH]] for at in range(0, len(terms), _BATCH))
+            block = reduce(np.bitwise_xor, (np.bitwise_xor.reduce(batch) for batch in batches))
+    return with_twister(state, block, last + 1)
+
+
+def _next_words(twister: np.random.MT19937, count: int) -> Words:
+    """The next words of the recurrence. NumPy gives them tempered, which is undone here."""
+    words: NDArray[Any] = twister.random_raw(count).astype(np.uint32)
+    words ^= words >> 18
+    words ^= (words << 15) & np.uint32(0xEFC60000)
+    tempered = words
+    for _ in range(4):  # each round recovers seven more bits
+        words = tempered ^ ((words << 7) & np.uint32(0x9D2C5680))
+    words ^= (words >> 11) ^ (words >> 22)
+    return words
+
+
+@lru_cache(maxsize=256)
+def _power_terms(exponent: int) -> NDArray[np.int16]:
+    """The terms of t^exponent modulo the characteristic polynomial."""
+    power = 1
+    for bit in f"{exponent:b}":
+        square = int(f"{power:b}", 4)  # over GF(2), squaring doubles each term's exponent
+        power = _remainder(square << int(bit))
+    return _terms(power)
+
+
+def _remainder(polynomial: int) -> int:
+    """Write the modulus as t^n (1 + u). Dividing by 1 + u is multiplying by (1 + u)(1 + u^2)(1 + u^4)..."""
+    terms, quotient = _characteristic_terms(), polynomial >> _DEGREE
+    gaps = [_DEGREE - term for term in terms[:-1]]
+    while gaps := [gap for gap in gaps if gap < quotient.bit_length()]:
+        quotient ^= _total(quotient >> gap for gap in gaps)
+        gaps = [2 * gap for gap in gaps]
+    return polynomial ^ _total(quotient << term for term in terms)
+
+
+@cache
+def _characteristic_terms() -> list[int]:
+    """Horner's rule over the twist's bits. The lower 31 come from the next word, one step later."""
+    polynomial = 1
+    for bit in range(32):
+        later = bit < 31
+        polynomial = (polynomial << BLOCK - later) ^ (polynomial << _MIDDLE - later) ^ (_TWIST >> bit & 1)
+    terms: list[int] = _terms(polynomial).tolist()
+    return terms
+
+
+def _terms(polynomial: int) -> NDArray[np.int16]:
+    data = np.frombuffer(polynomial.to_bytes(_DEGREE // 8 + 1, "little"), np.uint8)
+    return np.flatnonzero(np.unpackbits(data, bitorder="little")).astype(np.int16)
+
+
+def _total(polynomials: Iterable[int]) -> int:
+    return reduce(operator.xor, polynomials, 0)
+
+
+TILE = 1 << 17  # elements: a multiple of every kernel's vector width, that stays in the cache
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One op's result. Its tensor arguments are `Formula`s of its own length, or 0-d tensors.
+
+    With `blank`, the op is an in-place one that reads nothing of its first argument, which `args` leaves out.
+    A draw has the `state` that its generator started in.
+    """
+
+    numel: int
+    dtype: torch.dtype
+    op: Target
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    blank: bool = False
+    in_place: bool = False
+    state: Tensor | None = None
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((operand.depth for operand in self._operands()), default=0)
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of all that decides the values, which is the same in every process."""
+        args, kwargs = map_call(self.args, self.kwargs, Tensor, lambda x: (x.item(), x.dtype))
+        call = map_call(args, kwargs, Formula, lambda operand: operand.key)
+        state = b"" if self.state is None else self.state.numpy().tobytes()
+        return _digest(repr((self.numel, self.dtype, str(self.op), call)).encode() + state)
+
+    @property
+    def last_tile(self) -> int:
+        """It takes the remainder too, since a kernel treats the end of a tensor specially."""
+        return max(self.numel // TILE - 1, 0)
+
+    def tile_range(self, tile: int) -> tuple[int, int]:
+        return tile * TILE, self.numel if tile == self.last_tile else (tile + 1) * TILE
+
+    def _operands(self) -> Iterator["Formula"]:
+        return find_in_call(self.args, self.kwargs, Formula)
+
+
+class Part(NamedTuple):
+    node: Node
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Ranges of nodes of one dtype, laid end to end."""
+
+    dtype: torch.dtype
+    parts: tuple[Part, ...]
+
+    @staticmethod
+    def of(node: Node) -> "Formula":
+        return Formula(node.dtype, (Part(node, 0, node.numel),))
+
+    @staticmethod
+    def full(numel: int, dtype: torch.dtype, value: complex) -> "Formula":
+        return Formula.of(Node(numel, dtype, torch.ops.aten.fill_.Scalar, (value,), blank=True))
+
+    @cached_property
+    def numel(self) -> int:
+        return sum(stop - start for _, start, stop in self.parts)
+
+    @cached_property
+    def depth(self) -> int:
+        return max((part.node.depth for part in self.parts), default=0)
+
+    @cached_property
+    def key(self) -> str:
+        return _digest(repr([(node.key, start, stop) for node, start, stop in self.parts]).encode())
+
+    def between(self, first: int, last: int) -> "Formula":
+        parts, seen = [], 0
+        for node, start, stop in self.parts:
+            low, high = max(first - seen, 0), min(last - seen, stop - start)
+            if low < high:
+                parts.append(Part(node, start + low, start + high))
+            seen += stop - start
+        return Formula(self.dtype, tuple(parts))
+
+    def overwritten(self, start: int, by: "Formula") -> "Formula":
+        before, after = self.between(0, start), self.between(start + by.numel, self.numel)
+        return Formula(self.dtype, (*before.parts, *by.parts, *after.parts))
+
+    def chunks(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Tensor]:
+        """The values of these ranges, a tile at most at a time. They must not be written to."""
+        evaluator = _Evaluator()
+        for start, stop in ranges:
+            for at in range(start, stop, TILE):
+                yield evaluator.read(self.between(at, min(at + TILE, stop)))
+                evaluator.forget()
+
+    def write(self, out: Tensor, ranges: Iterable[tuple[int, int]]) -> None:
+        """Fill the 1-D `out` with these ranges."""
+        done = 0
+        for chunk in self.chunks(ranges):
+            out[done : done + len(chunk)].copy_(chunk)
+            done += len(chunk)
+
+
+Search = Callable[[Formula, Callable[[Tensor], bool]], bool]
+"""Says whether a test holds for some chunk of a formula."""
+
+
+class _Evaluator:
+    """Keeps the tiles that it last used, and where each draw's generator has got to."""
+
+    def __init__(self) -> None:
+        self._tiles: dict[tuple[Node, int], Tensor] = {}
+        self._older: dict[tuple[Node, int], Tensor] = {}
+        self._computed = False
+        self.generators: dict[Node, tuple[int, torch.Generator]] = {}
+
+    def forget(self) -> None:
+        if self._computed:
+            self._older, self._tiles, self._computed = self._tiles, {}, False
+
+    def read(self, formula: Formula) -> Tensor:
+        pieces = []
+        for node, start, stop in formula.parts:
+            first, last = (min(index // TILE, node.last_tile) for index in (start, stop - 1))
+            for tile in range(first, last + 1):
+                pieces.append(self.tile(node, tile)[max(start - tile * TILE, 0) : stop - tile * TILE])
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def tile(self, node: Node, tile: int) -> Tensor:
+        if (node, tile) not in self._tiles:
+            kept = self._older.get((node, tile))
+            self._tiles[node, tile] = self._compute(node, tile) if kept is None else kept
+        return self._tiles[node, tile]
+
+    def _compute(self, node: Node, tile: int) -> Tensor:
+        self._computed = True
+        start, stop = node.tile_range(tile)
+        args, kwargs = map_call(node.args, node.kwargs, Formula, lambda x: self.read(x.between(start, stop)))
+        if node.blank:
+            args = (torch.empty(stop - start, dtype=node.dtype, device="cpu"), *args)
+        elif node.in_place:
+            args = (args[0].clone(), *args[1:])
+        if node.state is not None:
+            kwargs["generator"] = self._generator_at(node, node.state, tile)
+        result: Tensor = node.op(*args, **kwargs)
+        return result
+
+    def _generator_at(self, node: Node, state: Tensor, tile: int) -> torch.Generator:
+        at, generator = self.generators.get(node, (tile + 1, torch.Generator()))
+        if at > tile:
+            at, generator = 0, generator.set_state(state)
+        if at < tile:
+            words = (tile - at) * TILE * words_per_element(node.op, node.dtype)
+            generator.set_state(jumped(generator.get_state(), words))
+        self.generators[node] = tile + 1, generator
+        return generator
+
+
+def state_after(draw: Node) -> Tensor:
+    """The state that the draw leaves its generator in."""
+    evaluator = _Evaluator()
+    evaluator.tile(draw, draw.last_tile)
+    return evaluator.generators[draw][1].get_state()
+
+
+@cache
+def words_per_element(op: Target, dtype: torch.dtype) -> int:
+    """What an in-place sampler takes from the generator, or 0 if it can't be drawn a tile at a time.
+
+    torch promises neither, so this tries it.
+    """
+
+    def drawn(numel: int, state: Tensor) -> Tensor:
+        generator = torch.Generator().set_state(state)
+        values = op(torch.empty(numel, dtype=dtype, device="cpu"), generator=generator)
+        return torch.cat([values, op(values.new_empty(32), generator=generator)])
+
+    start, rest = torch.Generator().manual_seed(0).get_state(), TILE + 21
+    if not is_twister(start) or not dtype.is_floating_point or dtype.itemsize == 1:
+        return 0
+    first, others = drawn(TILE + rest, start).split([TILE, rest + 32])
+    if not torch.equal(first, drawn(TILE, start)[:TILE]):
+        return 0
+    return next((n for n in (1, 2) if torch.equal(others, drawn(rest, jumped(start, n * TILE)))), 0)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()

@@ -1,0 +1,142 @@
+"""Builds a graph op by op, and infers the shapes of their results."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.compat.ops import Target, aten_op, is_op, schema_of
+from fshard.compat.tracing import Fakes, plain_dispatch
+from fshard.ir.graph import Op, Origin, Value, freeze, leaves_of, map_arguments, map_call
+from fshard.ir.simplify import simplify
+
+Outputs = tuple[Value | None, ...]
+
+_INFERRED: dict[Any, Outputs] = {}
+_MAX_INFERRED = 4096
+
+
+def describe(tensor: Tensor) -> Value:
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    return Value(tuple(tensor.shape), tensor.dtype, tensor.device, strides)
+
+
+def twin(value: Value) -> Value:
+    """A different value of the same kind."""
+    return Value(value.shape, value.dtype, value.device, value.strides)
+
+
+def describe_all(result: Any) -> Outputs:
+    return tuple([describe(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves_of(result)])
+
+
+def signature(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A key that is equal for calls that differ only in the contents of their tensors."""
+    call = (tuple(args), tuple(kwargs.items()))
+    return target, freeze(
+        map_arguments(call, Value, lambda v: (Value, v.shape, v.dtype, v.device, v.strides))
+    )
+
+
+def infer(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
+    """New values for the outputs of a call on values."""
+    key = signature(target, args, kwargs)
+    if key not in _INFERRED:
+        if len(_INFERRED) >= _MAX_INFERRED:
+            _INFERRED.clear()
+        fakes = Fakes()
+        args, kwargs = map_call(
+            args, kwargs, Value, lambda v: fakes.make(v.shape, v.dtype, v.device, v.strides)
+        )
+        with plain_dispatch(), fakes.active():
+            if target is torch.ops.aten.view.default:
+                target = torch.ops.aten.reshape.default
+            elif target in (torch.ops.aten.view_as_complex.default, torch.ops.aten.view.dtype):
+                args = (args[0].contiguous(), *args[1:])
+            _INFERRED[key] = describe_all(target(*args, **kwargs))
+    return tuple(value and twin(value) for value in _INFERRED[key])
+
+
+aten = torch.ops.aten
+DATA_CHECKS = frozenset(
+    map(aten_op, ("_assert_async.default", "_assert_async.msg", "_linalg_check_errors.default"))
+)
+
+
+class Builder:
+    def __init__(self, salts: Callable[[], int] | None = None) -> None:
+        self.next_salt = salts or count().__next__
+        self.ops: list[Op] = []
+        self.producers: dict[Value, Op] = {}
+        self.origin = Origin()
+        self._seen: dict[Any, Outputs] = {}
+
+    def add(
+        self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Outputs
+    ) -> Outputs:
+        """Appends a call. Returns `outputs`, or earlier values that are equal to them."""
+        op = Op(target, tuple(args), kwargs, outputs, self.origin)
+        simpler = simplify(op, self.producers)
+        if isinstance(simpler, Value):
+            return (simpler,)
+        if simpler is not None:
+            return self.add(simpler.target, simpler.args, simpler.kwargs, outputs)
+        key = target, freeze((op.args, tuple(kwargs.items()))), self.next_salt() if draws(op) else None
+        earlier = self._seen.setdefault(key, outputs)
+        if earlier is not outputs:
+            return earlier
+        self.ops.append(op)
+        self.producers.update(dict.fromkeys(op.results, op))
+        return outputs
+
+    def call_all(self, target: Target, *args: Any, **kwargs: Any) -> Outputs:
+        return self.add(target, args, kwargs, infer(target, args, kwargs))
+
+    def call(self, target: Target, *args: Any, **kwargs: Any) -> Value:
+        (value,) = self.call_all(target, *args, **kwargs)
+        assert value is not None
+        return value
+
+    def view(self, value: Value, shape: Sequence[int]) -> Value:
+        return self.call(aten.view.default, value, list(shape))
+
+    def full(self, like: Value, fill: complex) -> Value:
+        options = {"dtype": like.dtype, "device": like.device}
+        outputs = (Value(like.shape, like.dtype, like.device),)
+        (value,) = self.add(aten.full.default, (list(like.shape), fill), options, outputs)
+        assert value is not None
+        return value
+
+    def convert(self, value: Value, like: Value) -> Value:
+        """`value` as `copy_` would store it in a tensor of `like`'s kind."""
+        if value.device != like.device:
+            value = self.call(aten_op("_to_copy.default"), value, dtype=like.dtype, device=like.device)
+        elif value.dtype != like.dtype:
+            value = self.call(aten_op("_to_copy.default"), value, dtype=like.dtype)
+        if value.shape == like.shape:
+            return value
+        if value.numel == like.numel:
+            return self.view(value, like.shape)
+        spread = self.call(aten.expand.default, value, list(like.shape))
+        return self.call(aten.clone.default, spread, memory_format=torch.contiguous_format)
+
+
+def draws(op: Op) -> bool:
+    """Whether the op is a fused attention kernel with dropout, the only kind that uses a generator."""
+    if not is_op(op.target):
+        return False
+    schema = schema_of(op.target)
+    return "dropout_p" in schema.arguments and bool(schema.bind(op.args, op.kwargs)["dropout_p"])
+
+
+def live_ops(ops: Sequence[Op], outputs: Iterable[Value | None]) -> list[Op]:
+    """The ops that the outputs, or a check of data, depend on."""
+    needed = {value for value in outputs if value is not None}
+    kept = []
+    for op in reversed(ops):
+        if op.target in DATA_CHECKS or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            kept.append(op)
+    return kept[::-1]

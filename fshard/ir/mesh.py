@@ -1,0 +1,108 @@
+"""The shape of a mesh, and the states that a value can have on one of its axes.
+
+Axes are independent: each `Split` names a set of global indices, and a rank holds, in ascending
+order, the indices that all its axes name. So no layout depends on the order of the axes.
+"""
+
+import enum
+import itertools
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Final
+
+from fshard.ir.cut import Cut, Spans, intersect
+
+Coords = tuple[int, ...]
+"""A rank's position: one index for each mesh axis."""
+
+
+@dataclass(frozen=True)
+class MeshShape:
+    """Named axes and their sizes. Inside fshard an axis is known by its position here."""
+
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return "(" + ", ".join(f"{n}={s}" for n, s in zip(self.names, self.sizes, strict=True)) + ")"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def origin(self) -> Coords:
+        return (0,) * self.ndim
+
+    def count(self, axes: Iterable[int]) -> int:
+        """How many ranks differ only along `axes`."""
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def index(self, axes: Iterable[int], coords: Coords) -> int:
+        """The row-major position of `coords` among the ranks that differ only along `axes`."""
+        index = 0
+        for axis in axes:
+            index = index * self.sizes[axis] + coords[axis]
+        return index
+
+    def named(self, axes: Iterable[int]) -> tuple[str, ...]:
+        return tuple(self.names[axis] for axis in axes)
+
+    def peer(self, axes: Collection[int], coords: Coords, index: int) -> Coords:
+        """One of the `peers`, without listing the others."""
+        found = list(coords)
+        for axis in sorted(axes, reverse=True):
+            index, found[axis] = divmod(index, self.sizes[axis])
+        return tuple(found)
+
+    def peers(self, axes: Collection[int], coords: Coords) -> list[Coords]:
+        """The ranks that differ from `coords` only along `axes`, in row-major order."""
+        return list(
+            itertools.product(*(range(n) if a in axes else [coords[a]] for a, n in enumerate(self.sizes)))
+        )
+
+
+Shape = tuple[int, ...]
+
+
+class Plain(enum.Enum):
+    WHOLE = "whole"  # replicated
+    VARYING = "varying"  # inside `shard_map`: each rank has its own value, of the traced shape
+
+
+WHOLE: Final = Plain.WHOLE
+VARYING: Final = Plain.VARYING
+
+
+@dataclass(frozen=True)
+class Split:
+    dim: int
+    cut: Cut
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The value is this reduction of the ranks' tensors: sum, avg, max, min or product."""
+
+    kind: str = "sum"
+
+
+State = Plain | Split | Pending
+States = tuple[State, ...]
+
+
+@lru_cache(maxsize=16384)
+def held_spans(shape: Shape, states: States, coords: Coords) -> tuple[Spans, ...]:
+    """For each dimension, the global indices that the rank at `coords` holds."""
+    held: list[Spans] = [((0, size),) if size else () for size in shape]
+    for state, rank in zip(states, coords, strict=True):
+        if isinstance(state, Split):
+            held[state.dim] = intersect(held[state.dim], state.cut.spans(rank))
+    return tuple(held)
+
+
+@lru_cache(maxsize=16384)
+def local_shape(shape: Shape, states: States, coords: Coords) -> Shape:
+    return tuple(sum(stop - start for start, stop in spans) for spans in held_spans(shape, states, coords))

@@ -1,0 +1,65 @@
+"""What tracing takes and gives."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from fshard.ir.graph import Graph
+from fshard.ir.mesh import Shape
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One tensor among a call's arguments."""
+
+    arg: int | str  # position, or keyword
+    keys: tuple[str, ...]  # its path within that argument, one entry for each container
+    shape: Shape
+    dtype: torch.dtype
+    requires_grad: bool = False
+    strides: tuple[int, ...] | None = None  # unless contiguous: they decide whether `reshape` copies
+
+    @property
+    def path(self) -> str:
+        return ".".join(self.keys)
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A tensor that the step closes over."""
+
+    name: str  # for messages: the variable or attribute that holds it, else the line that first used it
+    read: Callable[[], object]  # what that holder holds now. For a `.grad`, it may also renew or clear it
+
+
+@dataclass(frozen=True)
+class Modules:
+    """What the step's modules say about the arguments. Paths are those of the argument's own leaves."""
+
+    types: Mapping[tuple[int | str, str], type] = field(default_factory=dict)  # by (argument, subtree path)
+    aliases: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # leaf index -> its other paths
+    owned: frozenset[int] = frozenset()  # the leaves that a module used as a parameter or buffer
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A step as a graph.
+
+    `graph.inputs` are the leaves, the captured tensors, the literals, then the key if it is `random`.
+    `graph.outputs` are the step's results, then the final value of each input in `written`.
+    """
+
+    graph: Graph
+    captured: tuple[Captured, ...]
+    literals: tuple[torch.Tensor, ...]  # made from Python data inside the step
+    random: bool  # the key is a 0-d int64 tensor
+    written: tuple[int, ...]  # positions in `graph.inputs` that the step changes in place
+    modules: Modules
+    still_valid: Callable[
+        [], bool
+    ]  # False once a module, an optimizer or a captured tensor's kind has changed
+    reads_grad: tuple[int, ...] = ()  # leaves whose earlier `.grad` counts in eager torch, but not in `graph`
+    leaves_grad: tuple[int, ...] = ()  # leaves whose `.grad` eager torch fills, but `graph` doesn't
+    attention_kernels: frozenset[SDPBackend] = frozenset()  # those that every call of attention was allowed

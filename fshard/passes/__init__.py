@@ -1,0 +1,1 @@
+"""Graph to graph, down to one rank's program."""

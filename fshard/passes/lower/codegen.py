@@ -1,0 +1,138 @@
+"""Writes a program as straight-line Python, with ranges for `torch.profiler` if asked."""
+
+import itertools
+import math
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.profiler import record_function
+
+from fshard.compat.bindings import binding
+from fshard.ir import Segment
+from fshard.ir.graph import leaves_of
+from fshard.passes.lower.program import Call, GroupOf, Program, Var
+from fshard.passes.schedule.instructions import FlatUpdate, Gather, Instruction, Reduce, Reshard, Start, Wait
+from fshard.policy.paths import enclosing
+
+_FILE_NAME = "<fshard program>"
+
+
+def to_python(
+    program: Program, known: Mapping[Var | GroupOf, object] | None = None
+) -> Callable[[list[Any]], list[Any]]:
+    """A function from the list of inputs, which it empties, to the outputs. `known` supplies the rest."""
+    writer = _Writer(known or {})
+    last = {var: call for call in program.calls for var in call.reads}
+    kept = {*program.outputs, *(known or ())}
+    lines = [f"[{writer.names(program.inputs)}] = inputs", "inputs.clear()"]
+    lines += writer.delete(var for var in program.inputs if var not in last and var not in kept)
+    positions = {}  # of the call on each line
+    for position, call in enumerate(program.calls):
+        positions[len(lines) + 2] = position
+        lines.append(writer.statement(call))
+        unread = (var for var in call.outs if var is not None and var not in last)
+        lines += writer.delete(
+            var for var in (*(v for v in call.reads if last[v] is call), *unread) if var not in kept
+        )
+    lines.append(f"return [{writer.names(program.outputs)}]")
+    source = "def program(inputs):\n    " + "\n    ".join(lines)
+    writer.scope["listing"] = (program.calls, positions)
+    exec(compile(source, _FILE_NAME, "exec"), writer.scope)
+    function: Callable[[list[Any]], list[Any]] = writer.scope.pop("program")
+    return function
+
+
+def failed_call(error: BaseException) -> Call | None:
+    """The call that a program was making when it raised."""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_filename == _FILE_NAME:
+            calls, positions = frame.f_globals["listing"]
+            return calls[positions[line]] if line in positions else None
+    return None
+
+
+class _Writer:
+    def __init__(self, known: Mapping[Var | GroupOf, object]) -> None:
+        self._known = known
+        self._names: dict[Var, str] = {}
+        self._constants: dict[int, str] = {}
+        self.scope: dict[str, Any] = {}
+
+    def names(self, variables: Sequence[Var | None]) -> str:
+        return ", ".join("_" if var is None else self._spell(var) for var in variables)
+
+    def delete(self, variables: Iterable[Var]) -> list[str]:
+        names = self.names(list(dict.fromkeys(variables)))
+        return [f"del {names}"] if names else []
+
+    def statement(self, call: Call) -> str:
+        arguments = [*map(self._spell, call.args), *(f"{k}={self._spell(v)}" for k, v in call.kwargs.items())]
+        expression = f"{self._constant(binding(call.fn, call.args))}({', '.join(arguments)})"
+        if not call.outs:
+            return expression
+        if call.single:
+            return f"{self.names(call.outs)} = {expression}"
+        return f"[{self.names(call.outs)}] = {self._constant(leaves_of)}({expression})"
+
+    def _constant(self, value: object) -> str:
+        name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
+        self.scope[name] = value
+        return name
+
+    def _spell(self, item: object) -> str:
+        if isinstance(item, (Var, GroupOf)) and item in self._known:
+            return self._constant(self._known[item])
+        if isinstance(item, Var):
+            return self._names.setdefault(item, f"v{len(self._names)}")
+        if type(item) in (list, tuple):
+            assert isinstance(item, Collection)
+            inside = "".join(f"{self._spell(part)}, " for part in item)
+            return f"({inside})" if type(item) is tuple else f"[{inside}]"
+        if item is None or type(item) in (bool, int) or (type(item) is float and math.isfinite(item)):
+            return repr(item)
+        return self._constant(item)
+
+
+def unit_name(path: str | None) -> str:
+    return path or "the root"
+
+
+def label_of(instr: Instruction, paths: Collection[str], owners: Mapping[Segment, str]) -> str:
+    """`paths` are the units', and `owners` has the path of each segment's."""
+    action = instr.action
+    if isinstance(action, (Start, Wait)):
+        return ("start " if isinstance(action, Start) else "wait for ") + label_of(
+            action.instr, paths, owners
+        )
+    if isinstance(action, Gather):
+        return f"all_gather of {unit_name(action.unit.path)}"
+    if isinstance(action, Reduce):
+        kind = "all_reduce" if instr.inputs[0].layout.slot else "reduce_scatter"
+        return f"{kind} of {unit_name(action.unit.path)}"
+    if isinstance(action, FlatUpdate):
+        return f"update of {unit_name(owners[instr.outputs[0].slot.segment])}"
+    if isinstance(action, Reshard) and not instr.aliases:
+        return f"{action.moves[0].kind} {action.reason}"
+    direction = "backward" if instr.origin.backward else "forward"
+    return f"{unit_name(enclosing(instr.origin.module, paths))} {direction}"
+
+
+def labelled(program: Program) -> Program:
+    calls: list[Call] = []
+    for label, group in itertools.groupby(program.calls, lambda call: call.label):
+        handle = Var()
+        calls += [Call(_enter, (f"fshard: {label}",), {}, (handle,), "other"), *group]
+        calls.append(Call(_leave, (handle,), {}, (), "other"))
+    return replace(program, calls=tuple(calls))
+
+
+def _enter(label: str) -> record_function:
+    scope = record_function(label)
+    scope.__enter__()
+    return scope
+
+
+def _leave(scope: record_function) -> None:
+    scope.__exit__(None, None, None)

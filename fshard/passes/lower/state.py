@@ -1,0 +1,226 @@
+"""What lowering keeps track of: where each value lies on this rank, and which collectives are in flight."""
+
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fshard.compat.bindings import COPY_EACH
+from fshard.ir import Coords, MeshShape, Run, Segment, Shape
+from fshard.ir.groups import Transfer, Waiter
+from fshard.passes.lower.program import Call, Collective, CollectiveKind, Emitter, GroupOf, Var
+from fshard.passes.schedule import Schedule
+from fshard.passes.schedule.bundles import Bundle
+from fshard.passes.schedule.instructions import FlatUpdate, Instruction, LocalValue, Reduce, Wait, makers_of
+from fshard.passes.schedule.overlap import last_reads
+
+
+def run_of(pieces: Sequence[LocalValue]) -> Run:
+    return Run(pieces[0].slot.segment, pieces[0].slot.index, pieces[-1].slot.index + 1)
+
+
+class RankState:
+    """A piece is a variable of its own, or a member of a block: this rank's part of a run."""
+
+    def __init__(self, schedule: Schedule, coords: Coords, on_gpu: bool) -> None:
+        self.mesh: MeshShape = schedule.mesh
+        self.coords = coords
+        self.on_gpu = on_gpu  # so collectives are NCCL's, and each kernel costs a launch
+        self.code = Emitter()
+        self.seed = Var()
+        self.makers = makers_of(schedule.instructions)
+        self.vars: dict[LocalValue, Var] = {}
+        self.blocks: dict[LocalValue, tuple[Var, Run]] = {}
+        self._schedule = schedule
+        self._homes = {schedule.outputs[i]: b for b in reversed(schedule.output_bundles) for i in b.positions}
+        self._buffers: dict[Bundle, Var] = {}
+        self.inputs = [self.seed]
+        for bundle in schedule.input_bundles:
+            buffer = self._buffers[bundle] = Var((self.size(bundle.run),), bundle.dtype)
+            self.place([schedule.inputs[i] for i in bundle.positions], buffer, bundle.run)
+            self.inputs.append(buffer)
+        for piece in schedule.inputs:
+            if piece.layout.slot is None:
+                self.inputs.append(self.vars.setdefault(piece, self.new(piece)))
+        self.reused = _safe_reuse(schedule)
+        self._buffers.update((new, self._buffers[old]) for new, old in self.reused.items())
+
+    def rank(self, segment: Segment) -> int:
+        return segment.rank(self.coords)
+
+    def size(self, run: Run) -> int:
+        return run.size(self.rank(run.segment))
+
+    def shape(self, piece: LocalValue) -> Shape:
+        return piece.layout.local_shape(piece.value.shape, self.coords)
+
+    def new(self, piece: LocalValue, *bases: Var) -> Var:
+        return Var(self.shape(piece), piece.value.dtype, bases)
+
+    def place(self, pieces: Sequence[LocalValue], buffer: Var, run: Run) -> None:
+        self.blocks.update(dict.fromkeys(pieces, (buffer, run)))
+
+    def member(self, buffer: Var, run: Run, piece: LocalValue, shape: Shape | None = None) -> Var:
+        """The view of a block that holds `piece`."""
+        start = run.offset(piece.slot.index, self.rank(run.segment))
+        return self.code.window(buffer, start, self.shape(piece) if shape is None else shape)
+
+    def part(self, buffer: Var, run: Run, part: Run) -> Var:
+        return self.code.window(buffer, run.offset(part.start, self.rank(run.segment)), (self.size(part),))
+
+    def var(self, piece: LocalValue) -> Var:
+        if piece not in self.vars:
+            self.vars[piece] = self.member(*self.blocks[piece], piece)
+        return self.vars[piece]
+
+    def common_block(self, pieces: Sequence[LocalValue]) -> tuple[Var, Run] | None:
+        block = self.blocks.get(pieces[0])
+        return block if all(self.blocks.get(piece) == block for piece in pieces) else None
+
+    def joined(self, pieces: Sequence[LocalValue]) -> Var:
+        """Consecutive members as one block: a view if they lie in one, else a copy."""
+        run, value = run_of(pieces), pieces[0].value
+        if block := self.common_block(pieces):
+            return self.part(*block, run)
+        if len(pieces) == 1 and self.shape(pieces[0]) == (self.size(run),):
+            return self.var(pieces[0])
+        buffer = self.code.empty(self.size(run), value.dtype, value.device, scratch=True)
+        self._copy(pieces, buffer, run)
+        return buffer
+
+    def destination(self, pieces: Sequence[LocalValue]) -> Var:
+        """The block to write consecutive members to: within the result's own buffer if they are results."""
+        run, value, bundle = run_of(pieces), pieces[0].value, self._homes.get(pieces[0])
+        if bundle is not None and all(self._homes.get(piece) is bundle for piece in pieces):
+            self.place(pieces, self._buffer(bundle), bundle.run)
+            return self.part(self._buffer(bundle), bundle.run, run)
+        buffer = self.code.empty(self.size(run), value.dtype, value.device, scratch=True)
+        self.place(pieces, buffer, run)
+        return buffer
+
+    def destinations(self, runs: Sequence[Sequence[LocalValue]]) -> Var | None:
+        """Gives each of a segment's runs a block. Returns the buffer in which they lie end to end, if any."""
+        if len(runs) == 1 or any(pieces[0] in self._homes for pieces in runs):
+            blocks = [self.destination(pieces) for pieces in runs]
+            return blocks[0] if len(runs) == 1 else None
+        sizes, value = [self.size(run_of(pieces)) for pieces in runs], runs[0][0].value
+        buffer = self.code.empty(sum(sizes), value.dtype, value.device, scratch=True)
+        for pieces, size, stop in zip(runs, sizes, itertools.accumulate(sizes), strict=True):
+            self.place(pieces, self.code.window(buffer, stop - size, (size,)), run_of(pieces))
+        return buffer
+
+    def copy(self, pairs: Iterable[tuple[Var, Var]]) -> None:
+        """Copies to each target from its source. On a GPU, dense pairs of like dtypes take one kernel."""
+        alike: dict[object, list[tuple[Var, Var]]] = {}
+        for target, source in pairs:
+            if target.nbytes:
+                key = (target.dtype, source.dtype) if self.on_gpu else len(alike)
+                alike.setdefault(key, []).append((target, source))
+        for batch in alike.values():
+            if len(batch) == 1:
+                self.code.do(Tensor.copy_, *batch[0])
+            else:
+                self.code.do(COPY_EACH, *map(list, zip(*batch, strict=True)))
+
+    def result(self, bundle: Bundle) -> Var:
+        """An output bundle's buffer, after copying in the members that were made elsewhere."""
+        buffer = self._buffer(bundle)
+        pieces = [self._schedule.outputs[i] for i in bundle.positions]
+        self._copy([p for p in pieces if self.blocks.get(p) != (buffer, bundle.run)], buffer, bundle.run)
+        return buffer
+
+    def _buffer(self, bundle: Bundle) -> Var:
+        if bundle not in self._buffers:
+            device = self._schedule.outputs[bundle.positions[0]].value.device
+            self._buffers[bundle] = self.code.empty(
+                self.size(bundle.run), bundle.dtype, device, scratch=False
+            )
+        return self._buffers[bundle]
+
+    def _copy(self, pieces: Sequence[LocalValue], buffer: Var, run: Run) -> None:
+        if len(pieces) == len(run.indices) and (block := self.common_block(pieces)):
+            self.copy([(buffer, self.part(*block, run))])
+        else:
+            self.copy((self.member(buffer, run, piece), self.var(piece)) for piece in pieces)
+
+
+def _safe_reuse(schedule: Schedule) -> dict[Bundle, Bundle]:
+    """The reusable bundles in which no member is read after its successor is written.
+
+    A kernel may read and replace a member in the one instruction. Anything else is written from its start.
+    """
+    last = last_reads(schedule.instructions, schedule.outputs)
+    written: dict[LocalValue, float] = {}
+    for position, instr in enumerate(schedule.instructions):
+        if isinstance(instr.action, FlatUpdate):
+            written.update(dict.fromkeys(instr.outputs, position))
+        elif isinstance(instr.action, (Reduce, Wait)):
+            written.update(dict.fromkeys(instr.outputs, -1))
+    return {
+        new: old
+        for new, old in schedule.reusable.items()
+        if all(
+            last.get(schedule.inputs[j], -1) <= written.get(schedule.outputs[i], sys.float_info.max)
+            for i, j in zip(new.positions, old.positions, strict=True)
+        )
+    }
+
+
+def wait_for(wait: Waiter) -> None:
+    wait()
+
+
+@dataclass(frozen=True)
+class _Started:
+    """One buffer of a collective that has started."""
+
+    launch: Call
+    transfer: Transfer
+    then: Callable[[], None]  # writes the calls that follow the wait
+
+
+class InFlight:
+    """A unit's buffers (one for each dtype, say) start together and are one collective in the plan."""
+
+    def __init__(self, frame: RankState) -> None:
+        self._frame = frame
+        self._open: defaultdict[Instruction, list[_Started]] = defaultdict(list)
+
+    def launch(
+        self,
+        instr: Instruction,
+        fn: Callable[..., Waiter],
+        axes: tuple[int, ...],
+        args: tuple[object, ...],
+        transfer: Transfer,
+        then: Callable[[], None],
+    ) -> None:
+        """Start `fn(group, *args)`, which sends `transfer`."""
+        call = self._frame.code.emit(fn, (GroupOf(axes), *args), (Var(),))
+        self._open[instr].append(_Started(call, transfer, then))
+
+    def announce(
+        self,
+        instr: Instruction,
+        kind: CollectiveKind,
+        axes: tuple[int, ...],
+        reason: str,
+        what: str,
+        unit: str | None = None,
+    ) -> None:
+        """List what the instruction has launched, if anything, in the plan."""
+        if in_flight := self._open[instr]:
+            mesh, transfers = self._frame.mesh, tuple(flight.transfer for flight in in_flight)
+            names = mesh.named(axis for axis in axes if mesh.sizes[axis] > 1)
+            nbytes = sum(transfer.nbytes for transfer in transfers)
+            in_flight[0].launch.collectives = (
+                Collective(kind, names, nbytes, reason, what, instr.origin.source, unit, transfers),
+            )
+
+    def finish(self, instr: Instruction) -> None:
+        for flight in self._open.pop(instr, ()):
+            self._frame.code.emit(wait_for, flight.launch.outs, (), holds=tuple(flight.launch.reads))
+            flight.then()

@@ -1,0 +1,253 @@
+"""Lowers an elementwise update of a flat buffer, to torch's one-pass AdamW where it is that."""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.compat.bindings import fused_adamw, takes_out
+from fshard.compat.ops import packet_of
+from fshard.ir.graph import Value, substitute
+from fshard.passes.lower.codegen import to_python
+from fshard.passes.lower.program import Emitter, Program, Var
+from fshard.passes.lower.state import RankState
+from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, LocalValue
+
+Pattern = str | int | tuple[Any, ...]
+"""A name that captures, a literal, or an op's name followed by its arguments and keyword values."""
+
+_PRECISE = (torch.float32, torch.float64)
+_KERNEL_DTYPES = {"cpu": _PRECISE, "cuda": (torch.float32, torch.bfloat16)}
+_MU = ("lerp", "mu", "grad", "1-b1")
+_NU = ("addcmul", ("mul", "nu", "b2"), "grad", "grad", "1-b2")
+_ROOT = ("sqrt", ("rsub", ("pow", "b2", "steps"), 1))
+_GAIN = ("div", _ROOT, ("rsub", ("pow", "b1", "steps"), 1))
+_DIRECTION = ("mul", ("div", _MU, ("add", ("sqrt", _NU), ("mul", _ROOT, "eps"))), _GAIN)
+_UPDATES = [
+    ("add", "param", ("mul", direction, "-lr"))
+    for direction in (("add", _DIRECTION, "param", "weight_decay"), _DIRECTION)
+]
+
+
+@dataclass(frozen=True)
+class Adam:
+    instrs: frozenset[Instruction]  # the kernel's instructions that it stands for
+    old: tuple[LocalValue, LocalValue, LocalValue]  # the parameter and its two moments
+    new: tuple[LocalValue, LocalValue, LocalValue]
+    grad: LocalValue
+    count: LocalValue
+    negative_lr: LocalValue | float
+    settings: Mapping[str, float]
+
+
+def find_adam(
+    chain: Sequence[Instruction], makers: Mapping[LocalValue, Instruction], exported: Collection[LocalValue]
+) -> Adam | None:
+    for last in chain:
+        for pattern in _UPDATES:
+            match = _Match(makers, chain)
+            if match.fits(pattern, last.outputs[0]) and (adam := _checked(match, last, chain, exported)):
+                return adam
+    return None
+
+
+class _Match:
+    def __init__(self, makers: Mapping[LocalValue, Instruction], chain: Sequence[Instruction]) -> None:
+        self._makers, self._chain = makers, chain
+        self.found: dict[Pattern, Any] = {}
+        self.instrs: set[Instruction] = set()
+
+    def fits(self, pattern: Pattern, item: Any) -> bool:
+        if isinstance(pattern, int):
+            return bool(item == pattern)
+        if isinstance(pattern, str):
+            return bool(self.found.setdefault(pattern, item) == item)
+        instr = self._makers.get(item) if isinstance(item, LocalValue) else None
+        if instr is None or not isinstance(instr.action, Compute):
+            return False
+        op = instr.action.op
+        name = getattr(packet_of(op.target), "__name__", None)
+        if instr not in self._chain and item.layout.slot:
+            return False
+        if name == "_to_copy" and item.layout.slot is None and item.value.dtype in _PRECISE:
+            return self.fits(pattern, instr.inputs[0])  # a scalar, cast for the parameter's dtype
+        args, kwargs = substitute(op.args, op.kwargs, Value, instr.inputs)
+        given = (*args, *kwargs.values())
+        self.found[pattern] = item
+        self.instrs.add(instr)
+        return (
+            name == pattern[0] and len(given) == len(pattern) - 1 and all(map(self.fits, pattern[1:], given))
+        )
+
+
+def _checked(
+    match: _Match, last: Instruction, chain: Sequence[Instruction], exported: Collection[LocalValue]
+) -> Adam | None:
+    found, instrs = match.found, frozenset(match.instrs.intersection(chain))
+    old, new = (found["param"], found["mu"], found["nu"]), (last.outputs[0], found[_MU], found[_NU])
+    numbers = [found.get(name, 0.0) for name in ("b1", "b2", "1-b1", "1-b2", "eps", "weight_decay")]
+    tensors, lr, count = (*old, *new, found["grad"]), found["-lr"], found["steps"]
+    if not all(isinstance(n, (int, float)) for n in numbers) or not isinstance(count, LocalValue):
+        return None
+    if len(set(tensors)) != 7 or not all(isinstance(p, LocalValue) and p.layout.slot for p in tensors):
+        return None
+    value = last.outputs[0].value
+    dtypes = _KERNEL_DTYPES.get(value.device.type, ())
+    if value.dtype not in dtypes or any(p.value.dtype != value.dtype for p in tensors):
+        return None
+    b1, b2, rest1, rest2, eps, weight_decay = numbers
+    if not (math.isclose(b1 + rest1, 1, rel_tol=1e-15) and math.isclose(b2 + rest2, 1, rel_tol=1e-15)):
+        return None
+    inner = {instr.outputs[0] for instr in instrs}
+    position = chain.index(last)
+    for k, instr in enumerate(chain):  # it all happens at once, where the parameter is made, and in place
+        unavailable = inner if k < position else inner.difference(new).union(old)
+        if instr not in instrs and not unavailable.isdisjoint(instr.inputs):
+            return None
+    if inner.intersection(exported) != set(new):
+        return None
+    if count.layout.slot or (isinstance(lr, LocalValue) and lr.layout.slot):  # the kernel takes one of each
+        return None
+    settings = {"beta1": b1, "beta2": b2, "eps": eps, "weight_decay": weight_decay}
+    return Adam(instrs, old, new, found["grad"], count, lr, settings)
+
+
+_TILE = 1 << 17  # elements. On a CPU, a chain of ops on one tile stays in the cache
+_DEVICE_TILE = 1 << 24  # elsewhere, tiles only bound the temporaries
+
+
+class Tiled:
+    """Runs `body` on one tile of the buffers after another. The other operands are single values."""
+
+    def __init__(self, body: Program, buffers: int) -> None:
+        self.body, self.buffers = body, buffers
+        self._run: Callable[[list[Any]], object] = to_python(body)
+
+    def __call__(self, *operands: Tensor) -> None:
+        buffers, scalars = operands[: self.buffers], operands[self.buffers :]
+        tile = _TILE * torch.get_num_threads() if buffers[0].is_cpu else _DEVICE_TILE
+        if len(self.body.calls) == 1 or len(buffers[0]) <= 2 * tile:
+            self._run(list(operands))
+            return
+        for tiles in zip(*(buffer.split(tile) for buffer in buffers), strict=True):
+            self._run([*tiles, *scalars])
+
+
+def lower_update(frame: RankState, instr: Instruction, kernel: FlatUpdate) -> None:
+    chain, exported = kernel.members[0], set(instr.outputs)
+    made = {member.outputs[0] for member in chain}
+    columns = {  # an operand of the first member, and the same one of them all
+        piece: [other[k].inputs[j] for other in kernel.members]
+        for k, member in enumerate(chain)
+        for j, piece in enumerate(member.inputs)
+        if piece.layout.slot and piece not in made
+    }
+    sources = {piece: frame.joined(column) for piece, column in columns.items()}
+    results = {
+        member.outputs[0]: frame.destination([other[k].outputs[0] for other in kernel.members])
+        for k, member in enumerate(chain)
+        if member.outputs[0] in exported
+    }
+    if not next(iter(results.values())).nbytes:
+        return
+    replaces = {new: old for new in results for old in sources if frame.blocks[new] == frame.blocks.get(old)}
+    adam = find_adam(chain, ChainMap({member.outputs[0]: member for member in chain}, frame.makers), exported)
+    if adam and any(replaces.get(new, old) is not old for new, old in zip(adam.new, adam.old, strict=True)):
+        adam = None
+    rest = [member for member in chain if not (adam and member in adam.instrs)]
+    scalars: dict[LocalValue | str, Var] = {
+        piece: _scalar(frame, piece)
+        for member in rest
+        for piece in member.inputs
+        if piece.layout.slot is None
+    }
+    if adam:
+        scalars |= _adam_scalars(frame, adam)
+    buffers = sources | {piece: var for piece, var in results.items() if piece not in replaces}
+    body = _Body(
+        {key: Var((), var.dtype) for key, var in (*buffers.items(), *scalars.items())}, results, replaces
+    )
+    frame.code.do(Tiled(body.write(chain, adam), len(buffers)), *buffers.values(), *scalars.values())
+
+
+def _scalar(frame: RankState, piece: LocalValue) -> Var:
+    var = frame.var(piece)
+    return var if len(var.shape) <= 1 else frame.code.alias((1,), torch.reshape, var, (1,))
+
+
+def _adam_scalars(frame: RankState, adam: Adam) -> dict[LocalValue | str, Var]:
+    code, device = frame.code, adam.grad.value.device
+    scalars: dict[LocalValue | str, Var] = {
+        "count": code.make((), torch.float32, Tensor.to, frame.var(adam.count), device, torch.float32)
+    }
+    if isinstance(adam.negative_lr, LocalValue):
+        dtype = torch.promote_types(adam.grad.value.dtype, torch.float32)
+        lr = code.make((), adam.negative_lr.value.dtype, torch.neg, frame.var(adam.negative_lr))
+        scalars["lr"] = code.make((), dtype, Tensor.to, lr, device, dtype)
+    return scalars
+
+
+class _Body:
+    """Each op writes to its result's buffer if that is free, else over a temporary that it reads last."""
+
+    def __init__(
+        self,
+        operands: Mapping[LocalValue | str, Var],
+        results: Mapping[LocalValue, Var],
+        replaces: Mapping[LocalValue, LocalValue],
+    ) -> None:
+        self._code, self._operands, self._replaces = Emitter(), operands, replaces
+        self._homes = {piece: operands[replaces.get(piece, piece)] for piece in results}
+        self._held = dict(operands)
+
+    def write(self, chain: Sequence[Instruction], adam: Adam | None) -> Program:
+        last = {piece: k for k, member in enumerate(chain) for piece in member.inputs}
+        if adam:
+            position = max(k for k, member in enumerate(chain) if member in adam.instrs)
+            last |= {piece: max(last[piece], position) for piece in (*adam.old, adam.grad)}
+        for k, member in enumerate(chain):
+            if adam and member.outputs[0] is adam.new[0]:
+                self._adam(adam)
+            elif not (adam and member in adam.instrs):
+                self._op(member, {piece for piece, at in last.items() if at <= k})
+        for piece, home in self._homes.items():
+            self._move(home, self._held[piece])
+        return Program(tuple(self._operands.values()), tuple(self._code.calls), ())
+
+    def _move(self, target: Var, source: Var) -> None:
+        if target is not source:
+            self._code.do(Tensor.copy_, target, source)
+
+    def _op(self, member: Instruction, dead: set[LocalValue]) -> None:
+        assert isinstance(member.action, Compute)
+        op, (out,), held = member.action.op, member.outputs, self._held
+        args, kwargs = substitute(op.args, op.kwargs, Value, [held[piece] for piece in member.inputs])
+        if "memory_format" in kwargs:
+            kwargs["memory_format"] = torch.contiguous_format
+        spare = (
+            held[p]
+            for p in member.inputs
+            if p not in self._operands
+            and p not in self._homes
+            and p in dead
+            and p.value.dtype == out.value.dtype
+        )
+        free = out in self._homes and (out not in self._replaces or self._replaces[out] in dead)
+        target = self._homes[out] if free else next(spare, None)
+        if target is not None and takes_out(op.target, args):
+            self._code.emit(op.target, args, (), kwargs=kwargs | {"out": target})
+        else:
+            target = self._code.make((), out.value.dtype, op.target, *args, **kwargs)
+        held[out] = target
+
+    def _adam(self, adam: Adam) -> None:
+        for new, old in zip(adam.new, adam.old, strict=True):
+            self._move(self._homes[new], self._held[old])
+            self._held[new] = self._homes[new]
+        lr = self._held["lr"] if isinstance(adam.negative_lr, LocalValue) else -adam.negative_lr
+        state = (self._homes[new] for new in adam.new)
+        self._code.do(fused_adamw, *state, self._held[adam.grad], self._held["count"], lr, **adam.settings)

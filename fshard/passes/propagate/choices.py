@@ -1,0 +1,194 @@
+"""What propagation decides for an op, and how it chooses among a rule's options, one axis at a time."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fshard.compat.ops import Target, op_name
+from fshard.ir import WHOLE, Layout, MeshShape, Split, State
+from fshard.ir.graph import Graph, Op, Value, freeze, map_arguments
+from fshard.passes.propagate.costs import Operand, rank
+from fshard.rules import OpInfo, Option, Rule, Spec, compatible, describe, options, rule_for
+
+
+class Execution(enum.Enum):
+    """How a rank runs an op."""
+
+    RULE = enum.auto()  # on its pieces, by one option for each axis
+    AS_TRACED = enum.auto()  # unchanged: a fallback, or inside `shard_map`
+    IDENTITY = enum.auto()  # not at all: the result is the input, seen in another layout
+    FLAT_MAP = enum.auto()  # elementwise, on its range of a flat buffer
+    FLAT_REDUCE = enum.auto()  # over its whole range of a flat buffer, leaving the result pending
+
+
+@dataclass(frozen=True)
+class Choice:
+    execution: Execution
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]  # one for each of `Op.results`
+    options: tuple[Option, ...] = ()
+
+    @property
+    def handled(self) -> bool:
+        """Whether a strategy's handler runs in place of the op."""
+        return any(option.handler for option in self.options)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that had sharded inputs and no rule, so ran replicated."""
+
+    op: Target
+    source: str
+
+    def __str__(self) -> str:
+        return f"{op_name(self.op)} at {self.source}"
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A graph in which ops without a fitting rule are decomposed, with a choice for each op."""
+
+    graph: Graph
+    inputs: tuple[Layout, ...]
+    choices: Mapping[Op, Choice]
+    outputs: tuple[Layout, ...]
+    fallbacks: tuple[Fallback, ...]
+
+    def layouts(self) -> dict[Value, Layout]:
+        """The layout in which each value is made."""
+        layouts = dict(zip(self.graph.inputs, self.inputs, strict=True))
+        for op in self.graph.ops:
+            layouts.update(zip(op.results, self.choices[op].outputs, strict=True))
+        return layouts
+
+
+def op_signature(op: Op) -> tuple[Any, ...]:
+    """Equal for ops that differ only in which values they read, such as one layer's and the next's."""
+    arguments = map_arguments((op.args, tuple(op.kwargs.items())), Value, lambda v: (v.shape, v.dtype))
+    return op.target, freeze(arguments), tuple(value is None for value in op.outputs)
+
+
+def info_of(op: Op) -> OpInfo:
+    inputs = [Spec(value.shape, value.dtype) for value in op.inputs]
+    outputs = [None if value is None else Spec(value.shape, value.dtype) for value in op.outputs]
+    return describe(op.target, op.args, op.kwargs, inputs, outputs)
+
+
+def whole_option(op: Op) -> Option:
+    return Option((WHOLE,) * len(op.inputs), (WHOLE,) * len(op.results))
+
+
+def choice_of(chosen: Sequence[Option]) -> Choice:
+    inputs = tuple(map(Layout, zip(*(option.inputs for option in chosen), strict=True)))
+    outputs = tuple(map(Layout, zip(*(option.outputs for option in chosen), strict=True)))
+    return Choice(Execution.RULE, inputs, outputs, tuple(chosen))
+
+
+def with_option(choice: Choice, axis: int, option: Option) -> Choice:
+    return choice_of([*choice.options[:axis], option, *choice.options[axis + 1 :]])
+
+
+@dataclass
+class RuleChooser:
+    mesh: MeshShape
+    user_rules: Mapping[Target, Rule]
+    _cache: dict[Any, Choice | None] = field(default_factory=dict)
+
+    def rule(self, op: Op) -> Rule | None:
+        return self.user_rules.get(op.target) or rule_for(op.target)
+
+    def replicated(self, op: Op) -> Choice:
+        key = (len(op.inputs), len(op.results))
+        choice = self._cache.get(key)
+        if choice is None:
+            choice = self._cache[key] = choice_of([whole_option(op)] * self.mesh.ndim)
+        return choice
+
+    def best(
+        self,
+        op: Op,
+        operands: tuple[tuple[Operand, ...], ...],
+        reductions: tuple[tuple[int, ...], ...],
+        goals: tuple[tuple[Split | None, ...], ...] = (),
+    ) -> Choice:
+        """The cheapest feasible options. The arguments are those of `rank`, with an entry for each axis."""
+        key = (op_signature(op), operands, reductions, goals)
+        choice = self._cache.get(key)
+        if choice is None:
+            chosen = [whole_option(op)] * self.mesh.ndim
+            for axis, ranks in enumerate(self.mesh.sizes):
+                if any(operand.state is not WHOLE for operand in operands[axis]):
+                    cuts = [
+                        _splits([operand.state, *sorted(operand.moved, key=repr)])
+                        for operand in operands[axis]
+                    ]
+                    aims = goals[axis] if goals else ()
+                    found = self._options(op, axis, [*cuts, *(_splits([aim]) for aim in aims)])
+                    ranked = rank(found, operands[axis], reductions[axis], ranks, aims)
+                    chosen[axis] = next(o for o in ranked if self._feasible(op, chosen, axis, o))
+            choice = self._cache[key] = choice_of(chosen)
+        return choice
+
+    def producing(self, op: Op, choice: Choice, axis: int, wanted: tuple[State | None, ...]) -> Choice | None:
+        """`choice`, changed on `axis` to make its results as `wanted` from plain slices of the inputs."""
+        key = (op_signature(op), choice, axis, wanted)
+        if key not in self._cache:
+            cuts = [_splits([state]) for state in (*(None for _ in op.inputs), *wanted)]
+            fitting = (
+                option
+                for option in self._options(op, axis, cuts)
+                if (option.handler is None or set(option.inputs) <= {WHOLE})  # so nothing to exchange
+                and all(want in (None, state) for want, state in zip(wanted, option.outputs, strict=True))
+                and all(state is WHOLE or isinstance(state, Split) for state in option.inputs)
+                and self._feasible(op, choice.options, axis, option)
+            )
+            found = next(fitting, None)
+            self._cache[key] = None if found is None else with_option(choice, axis, found)
+        return self._cache[key]
+
+    def replaying(self, op: Op, forward: Choice) -> Choice:
+        """A fused attention's backward op, on the pieces for which `forward` drew its dropout mask."""
+        chosen = []
+        for axis, state in enumerate(forward.outputs[0].states):
+            found = self._options(op, axis, [_splits([state])])
+            chosen.append(next(option for option in found if option.inputs[0] == state))
+        return choice_of(chosen)
+
+    def _options(self, op: Op, axis: int, cuts: Sequence[Sequence[Split]]) -> list[Option]:
+        rule = self.rule(op)
+        if rule is None:
+            return [whole_option(op)]
+        return options(info_of(op), rule, self.mesh.sizes[axis], cuts, contiguous=False)
+
+    def _feasible(self, op: Op, chosen: Sequence[Option], axis: int, option: Option) -> bool:
+        together = [*chosen[:axis], option, *chosen[axis + 1 :]]
+        if not compatible(together):
+            return False
+        for states in zip(*((*o.inputs, *o.outputs) for o in together), strict=True):
+            by_dim: dict[int, list[tuple[Option, Split]]] = {}
+            for owner, state in zip(together, states, strict=True):
+                if isinstance(state, Split):
+                    by_dim.setdefault(state.dim, []).append((owner, state))
+            for sharers in by_dim.values():
+                if len(sharers) > 1 and any(owner.handler or owner.fresh for owner, _ in sharers):
+                    return False
+                if op.target in self.user_rules and not _nested([split for _, split in sharers]):
+                    return False
+        return True
+
+
+def _splits(states: Sequence[State | None]) -> list[Split]:
+    return [state for state in states if isinstance(state, Split)]
+
+
+def _nested(splits: Sequence[Split]) -> bool:
+    """Whether each axis cuts the last one's pieces contiguously, so that a rank holds one range."""
+    if not splits[0].cut.contiguous:
+        return False
+    first, rest = splits[0].cut, splits[1:]
+    return not rest or all(
+        _nested([Split(split.dim, split.cut.within(first.spans(r))) for split in rest])
+        for r in range(first.ranks)
+    )

@@ -1,0 +1,192 @@
+"""Make activations again in the backward pass instead of keeping them.
+
+`Wrap(remat=True)` does that for a whole unit. Elsewhere it is done only where it is nearly free.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fshard.compat.ops import is_view
+from fshard.ir.random import POSITIONS, UNIFORM
+from fshard.kernels import can_fuse
+from fshard.passes.propagate import Execution
+from fshard.passes.schedule.instructions import (
+    Compute,
+    Gather,
+    Instruction,
+    LocalValue,
+    Reshard,
+    ancestors,
+    needed,
+    redone,
+)
+from fshard.policy import Unit
+from fshard.policy.paths import enclosing
+from fshard.rules import is_elementwise
+
+_WORTH_BYTES = 1 << 18
+_SMALL = 16  # an operand this many times smaller than the result is worth keeping for it
+_MOST_EFFORT, _UNFUSED_EFFORT = 16, 8  # in ops of a fused kernel
+
+_Scope = tuple[str, int]  # a unit's path, and the backward pass that its forward instructions lead to
+
+
+def rematerialize(
+    instrs: Sequence[Instruction], outputs: Sequence[LocalValue], units: Sequence[Unit]
+) -> list[Instruction]:
+    paths = {unit.path for unit in units if unit.remat}
+    instrs = _recomputed(instrs, outputs, _unit_recipes(instrs, paths)) if paths else instrs
+    return _recomputed(instrs, outputs, _cheap_recipes(instrs, outputs))
+
+
+def _unit_recipes(instrs: Sequence[Instruction], paths: set[str]) -> dict[LocalValue, Instruction]:
+    regions = _regions(instrs, paths)
+    recipes = {piece: instr for instr in regions for piece in instr.outputs}
+    for instr in instrs:  # what a region hands on is kept: the next one starts from it
+        for piece in instr.inputs if not instr.origin.backward else ():
+            if piece in recipes and regions.get(instr) != regions[recipes[piece]]:
+                del recipes[piece]
+    return recipes
+
+
+class _Remake(NamedTuple):
+    efforts: dict[Instruction, int]  # the instructions that it takes
+    sources: set[LocalValue]  # what they start from
+
+
+def _cheap_recipes(
+    instrs: Sequence[Instruction], outputs: Sequence[LocalValue]
+) -> dict[LocalValue, Instruction]:
+    """Large elementwise results, where keeping what they are made from takes less memory than keeping them.
+
+    An activation is made again from its operand, and a dropout mask from nothing. A fused kernel does that as
+    it goes, so its chains may be long.
+    """
+    forward = [instr for instr in instrs if not instr.origin.backward]
+    kept = {piece for instr in instrs if instr.origin.backward for piece in instr.inputs}
+    returned = set(outputs)
+    for instr in reversed(forward):
+        for readers in (kept, returned) if is_view(instr.target) else ():
+            readers.update(instr.inputs if readers.intersection(instr.outputs) else ())
+    owners, needed_in = _turns(forward)
+    recipes: dict[LocalValue, Instruction] = {}
+    remakes: dict[LocalValue, _Remake] = {}  # of the pieces that are better made again than kept
+    for instr in forward:
+        if is_view(instr.target) and kept.issuperset(instr.inputs):
+            kept.update(instr.outputs)  # it costs no memory of its own
+        if (
+            len(instr.outputs) != 1
+            or (out := instr.outputs[0]) in returned
+            or (effort := _effort(instr)) is None
+        ):
+            continue
+        if is_view(instr.target) and instr.inputs[0] not in remakes:
+            continue
+        parts = [remakes.get(piece) or _Remake({}, {piece}) for piece in instr.inputs]
+        remake = _Remake(
+            {instr: effort} | {k: v for part in parts for k, v in part.efforts.items()},
+            {piece for part in parts for piece in part.sources},
+        )
+        if any(needed_in[out] - {owners[piece]} for piece in remake.sources if piece in owners):
+            continue  # those weights would be gathered again in another unit's turn
+        smaller = sum(piece.value.nbytes for piece in remake.sources) < out.value.nbytes
+        saves = smaller or kept.issuperset(
+            p for p in remake.sources if p.value.nbytes * _SMALL > out.value.nbytes
+        )
+        if is_view(instr.target) or (saves and sum(remake.efforts.values()) <= _MOST_EFFORT):
+            remakes[out] = remake
+            if out in kept:
+                recipes.update((redo.outputs[0], redo) for redo in remake.efforts)
+                kept |= remake.sources
+    return recipes
+
+
+def _turns(forward: Sequence[Instruction]) -> tuple[dict[LocalValue, str], defaultdict[LocalValue, set[str]]]:
+    """The unit of each gathered weight, and for each piece the units in whose turns it is read.
+
+    A unit's turn lasts until another's weights are read.
+    """
+    owners: dict[LocalValue, str] = {}
+    turns, turn = [], ""
+    for instr in forward:
+        read = [owners[piece] for piece in instr.inputs if piece in owners]
+        if isinstance(instr.action, Gather):
+            owners.update(dict.fromkeys(instr.outputs, instr.action.unit.path))
+        elif read and len(read) == len(instr.inputs):
+            owners.update(dict.fromkeys(instr.outputs, read[0]))
+        elif read:
+            turn = read[0]
+        turns.append(turn)
+    needed_in: defaultdict[LocalValue, set[str]] = defaultdict(set)
+    for instr, turn in zip(reversed(forward), reversed(turns), strict=True):
+        through = [needed_in[piece] for piece in instr.outputs] if is_view(instr.target) else [{turn}]
+        for piece in instr.inputs:
+            needed_in[piece].update(*through)
+    return owners, needed_in
+
+
+def _effort(instr: Instruction) -> int | None:
+    """What it costs to run an instruction again, or None if that is not cheap."""
+    if not isinstance(instr.action, Compute) or instr.action.choice.handled:
+        return None
+    op, large = instr.action.op, instr.outputs[0].value.nbytes >= _WORTH_BYTES
+    if op.target is POSITIONS and instr.outputs[0].layout.slot is None:
+        return 0 if large else None
+    if instr.execution is not Execution.RULE:
+        return None
+    if is_view(op.target):
+        return 0
+    known = op.target is UNIFORM or getattr(op.target, "namespace", None) == "aten"
+    if not (large and known and is_elementwise(op.target)):
+        return None
+    return 1 if can_fuse(op) else _UNFUSED_EFFORT
+
+
+def _recomputed(
+    instrs: Sequence[Instruction], outputs: Sequence[LocalValue], recipes: dict[LocalValue, Instruction]
+) -> list[Instruction]:
+    copies: defaultdict[int, dict[LocalValue, LocalValue]] = defaultdict(dict)
+    result = []
+    for instr in instrs:
+        made = copies[instr.origin.sweep] if instr.origin.backward else {}
+        for recipe in list(ancestors(instr.inputs, recipes, made)) if instr.origin.backward else ():
+            origin = replace(recipe.origin, backward=True, sweep=instr.origin.sweep)
+            result.append(replace(redone(recipe, made), origin=origin))
+        result.append(instr.reading(made))
+    return needed(result, outputs)
+
+
+def _regions(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction, _Scope]:
+    """Each unit's forward instructions: by module, or else from the first use of its weights to the last."""
+    forward = [instr for instr in instrs if not instr.origin.backward]
+    owners = {module: enclosing(module, paths) for module in {instr.origin.module for instr in forward}}
+    regions = {
+        instr: (path, instr.origin.sweep)
+        for instr in forward
+        if (path := owners[instr.origin.module]) is not None
+    }
+    without_module = paths.difference(owners.values())
+    weights: dict[LocalValue, str] = {}
+    spans: dict[_Scope, list[int]] = {}
+    for position, instr in enumerate(forward):
+        read = {weights[piece] for piece in instr.inputs if piece in weights}
+        if isinstance(instr.action, Gather) and instr.action.unit.path in without_module:
+            weights.update(dict.fromkeys(instr.outputs, instr.action.unit.path))
+        elif read and len(instr.inputs) == 1:
+            weights.update(dict.fromkeys(instr.outputs, read.pop()))
+        for path in sorted(read):
+            spans.setdefault((path, instr.origin.sweep), []).append(position)
+    for region, positions in spans.items():
+        regions.update(dict.fromkeys(forward[positions[0] : positions[-1] + 1], region))
+    return {instr: region for instr, region in regions.items() if _repeatable(instr)}
+
+
+def _repeatable(instr: Instruction) -> bool:
+    if isinstance(instr.action, Reshard):
+        return instr.outputs[0].value.numel > 1
+    return isinstance(instr.action, Compute) and instr.execution not in (
+        Execution.FLAT_MAP,
+        Execution.FLAT_REDUCE,
+    )

@@ -1,0 +1,57 @@
+"""`Plan`."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from fshard.errors import MeshError
+from fshard.passes.lower import lower
+from fshard.passes.pipeline import Scheduled
+from fshard.planner.hardware import Hardware
+from fshard.planner.html import page
+from fshard.planner.memory import memory_of
+from fshard.planner.prediction import Prediction, parameters_of
+from fshard.planner.table import table
+from fshard.planner.tasks import tasks_of
+from fshard.policy import as_policy
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Prediction):
+    """What one call does, as a table or a page. Every rank has the same plan, with the first rank's sizes."""
+
+    def on(self, hardware: Hardware) -> "Plan":
+        """The same plan, timed on other hardware."""
+        if not isinstance(hardware, Hardware):
+            raise MeshError(
+                f"plan.on takes Hardware, such as Hardware.a100() or calibrate(mesh), but got {hardware!r}."
+            )
+        return replace(self, hardware=hardware)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page."""
+        Path(path).write_text(page(self), encoding="utf-8", errors="replace")
+
+    def __str__(self) -> str:
+        return table(self)
+
+    __repr__ = __str__
+
+
+def plan_of(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> Plan:
+    mesh, assignment = scheduled.schedule.mesh, scheduled.assignment
+    program = lower(scheduled.schedule, mesh.origin, device)
+    tasks = tasks_of(program, mesh, device)
+    return Plan(
+        mesh,
+        assignment.units,
+        tuple(collective for task in tasks for collective in task.collectives),
+        scheduled.fallbacks,
+        as_policy(assignment),
+        parameters_of(scheduled),
+        hardware,
+        tasks,
+        memory_of(scheduled, program, device),
+    )

@@ -1,0 +1,158 @@
+"""The step as one mesh axis sees it, with the ops that repeat from block to block folded into one class."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fshard.capture import expand
+from fshard.compat.ops import Target
+from fshard.ir import WHOLE, Cut, Layout, Slot, Split, State
+from fshard.ir.graph import Op, Value
+from fshard.manual.linear import SETTLE
+from fshard.passes.propagate import Choice, Execution, Placed
+from fshard.passes.propagate.choices import info_of, op_signature, whole_option
+from fshard.planner.formatting import pattern
+from fshard.rules import Option, Rule, compatible, decomposition_for, options, rewrite_for, rule_for
+
+_DEEPEST_EXPANSION = 6
+
+
+@dataclass(eq=False)
+class OpClass:
+    """Ops that take the same option, or parameters that take the same placement."""
+
+    options: list[Option]
+    op: Op | None = None  # the first of them, unless they are parameters
+    layouts: tuple[Layout, ...] = ()  # of its inputs and results, on the other axes
+    count: int = 0
+    slots: dict[Slot, None] = field(default_factory=dict)
+
+
+Port = tuple[OpClass, int]
+"""A class's result, or one of its inputs. A parameter has one of each, since its gradient comes back."""
+
+
+class Classes:
+    """Splits start only at parameters: an axis that splits the batch instead is a data axis."""
+
+    def __init__(self, placed: Placed, axis: int, ranks: int, rules: Mapping[Target, Rule]) -> None:
+        self._axis, self._ranks, self._rules = axis, ranks, rules
+        self.classes: dict[Hashable, OpClass] = {}
+        self.makers: dict[Value, Port] = {}  # the other values are replicated
+        self.readers: defaultdict[Value, dict[Port, None]] = defaultdict(dict)
+        self.layouts = placed.layouts()
+        self._renamed: dict[Value, Value] = {}
+        self._weights: dict[Value, Slot] = {}  # and what is made from one of them alone
+        self._reads: Counter[Slot] = Counter()
+        self._anchor: Hashable = None
+        self._since = 0
+        for value, layout in zip(placed.graph.inputs, placed.inputs, strict=True):
+            if layout.slot:
+                self._stored(value, layout.slot)
+        for op in placed.graph.ops:
+            self._visit_placed(op, placed.choices[op])
+        for value, layout in zip(placed.graph.outputs, placed.outputs, strict=True):
+            if layout.slot:
+                self.readers[self._renamed.get(value, value)][self._parameter(layout.slot), 0] = None
+
+    def _parameter(self, slot: Slot) -> OpClass:
+        member = slot.segment.members[slot.index]
+        key = (pattern(member.path), member.shape, member.states)
+        if key not in self.classes:
+            taken = {state.dim for state in member.states if isinstance(state, Split)}
+            dims = [dim for dim, size in enumerate(member.shape) if size >= self._ranks and dim not in taken]
+            states: list[State] = [WHOLE, *(Split(d, Cut.even(member.shape[d], self._ranks)) for d in dims)]
+            self.classes[key] = OpClass([Option((state,), (state,)) for state in states])
+        self.classes[key].slots[slot] = None
+        return self.classes[key]
+
+    def _stored(self, value: Value, slot: Slot) -> None:
+        self.makers[value], self._weights[value] = (self._parameter(slot), 0), slot
+
+    def _visit_placed(self, op: Op, choice: Choice) -> None:
+        if not self._renamed.keys().isdisjoint(op.inputs):
+            op = op.with_inputs(self._renamed.get(value, value) for value in op.inputs)
+        if not any(layout.slot for layout in (*choice.inputs, *choice.outputs)):
+            self._visit(op, (*choice.inputs, *choice.outputs), choice, 0)
+            return
+        for value, layout in zip(op.inputs, choice.inputs, strict=True):  # an update follows its parameter
+            if layout.slot and self._weights.get(value) != layout.slot:
+                self.readers[value][self._parameter(layout.slot), 0] = None
+        for value, layout in zip(op.results, choice.outputs, strict=True):
+            if layout.slot:
+                self._stored(value, layout.slot)
+
+    def _visit(self, op: Op, layouts: tuple[Layout, ...], choice: Choice | None, depth: int) -> None:
+        ports = tuple(map(self.makers.get, op.inputs))
+        if not any(ports):
+            return
+        if depth < _DEEPEST_EXPANSION and self._expand(op, layouts, depth):
+            return
+        key = (op_signature(op), op.origin.backward, self._place_in_block(op, ports))
+        if key not in self.classes:
+            elsewhere = tuple(Layout(layout.states).on(self._axis, WHOLE) for layout in layouts)
+            self.classes[key] = OpClass(self._options(op, ports, choice), op, elsewhere)
+        found = self.classes[key]
+        found.count += 1
+        for position, value in enumerate(op.inputs):
+            self.readers[value][found, position] = None
+        self.makers.update((value, (found, position)) for position, value in enumerate(op.results))
+
+    def _place_in_block(self, op: Op, ports: tuple[Port | None, ...]) -> Hashable:
+        """The last weight that was read, and how long ago. That needs no modules, and tells q from v."""
+        weights = [self._weights[value] for value in op.inputs if value in self._weights]
+        if len(op.inputs) == 1:
+            self._weights.update((value, slot) for value in op.results for slot in weights)
+            return ports
+        if weights:
+            self._reads[weights[0]] += 1
+            self._anchor, self._since = (self._parameter(weights[0]), self._reads[weights[0]]), 0
+        self._since += 1
+        return self._anchor, self._since
+
+    def _expand(self, op: Op, layouts: Sequence[Layout], depth: int) -> bool:
+        """Visit the op's parts instead, where propagation would take it apart to keep a split."""
+        if op.target in self._rules:
+            return False
+        fn = rewrite_for(op.target) or (None if rule_for(op.target) else decomposition_for(op.target))
+        expansion = expand(op, fn) if fn else None
+        if expansion is None:
+            return False
+        parts, results = expansion
+        by_shape = {v.shape: layout for v, layout in zip((*op.inputs, *op.results), layouts, strict=True)}
+        whole = Layout((WHOLE,) * len(layouts[0].states))
+        for template in parts:
+            part = template.with_inputs(self._renamed.get(value, value) for value in template.inputs)
+            self.layouts.update((value, by_shape.get(value.shape, whole)) for value in part.results)
+            self._visit(
+                part,
+                tuple(by_shape.get(v.shape, whole) for v in (*part.inputs, *part.results)),
+                None,
+                depth + 1,
+            )
+        pairs = zip(op.outputs, results, strict=True)
+        self._renamed.update((old, self._renamed.get(new, new)) for old, new in pairs if old and new)
+        return True
+
+    def _options(self, op: Op, ports: Sequence[Port | None], choice: Choice | None) -> list[Option]:
+        """Those that take some input as it can be made, and go with the op's options on the other axes."""
+        offered = [states_of(port) for port in ports]
+        if op.target is SETTLE:
+            return [Option((state,), (state,)) for state in offered[0]]
+        rule = self._rules.get(op.target) or rule_for(op.target)
+        if rule is None or (choice and choice.execution is not Execution.RULE):
+            return [whole_option(op)]
+        cuts = [[state for state in states if isinstance(state, Split)] for states in offered]
+        whole, *rest = options(info_of(op), rule, self._ranks, cuts, contiguous=False)
+        others = [o for axis, o in enumerate(choice.options if choice else ()) if axis != self._axis]
+        return [whole] + [
+            option
+            for option in rest
+            if any(s is not WHOLE and s in states for s, states in zip(option.inputs, offered, strict=True))
+            and compatible([*others, option])
+        ]
+
+
+def states_of(port: Port | None) -> list[State]:
+    """The states in which a result can be made."""
+    return list(dict.fromkeys(option.outputs[port[1]] for option in port[0].options)) if port else [WHOLE]

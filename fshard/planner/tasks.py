@@ -1,0 +1,265 @@
+"""What each call of a program asks of the hardware, and when it would run."""
+
+import contextlib
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fshard.compat.bindings import COPY_EACH, binding
+from fshard.compat.ops import is_op, op_name, packet_of
+from fshard.compat.tensors import innermost
+from fshard.ir import MeshShape, spell
+from fshard.ir.graph import Origin, Value, find, map_call, substitute
+from fshard.ir.groups import bind_axes
+from fshard.kernels import LINEAR_CROSS_ENTROPY
+from fshard.passes.lower.ops import Handled
+from fshard.passes.lower.program import Call, Collective, CollectiveKind, Program, Var
+from fshard.passes.lower.updates import Tiled
+from fshard.planner.flops import flops
+from fshard.planner.hardware import Hardware
+
+
+def collectives_of(call: Call, mesh: MeshShape) -> Sequence[Collective]:
+    return _rehearse(call, mesh)[0] if isinstance(call.fn, Handled) else call.collectives
+
+
+def workspace_of(call: Call, mesh: MeshShape) -> int:
+    """The most bytes that a call holds beyond its inputs and results. An ATen op's are not known."""
+    if not isinstance(call.fn, Handled) and call.fn is not LINEAR_CROSS_ENTROPY:
+        return 0
+    return max(_rehearse(call, mesh)[1] - sum(var.nbytes for var in call.outs if var is not None), 0)
+
+
+def _rehearse(call: Call, mesh: MeshShape) -> tuple[list[Collective], int]:
+    """The call's collectives, and the peak of the memory that it allocates."""
+    found: list[Collective] = []
+    reason = f"in the handler for {op_name(call.fn.op.target if isinstance(call.fn, Handled) else call.fn)}"
+    axes = {
+        name: _Recorder(name, size, found, reason, call.origin.source)
+        for name, size in zip(mesh.names, mesh.sizes, strict=True)
+    }
+    args, kwargs = map_call(
+        call.args, call.kwargs, Var, lambda var: torch.empty(var.shape, dtype=var.dtype, device="meta")
+    )
+    meter = _Meter([*find([args, *kwargs.values()], Tensor)])
+    # A handler that reads values can't finish on meta tensors. The plan has what it did before.
+    with bind_axes(axes), meter, contextlib.suppress(RuntimeError):
+        binding(call.fn, args)(*args, **kwargs)
+    return found, meter.peak
+
+
+class _Meter(TorchFunctionMode):
+    """Finds the most bytes at once in the tensors that torch calls return, apart from `inputs`."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._given = {x.untyped_storage() for x in inputs}
+        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.peak = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        made = map(innermost, find([result], Tensor))
+        self._live.update(x.untyped_storage() for x in made if x.is_meta and x.layout is torch.strided)
+        self.peak = max(self.peak, sum(each.nbytes() for each in self._live if each not in self._given))
+        return result
+
+
+@dataclass
+class _Recorder:
+    name: str
+    size: int
+    found: list[Collective]
+    reason: str
+    source: str
+    index: int = 0
+
+    def _record(self, kind: CollectiveKind, x: Tensor, result: Tensor) -> Tensor:
+        what, nbytes = spell(tuple(x.shape), x.dtype), max(x.nbytes, result.nbytes)
+        self.found.append(Collective(kind, (self.name,), nbytes, self.reason, what, self.source))
+        return result
+
+    def all_reduce(self, x: Tensor, kind: str) -> Tensor:
+        return self._record("all_reduce", x, x.clone())
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._record("all_gather", x, x.new_empty(self.size, *x.shape))
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return self._record("reduce_scatter", x, x.new_empty(x.shape[1:]))
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return self._record("all_to_all", x, x.clone())
+
+    def permute(self, x: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        return self._record("permute", x, x.clone())
+
+
+aten = torch.ops.aten
+
+Phase = Literal["forward", "backward", "update"]
+
+LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather, aten.nll_loss_forward)
+_CACHED = 0.3  # the cost of touching a tile in a CPU's cache, against memory
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    name: str
+    phase: Phase
+    module: str
+    flops: float = 0.0
+    itemsize: int = 4
+    nbytes: float = 0.0  # read and written
+    launches: int = 1
+    collectives: tuple[Collective, ...] = ()
+    background: bool = False  # its collectives run on while later tasks do
+    awaits: int | None = None  # the position of a task whose collectives must be over first
+
+
+def tasks_of(program: Program, mesh: MeshShape, device: torch.device) -> tuple[Task, ...]:
+    """One task for each call."""
+    started: dict[Var, int] = {}
+    tasks: list[Task] = []
+    for position, call in enumerate(map(_unwrapped, program.calls)):
+        reads, name = call.reads, op_name(call.fn)
+        phase, module = _phase(call.origin), call.origin.module
+        collectives = tuple(collectives_of(call, mesh))
+        if launches(call):
+            started.update((var, position) for var in call.outs if var is not None)
+            # An activation passes through a copy on its way. A unit's copies are calls of their own.
+            nbytes = sum(var.nbytes for var in reads) if collectives and collectives[0].unit is None else 0
+            task = Task(name, phase, module, nbytes=nbytes, collectives=collectives, background=True)
+        elif awaited := [started[var] for var in reads if var in started]:
+            task = Task(name, phase, module, awaits=awaited[0])
+        elif isinstance(call.fn, Tiled):
+            task = _tiled(call, call.fn, device)
+        elif call.effect in ("view", "scratch") or call.fn is torch.empty:
+            task = Task(name, phase, module, launches=0)
+        else:
+            itemsize = reads[0].dtype.itemsize if reads and reads[0].dtype else 4
+            task = Task(name, phase, module, _flops(call), itemsize, _traffic(call, reads), 1, collectives)
+        tasks.append(task)
+    return tuple(tasks)
+
+
+def launches(call: Call) -> bool:
+    """Whether the call starts a collective, and returns its handle."""
+    return any(var is not None and var.dtype is None for var in call.outs)
+
+
+def _unwrapped(call: Call) -> Call:
+    """A wrapper, such as the one that seeds a kernel, takes the op and then the op's own arguments."""
+    for index, arg in enumerate(call.args):
+        if is_op(arg) or isinstance(arg, Handled):
+            return _unwrapped(replace(call, fn=arg, args=call.args[index + 1 :]))
+    return call
+
+
+def _phase(origin: Origin) -> Phase:
+    return "backward" if origin.backward else "update" if origin.sweep and not origin.module else "forward"
+
+
+def _written(call: Call) -> list[Var]:
+    return [*(var for var in call.outs if var is not None), *find([call.kwargs.get("out")], Var)]
+
+
+def _flops(call: Call) -> float:
+    written = _written(call)
+    numel = math.prod(written[0].shape) if written else 0
+    if isinstance(call.fn, Handled):
+        op = call.fn.op
+        return flops(op.target, *substitute(op.args, op.kwargs, Value, call.args), numel)
+    return flops(call.fn, call.args, call.kwargs, numel)
+
+
+def _traffic(call: Call, reads: Sequence[Var]) -> float:
+    made = [var for var in call.outs if var is not None]
+    fresh = sum(var.nbytes for var in made if not var.bases or var.copies)
+    target = call.fn.op.target if isinstance(call.fn, Handled) else call.fn
+    if made and not fresh and "out" not in call.kwargs:
+        return 0
+    if packet_of(target) in LOOKUPS:
+        return 2 * fresh + sum(var.nbytes for var in reads[1:])
+    # An expanded tensor is no larger in memory than what it was made from.
+    read = sum(min(var.nbytes, sum(root.nbytes for root in var.roots())) for var in reads)
+    updates = not made and "out" not in call.kwargs and call.fn not in (Tensor.copy_, Tensor.zero_, COPY_EACH)
+    return fresh + read * (2 if updates else 1)
+
+
+def _tiled(call: Call, kernel: Tiled, device: torch.device) -> Task:
+    buffers = call.reads[: kernel.buffers]
+    scalars = set(kernel.body.inputs[kernel.buffers :])
+    widths = sum(
+        var.nbytes
+        for inner in kernel.body.calls
+        for var in (*inner.reads, *inner.outs)
+        if var and var not in scalars
+    )
+    nbytes: float = widths * math.prod(buffers[0].shape)
+    if device.type == "cpu":
+        nbytes = _CACHED * nbytes + sum(var.nbytes for var in buffers)
+    return Task("a flat update", "update", call.origin.module, nbytes=nbytes, launches=len(kernel.body.calls))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Seconds from the start of the step."""
+
+    tasks: tuple[tuple[float, float], ...]  # when each computes
+    transfers: tuple[tuple[Collective, float, float], ...]
+    total: float
+
+    @property
+    def compute(self) -> float:
+        return sum(stop - start for start, stop in self.tasks)
+
+    @property
+    def communication(self) -> float:
+        return sum(stop - start for _, start, stop in self.transfers)
+
+    @property
+    def exposed(self) -> float:
+        """The communication that compute doesn't hide."""
+        return max(self.total - self.compute, 0.0)
+
+
+def _seconds(collective: Collective, mesh: MeshShape, hardware: Hardware) -> float:
+    """The time of the backend's calls, one after another. Uneven parts take as long as the largest."""
+    axes = [mesh.names.index(name) for name in collective.axes]
+    return sum(
+        hardware.exchange(kind, max(nbytes, largest * mesh.count(axes)), axes, mesh)
+        for kind, nbytes, largest in collective.transfers or [(collective.kind, collective.nbytes, 0)]
+    )
+
+
+def simulate(tasks: Sequence[Task], mesh: MeshShape, hardware: Hardware) -> Timeline:
+    host = now = 0.0
+    free: defaultdict[str, float] = defaultdict(float)  # when each axis's link is
+    done: dict[int, float] = {}
+    spans, transfers = [], []
+    for position, task in enumerate(tasks):
+        if task.awaits is not None:
+            now = max(now, done.get(task.awaits, 0.0))
+        start, overhead = now, task.launches * hardware.op_overhead
+        host += overhead
+        now = max(now, host) if hardware.queued else now + overhead
+        now += hardware.compute(task.flops, task.itemsize, task.nbytes)
+        spans.append((start, now))
+        for collective in task.collectives:
+            seconds = _seconds(collective, mesh, hardware)
+            begin = max([now, *(free[name] for name in collective.axes)])
+            done[position] = begin + seconds
+            free.update(dict.fromkeys(collective.axes, begin + seconds))
+            transfers.append((collective, begin, begin + seconds))
+            now = now + (1 - hardware.overlap) * seconds if task.background else begin + seconds
+    return Timeline(tuple(spans), tuple(transfers), max([now, *free.values()]))

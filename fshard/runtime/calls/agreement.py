@@ -1,0 +1,107 @@
+"""The checks on a signature's first call: that every rank could trace it, and traced the same thing."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fshard.compat.ops import op_name
+from fshard.errors import RankMismatchError, TraceError
+from fshard.ir import spell
+from fshard.ir.graph import Value, map_arguments
+from fshard.passes.options import Options
+from fshard.passes.pipeline import Scheduled
+from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, Start
+from fshard.runtime.ranks.host import Fault, Host, digest, earlier
+from fshard.runtime.tensors.checksums import checksum
+from fshard.runtime.tensors.values import form_held
+
+_DEVICE_INDEX = re.compile(r", index=\d+")
+
+
+def outline(scheduled: Scheduled) -> list[str]:
+    """The schedule in words, one line a step, with nothing that differs between ranks that agree."""
+    mesh = scheduled.schedule.mesh
+    numbers = {piece: i for i, piece in enumerate(scheduled.schedule.inputs)}
+
+    def line(step: Instruction) -> str:
+        action, text = step.action, type(step.action).__name__
+        if isinstance(action, FlatUpdate):
+            return "; ".join(line(member) for chain in action.members for member in chain)
+        if isinstance(action, Compute):
+            arguments = map_arguments((action.op.args, tuple(action.op.kwargs.items())), Value, lambda _: ...)
+            text = op_name(action.op.target) + _DEVICE_INDEX.sub("", repr(arguments))
+        reads = [numbers[piece] for piece in step.inputs]
+        numbers.update((piece, len(numbers)) for piece in step.outputs)
+        results = () if isinstance(action, Start) else step.outputs
+        made = [spell(p.value.shape, p.value.dtype, p.layout, mesh) for p in results]
+        return f"{text} of values {reads} -> {', '.join(made)}"
+
+    units = [
+        f"unit {unit.path!r}: {unit.strategy}, {unit.reduce_dtype}, {unit.leaves}"
+        for unit in scheduled.assignment.units
+    ]
+    return [
+        *units,
+        *map(line, scheduled.schedule.instructions),
+        f"results {[numbers[p] for p in scheduled.schedule.outputs]}",
+    ]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What one rank says of its attempt."""
+
+    fault: Fault | None = None
+    plan: int = 0
+    checksums: tuple[tuple[str, int], ...] = ()
+
+
+def checksums(
+    scheduled: Scheduled, options: Options, tensors: Sequence[Tensor]
+) -> tuple[tuple[str, int], ...]:
+    traced = scheduled.traced
+    named: list[tuple[str, Any]] = [
+        (f"The argument {options.name(leaf.arg, leaf.keys)}", x)
+        for leaf, x in zip(traced.signature.leaves, tensors, strict=True)
+    ]
+    named += [
+        (f"The closed-over tensor {c.name} (number {i})", c.read())
+        for i, c in enumerate(traced.trace.captured)
+    ]
+    named += [
+        (f"Constant number {i} that the step builds from Python data", x)
+        for i, x in enumerate(traced.trace.literals)
+    ]
+    return tuple((name, checksum(x)) for name, x in named if form_held(x) is None)
+
+
+def compare(host: Host, what: str, mine: Report, scheduled: Scheduled | None) -> None:
+    """Raise on every rank if any failed or they differ. A rank that failed raises its own error instead."""
+    fault = host.reduce(mine.fault, earlier, what)
+    if scheduled is None:
+        return
+    if fault:
+        raise (fault.kind or TraceError)(f"Rank {fault.rank} failed while preparing {what}. {fault.text}")
+    if host.compare(mine.plan, what) and (outlines := host.compare(outline(scheduled), what)):
+        pairs = zip((*outlines.first, "nothing"), (*outlines.other, "nothing"), strict=False)
+        first, other = next(pair for pair in pairs if pair[0] != pair[1])
+        raise RankMismatchError(
+            f"The ranks made different plans for {what}: rank 0 has {first[:300]} where rank {outlines.rank} "
+            f"has {other[:300]}. The policy, the modules' modes, and the Python values that the step reads "
+            "must not depend on the rank."
+        )
+    if sums := host.compare([value for _, value in mine.checksums], what):
+        named = zip(mine.checksums, sums.first, sums.other, strict=True)
+        name = next(name for (name, _), expected, value in named if value != expected)
+        raise RankMismatchError(
+            f"{name} differs between rank 0 and rank {sums.rank} in {what}. A plain tensor is the whole "
+            "value, the same on every rank. Join each rank's own batch with fshard.from_local, and "
+            "give parameters rank 0's values with fshard.distribute."
+        )
+
+
+def plan_code(scheduled: Scheduled) -> int:
+    return digest("\n".join(outline(scheduled)))

@@ -1,0 +1,145 @@
+"""A step's traces and schedules, of which it keeps the most recently used."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from fshard.capture.call import Traced
+from fshard.capture.inputs import allowing_meta
+from fshard.capture.signature import Signature
+from fshard.errors import warn
+from fshard.passes.options import Options
+from fshard.passes.pipeline import Scheduled, assign_call, capture_call, schedule_call
+from fshard.planner import AbstractMesh, Hardware
+from fshard.planner.search import Auto, Chosen, choose
+from fshard.policy import Assignment
+from fshard.runtime.calls.notices import Retraces
+from fshard.runtime.ranks.calibrate import calibrate, calibrated
+from fshard.runtime.ranks.comm import communicator
+from fshard.runtime.ranks.host import Host, all_or_none
+from fshard.runtime.tensors.blocks import layout_held
+from fshard.trees import Structure
+
+_WHAT = "the search of auto()"
+
+
+class Chooser:
+    def __init__(
+        self, request: Auto, options: Options, mesh: DeviceMesh | AbstractMesh, device: torch.device
+    ) -> None:
+        self._request, self._options, self._mesh, self._device = request, options, mesh, device
+        self._earlier: dict[Hashable, Chosen] = {}
+
+    def __call__(
+        self, trace: Callable[[], Traced], schedules: dict[Assignment, Scheduled]
+    ) -> tuple[Traced, Chosen]:
+        """Every rank calls it for each new trace. If tracing or the search fails on one, it fails on all."""
+        host, hardware, found = self._host(), self._hardware(), None
+        with all_or_none(host, _WHAT):
+            traced = trace()
+            leaves = traced.signature.leaves
+            key = tuple((leaf.path, leaf.shape) for leaf in leaves if leaf.arg in self._options.params)
+            if host.index == 0:
+                earlier = self._earlier.get(key)
+                found = choose(
+                    self._request, self._options, traced, self._device, hardware, earlier, schedules
+                )
+        chosen = host.share(found, _WHAT)[0]
+        assert chosen is not None
+        if chosen.search.timed_out and chosen != self._earlier.get(key):
+            warn(
+                f"auto() reached its time limit of {self._request.time_limit:g} s, and took the best "
+                "plan that it had found. A larger time_limit may find a faster one."
+            )
+        self._earlier[key] = chosen
+        return traced, chosen
+
+    def on_any_rank(self, fact: bool) -> bool:
+        return bool(self._host().agree(_WHAT, (), flag=fact)[0])
+
+    def _host(self) -> Host:
+        return Host(None) if isinstance(self._mesh, AbstractMesh) else communicator(self._mesh).host
+
+    def _hardware(self) -> Hardware:
+        if isinstance(self._mesh, AbstractMesh):
+            return self._request.hardware or Hardware.nominal(self._device)
+        return self._request.hardware or calibrated(self._mesh) or calibrate(self._mesh)
+
+
+_LIMIT = 32
+
+
+@dataclass(eq=False)
+class _Variant:
+    """A trace. One signature has several if modules have been in several modes."""
+
+    traced: Traced
+    schedules: dict[Assignment, Scheduled] = field(default_factory=dict)
+    chosen: Chosen | None = None  # by `auto`
+    meta: bool = False  # the step closed over a meta tensor, so only plans may use it
+
+
+class TraceCache:
+    def __init__(self, options: Options, device: torch.device, chooser: Chooser | None = None) -> None:
+        self._options, self._device, self._chooser = options, device, chooser
+        self._variants: list[_Variant] = []
+        self._retraces = Retraces(options)
+
+    def holds(self, scheduled: Scheduled) -> bool:
+        return any(variant.traced is scheduled.traced for variant in self._variants)
+
+    def touch(self, scheduled: Scheduled) -> None:
+        if self._variants[-1].traced is not scheduled.traced:
+            self._variants.sort(key=lambda variant: variant.traced is scheduled.traced)
+
+    def signature(self, items: Sequence[Any], structure: Structure) -> Signature:
+        return Signature.of(items, structure, self._options, self._device.type)
+
+    def scheduled(self, items: Sequence[Any], structure: Structure, *, planning: bool = False) -> Scheduled:
+        """For the flattened `(args, kwargs)` of a call."""
+        signature = self.signature(items, structure)
+        layouts = (layout_held(items[position]) for position in signature.positions)
+        incoming = [
+            held if held and len(held.states) == self._options.mesh.ndim else None for held in layouts
+        ]
+        variant = self._variant(signature, items, planning)
+        if written := variant.traced.trace.written:
+            exact = Signature.of(items, structure, self._options, self._device.type, written)
+            variant = variant if exact == signature else self._variant(exact, items, planning)
+        options = replace(self._options, policy=variant.chosen.policy) if variant.chosen else self._options
+        assignment = assign_call(options, variant.traced, incoming)
+        if assignment not in variant.schedules:
+            variant.schedules[assignment] = schedule_call(options, variant.traced, assignment)
+        return variant.schedules[assignment]
+
+    def chosen(self, scheduled: Scheduled) -> Chosen | None:
+        return next(variant.chosen for variant in self._variants if variant.traced is scheduled.traced)
+
+    def _variant(self, signature: Signature, items: Sequence[Any], planning: bool) -> _Variant:
+        real = [v for v in self._variants if not v.meta]
+        usable = real + [v for v in self._variants if v.meta and planning]
+        matching = (v for v in usable if v.traced.signature == signature and v.traced.trace.still_valid())
+        variant = next(matching, None)
+        if variant is None:
+            if real:
+                self._retraces.note(real[-1].traced.signature, signature)
+            with allowing_meta(planning) as allowance:
+                variant = self._new_variant(signature, items)
+            # Ranks must reuse a search's trace together, though only some may have a meta model.
+            shared = planning and self._chooser
+            variant.meta = shared.on_any_rank(allowance.used) if shared else allowance.used
+            self._variants = [*self._variants[1 - _LIMIT :], variant]
+        return variant
+
+    def _new_variant(self, signature: Signature, items: Sequence[Any]) -> _Variant:
+        def trace() -> Traced:
+            return capture_call(self._options, signature, items, self._device)
+
+        if self._chooser is None:
+            return _Variant(trace())
+        schedules: dict[Assignment, Scheduled] = {}
+        traced, chosen = self._chooser(trace, schedules)
+        return _Variant(traced, schedules, chosen)

@@ -1,0 +1,207 @@
+"""From a call's arguments to its cached entry, once all the ranks agree on it."""
+
+import zlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fshard.capture.signature import ambient_modes, snapshot, traced_strides
+from fshard.compat.tensors import is_ordinary
+from fshard.errors import TraceError
+from fshard.passes.lower import lower
+from fshard.passes.lower.inductor import Cache
+from fshard.passes.options import Options
+from fshard.passes.pipeline import Scheduled
+from fshard.runtime.calls import agreement
+from fshard.runtime.calls.cache import TraceCache
+from fshard.runtime.calls.entry import Entry
+from fshard.runtime.calls.executable import Arena, Executable
+from fshard.runtime.calls.notices import give_notices
+from fshard.runtime.ranks.comm import Communicator
+from fshard.runtime.ranks.host import Fault, digest, report_instead_of_agreeing
+from fshard.runtime.tensors.checksums import checksum
+from fshard.runtime.tensors.flat_shard import FlatShard
+from fshard.runtime.tensors.values import form_held
+from fshard.trees import Structure, flatten
+
+_WATCHED_BATCH = 1 << 18  # bytes: a plain batch tensor on the CPU up to this is compared on every call
+
+
+@dataclass(frozen=True)
+class _Known:
+    """A call that the ranks have agreed on."""
+
+    entry: Entry
+    lines: list[str]  # its signature
+    code: int  # their digest
+    plan: int
+    watched: tuple[int, ...]
+
+
+class Dispatcher:
+    def __init__(self, options: Options, traces: TraceCache, compile: bool, check_ranks: bool) -> None:
+        self._options, self._traces, self._check_ranks = options, traces, check_ranks
+        self._compiled: Cache | None = {} if compile else None
+        self._what = f"the step {getattr(options.fn, '__name__', type(options.fn).__name__)}"
+        self._known: dict[Hashable, list[_Known]] = {}
+        self._built: dict[Scheduled, tuple[Executable, int]] = {}
+        self._arena = Arena()
+
+    def prepare(self, comm: Communicator, arguments: object) -> tuple[Entry, list[Any], list[Tensor], int]:
+        """The entry for `(args, kwargs)`, their leaves, the tensors among those, and this call's seed."""
+        try:
+            items, structure = flatten(arguments)
+            tensors, kinds = self._kinds(items, structure)
+            key = (structure, kinds, ambient_modes(comm.device.type))
+            known = next(
+                (k for k in self._known.get(key, ()) if k.entry.scheduled.traced.trace.still_valid()), None
+            )
+            lines = known.lines if known else self._lines(items, structure)
+            detail = (
+                known.plan ^ _watch([tensors[i] for i in known.watched])
+                if known and self._check_ranks and comm.host.size > 1
+                else 0
+            )
+        except Exception as error:
+            if self._check_ranks:  # the others must not wait for a rank that has given up
+                report_instead_of_agreeing(comm.host, self._what, error)
+            raise
+        seed = _draw(known) if known else 0
+        unsettled = known is None
+        if self._check_ranks:
+            flag, seed = comm.host.agree(
+                self._what, lines, known.code if known else None, unsettled, seed, detail
+            )
+            unsettled = bool(flag)
+        if known is None or unsettled:
+            drawn = known is not None
+            known = self._first_call(comm, known, key, lines, items, structure, tensors)
+            seed = seed if drawn else _draw(known)
+        if known.entry.scheduled.traced.trace.random and (unsettled or not self._check_ranks):
+            _, seed = comm.host.agree(f"the random key of {self._what}", (), key=seed)
+        self._traces.touch(known.entry.scheduled)
+        return known.entry, items, tensors, seed
+
+    def _kinds(self, items: Sequence[Any], structure: Structure) -> tuple[list[Tensor], tuple[Hashable, ...]]:
+        """The tensors, and all that tells this call from another. It runs on every call."""
+        tensors: list[Tensor] = []
+        kinds: list[Hashable] = []
+        for position, item in enumerate(items):
+            if type(item) is FlatShard and item.block is not None:
+                kinds += (item.form, item.requires_grad)
+            elif type(item) is Tensor and is_ordinary(item):
+                kinds += (
+                    item.shape,
+                    item.dtype,
+                    item.requires_grad,
+                    item.is_contiguous() or traced_strides(item, True),
+                )
+            elif not isinstance(item, Tensor):
+                kinds.append(snapshot(item))
+                continue
+            elif problem := _unusable(item):
+                side, argument, *keys = structure.paths()[position]
+                name = self._options.name(int(argument) if side == "0" else argument, tuple(keys))
+                raise TraceError(f"The argument {name} {problem}")
+            else:
+                kinds += (
+                    form_held(item),
+                    item.shape,
+                    item.dtype,
+                    item.requires_grad,
+                    traced_strides(item, True),
+                )
+            tensors.append(item)
+        return tensors, tuple(kinds)
+
+    def _lines(self, items: Sequence[Any], structure: Structure) -> list[str]:
+        signature = self._traces.signature(items, structure)
+        forms = (
+            (leaf, form_held(items[position]))
+            for leaf, position in zip(signature.leaves, signature.positions, strict=True)
+        )
+        layouts = [
+            f"{self._options.name(leaf.arg, leaf.keys)} laid out as {form or 'a plain tensor'}"
+            for leaf, form in forms
+        ]
+        return [*(f"{name} = {fact}" for name, fact in signature.facts.items()), *layouts]
+
+    def _first_call(
+        self,
+        comm: Communicator,
+        known: _Known | None,
+        key: Hashable,
+        lines: list[str],
+        items: Sequence[Any],
+        structure: Structure,
+        tensors: Sequence[Tensor],
+    ) -> _Known:
+        checking = self._check_ranks and comm.host.size > 1
+        try:
+            new = known or self._build(comm, self._traces.scheduled(items, structure), lines, tensors)
+            scheduled = new.entry.scheduled
+            report = agreement.Report(
+                None, new.plan, agreement.checksums(scheduled, self._options, tensors) if checking else ()
+            )
+        except Exception as error:
+            if checking:
+                agreement.compare(comm.host, self._what, agreement.Report(Fault.of(comm.host, error)), None)
+            raise
+        if checking:
+            agreement.compare(comm.host, self._what, report, scheduled)
+        if known is None:
+            self._known.setdefault(key, []).append(new)
+            self._built = {old: built for old, built in self._built.items() if self._traces.holds(old)}
+            alive = (
+                (old, [k for k in entries if k.entry.scheduled in self._built])
+                for old, entries in self._known.items()
+            )
+            self._known = {old: entries for old, entries in alive if entries}
+        return new
+
+    def _build(
+        self, comm: Communicator, scheduled: Scheduled, lines: list[str], tensors: Sequence[Tensor]
+    ) -> _Known:
+        if scheduled not in self._built:
+            give_notices(scheduled)
+            program = lower(
+                scheduled.schedule, comm.coords, comm.device, functional=self._compiled is not None
+            )
+            self._built[scheduled] = (
+                Executable(program, comm, self._arena, self._compiled, self._check_ranks),
+                agreement.plan_code(scheduled),
+            )
+        executable, plan = self._built[scheduled]
+        incoming = [form_held(x) for x in tensors]
+        watched = tuple(
+            i
+            for i, (x, layout) in enumerate(zip(tensors, scheduled.assignment.inputs, strict=True))
+            if incoming[i] is None and layout.split_axes and not layout.slot and x.nbytes <= _WATCHED_BATCH
+        )
+        entry = Entry(scheduled, executable, incoming, self._options, comm)
+        return _Known(entry, lines, digest("\n".join((self._what, *lines))), plan, watched)
+
+
+def _unusable(x: Tensor) -> str | None:
+    if isinstance(x, FlatShard):
+        return "was donated to an earlier call. Pass the value that it returned." if x.donated else None
+    if x.is_meta:
+        return "is on the meta device, so it has no values. Get them from fshard.distribute."
+    if not is_ordinary(x):
+        return "is not a dense tensor. Convert it to one."
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not isinstance(x, DTensor):
+        return f"is a {type(x).__name__}, whose ops fshard can't trace. Pass the plain tensors that it wraps."
+    return None
+
+
+def _draw(known: _Known) -> int:
+    random = known.entry.scheduled.traced.trace.random
+    return int(torch.randint((1 << 63) - 1, (), device="cpu")) if random else 0
+
+
+def _watch(batch: Sequence[Tensor]) -> int:
+    return zlib.crc32(str([checksum(x) for x in batch if x.is_cpu]).encode())

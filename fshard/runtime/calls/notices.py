@@ -1,0 +1,131 @@
+"""The warnings and errors about a step that costs more than it needs to, or may not do what was meant."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fshard.capture.call import Traced
+from fshard.capture.signature import MODES, Signature
+from fshard.errors import TraceError, warn
+from fshard.ir import spell
+from fshard.passes.options import Options
+from fshard.passes.pipeline import Scheduled
+from fshard.policy.dataflow import Dataflow
+
+_LARGE_CLOSURE = 1 << 22  # bytes
+_SHAPE_RETRACES, _VALUE_RETRACES = 8, 3  # caused by one argument, before a warning
+_AS_TENSOR = "Python values are fixed when the step is traced: pass a number that changes as a 0-d tensor."
+_IN_CLOSURE = (
+    "Look among the objects that it can reach for a list of its tensors that grows, a module that is "
+    "replaced, or a torch.optim object whose lr changes."
+)
+
+
+def give_notices(scheduled: Scheduled) -> None:
+    if scheduled.fallbacks:
+        warn(
+            "These ops have no sharding rule, so their inputs are gathered and they run replicated: "
+            f"{'; '.join(map(str, scheduled.fallbacks))}. "
+            "The results are right. To keep them split, pass rules={op: rule} to shard."
+        )
+    if large := _large_closures(scheduled):
+        warn(
+            f"The step closes over large tensors, which every rank keeps whole: {_some(large)}. "
+            "To shard them, pass them in an argument in params_argnums."
+        )
+    if thawed := _thawed(scheduled):
+        warn(
+            f"The step trains parameters whose requires_grad is False: {_some(thawed)}. torch.func.grad "
+            "ignores that flag. To freeze them, split them off with "
+            "fshard.partition(params, lambda path, p: p.requires_grad), and differentiate the first half."
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + ", and more" * (len(names) > 3)
+
+
+def _large_closures(scheduled: Scheduled) -> list[str]:
+    trace = scheduled.traced.trace
+    pairs = zip(trace.captured, trace.graph.inputs[len(scheduled.traced.signature.leaves) :], strict=False)
+    return [f"{c.name} ({spell(v.shape, v.dtype)})" for c, v in pairs if v.nbytes >= _LARGE_CLOSURE]
+
+
+def _thawed(scheduled: Scheduled) -> list[str]:
+    """A module's frozen parameters that the step moves by a gradient, other than by averaging in others."""
+    trace, leaves, graph = (
+        scheduled.traced.trace,
+        scheduled.traced.signature.leaves,
+        scheduled.traced.trace.graph,
+    )
+    owned = {i for i in trace.modules.owned if scheduled.assignment.roles[i] == ""}
+    flagged = {i for i in owned if leaves[i].requires_grad}
+    frozen = owned - flagged
+    if not (flagged and frozen):
+        return []
+    flow = Dataflow(graph)
+    trainable = {flow.family(graph.inputs[i]) for i in flagged}
+    return [
+        leaves[i].path
+        for i, value in zip(scheduled.assignment.successors, graph.outputs, strict=False)
+        if i is not None and i in frozen and value in flow.from_gradient
+        if flow.family(value) is flow.family(graph.inputs[i]) and flow.family(value) not in trainable
+    ]
+
+
+class Retraces:
+    """Counts a step's new traces by the argument that caused them."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._causes: Counter[str] = Counter()
+
+    def note(self, before: Signature, now: Signature) -> None:
+        changed = [
+            name for name, fact in now.facts.items() if before.facts.get(name) != fact and name != MODES
+        ]
+        if changed:
+            name = changed[0]
+            change = f"{name} changes, this time from {before.facts.get(name)} to {now.facts[name]}"
+            if any(name == self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves):
+                remedy = "Make it contiguous." if "strides" in change else "Pad it to a few fixed shapes."
+                self._count(name, _SHAPE_RETRACES, change, remedy)
+            else:
+                self._count(name, _VALUE_RETRACES, change, _AS_TENSOR)
+        elif before.statics != now.statics:
+            change = "an argument is a new object on each call"
+            self._count(change, _VALUE_RETRACES, change, _AS_TENSOR)
+        elif before.modes == now.modes:
+            change = "something that it closes over changes"
+            self._count(change, _SHAPE_RETRACES, change, _IN_CLOSURE)
+
+    def _count(self, cause: str, limit: int, change: str, remedy: str) -> None:
+        self._causes[cause] += 1
+        if self._causes[cause] == limit:
+            warn(f"The step keeps retracing because {change}. {remedy}")
+
+
+class GradGuard:
+    def __init__(self, traced: Traced, options: Options) -> None:
+        trace, leaves = traced.trace, traced.signature.leaves
+        self._read = {i: options.name(leaves[i].arg, leaves[i].keys) for i in trace.reads_grad}
+        self._left = next((i for i in trace.leaves_grad if i in self._read), None)
+        self._last: weakref.ref[Tensor] | None = None  # the argument at `_left` in the last call
+
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        for i, name in self._read.items():
+            if tensors[i].is_leaf and tensors[i].grad is not None:
+                raise TraceError(
+                    f"The step reads or adds to .grad of {name}, which was filled before the call. "
+                    "Set it to None, or pass the gradients as an argument."
+                )
+        if self._left is None:
+            return
+        if self._last is not None and self._last() is tensors[self._left]:
+            warn(
+                "The step leaves gradients in its arguments' .grad, but they don't accumulate from call to "
+                "call. Set .grad to None in the step, or use fshard.accumulate."
+            )
+        self._last = weakref.ref(tensors[self._left])

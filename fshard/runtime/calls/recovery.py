@@ -1,0 +1,205 @@
+"""Makes a step that fails on one rank raise on all of them, instead of leaving the others waiting.
+
+A rank can fail alone anywhere in a call: on its own data, such as a label out of range, or for lack of
+memory. It then frees the call's tensors and issues its remaining collectives on zeros. Every call ends
+by asking whether any rank failed. So all raise, no result is built on the zeros, and the mesh stays usable.
+
+A rank that can't issue them is *stranded*. It leaves its error in the store and closes its connections,
+unless all the ranks turn out to be stranded at one place. Each rank that loses a connection finds the
+error there, and closes its own.
+"""
+
+import gc
+import math
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+
+from fshard.compat.tensors import no_autocast
+from fshard.errors import FshardError, MeshError
+from fshard.ir import Layout
+from fshard.ir.graph import find_in_call, leaves_of, map_call
+from fshard.ir.groups import bind_axes
+from fshard.passes.lower.ops import Handled
+from fshard.passes.lower.program import Call, GroupOf, Program, Var
+from fshard.runtime.ranks.comm import Communicator
+from fshard.runtime.ranks.host import Fault, Host, digest
+from fshard.runtime.ranks.progress import Event, Progress, Rehearsal
+from fshard.runtime.tensors.blocks import lies_in
+from fshard.runtime.tensors.flat_shard import Form
+from fshard.runtime.tensors.relayout import relayout
+
+T = TypeVar("T")
+
+Reshards = Sequence[tuple[Form | None, Form]]
+"""For each call of `local_in`: how the tensor is held, and the form that it must have."""
+
+_WHAT = "the end of a step"
+_CODE = digest(_WHAT)
+_STRANDED_KEY = "fshard/stranded"
+_GRACE = timedelta(seconds=2)  # for the other ranks to be stranded too
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """Runs the calls of one program."""
+
+    comm: Communicator
+    program: Program
+    release: Callable[[], None]  # frees the memory that is kept between calls
+    confirms: bool  # without the closing check, zeros would reach the other ranks' results
+
+    def run(self, call: Callable[[], T], reshards: Callable[[], tuple[Reshards, Reshards]]) -> T:
+        """The result of `call`, whose collectives are those of `reshards` before and after the program's."""
+        progress = Progress()
+        try:
+            try:
+                with progress:
+                    result = call()
+            except MeshError:
+                raise
+            except Exception as error:
+                self._recover(error, progress, reshards)
+                raise
+            if self.confirms and self.comm.host.agree(_WHAT, (), _CODE)[0]:
+                raise self._failure_elsewhere()
+        except MeshError as lost:
+            if (fault := self._stranded_fault()) is None:
+                raise
+            self.comm.disconnect()
+            raise _broken(fault) from lost
+        return result
+
+    def _failure_elsewhere(self) -> FshardError:
+        fault, in_step = _outcome(self.comm.host, None, math.inf, None)
+        if not in_step:
+            self.comm.disconnect()
+            return _broken(fault)
+        return FshardError(
+            f"Rank {fault.rank} failed while running the step, so it has no result. {fault.text}"
+        )
+
+    def _recover(
+        self, error: Exception, progress: Progress, reshards: Callable[[], tuple[Reshards, Reshards]]
+    ) -> None:
+        """Leaves no rank waiting for this one, which then raises `error`."""
+        host, failed_at = self.comm.host, progress.position
+        for each in _causes(error):  # their frames hold all the tensors that were live
+            traceback.clear_frames(each.__traceback__)
+        fault = Fault.of(host, error)
+        try:
+            finished = self._finish(progress, *reshards())
+            if not finished and self.confirms:
+                self._free_the_rest(error)
+                finished = self._finish(progress, *reshards())
+            if finished and not self.confirms:
+                return
+            if not finished:
+                self.comm.store.compare_set(_STRANDED_KEY, "", f"{fault.rank} {fault.text}")
+                host = host.within(_GRACE)
+            host.agree(_WHAT, (), _CODE, flag=1)
+            first, in_step = _outcome(host, fault, failed_at, None if finished else progress.position)
+            if in_step and not finished:
+                progress.settle()
+                self.comm.store.delete_key(_STRANDED_KEY)
+        except (FshardError, RuntimeError):
+            first, in_step = self._stranded_fault() or fault, False
+        if first.text != fault.text:
+            error.add_note(f"Rank {first.rank} failed too, which may be the cause. {first.text}")
+        if not in_step:
+            self.comm.disconnect()
+            error.add_note("The ranks could not finish the step's collectives, so restart the job.")
+
+    def _finish(self, progress: Progress, before: Reshards, after: Reshards) -> bool:
+        events = self._events(before, after)
+        return events is not None and progress.issue_the_rest(events, self.comm.device, self.confirms)
+
+    def _free_the_rest(self, error: BaseException) -> None:
+        """Gives up the traceback too: even a cleared frame holds its closure, and a program's the arena."""
+        for each in _causes(error):
+            each.__traceback__ = None
+        self.release()
+        gc.collect()
+
+    def _stranded_fault(self) -> Fault | None:
+        with suppress(RuntimeError):  # the store has gone with the rank that served it
+            if self.comm.store.check([_STRANDED_KEY]):
+                rank, text = self.comm.store.get(_STRANDED_KEY).decode().split(" ", 1)
+                return Fault(int(rank), None, text)
+        return None
+
+    def _events(self, before: Reshards, after: Reshards) -> list[Event] | None:
+        """The starts and waits of a whole call. None if a handler can't run without its real inputs."""
+        rehearsal, handles = Rehearsal(), dict[Var, Any]()
+        with suppress(Exception), rehearsal, torch.no_grad(), no_autocast(), bind_axes(self.comm.axes):
+            for held, form in before:
+                _rehearse_reshard(held, form)
+            for call in self.program.calls:
+                if _communicates(call) or any(var in handles for var in call.reads):
+                    known = len(rehearsal.events)
+                    try:
+                        self._rehearse(call, handles, _META)
+                    except RuntimeError:  # it reads values
+                        del rehearsal.events[known:]
+                        self._rehearse(call, handles, self.comm.device)
+            for held, form in after:
+                _rehearse_reshard(held, form)
+            return rehearsal.events
+        return None
+
+    def _rehearse(self, call: Call, handles: dict[Var, Any], device: torch.device) -> None:
+        def value(var: Var) -> Any:
+            return (
+                handles[var] if var.dtype is None else torch.zeros(var.shape, dtype=var.dtype, device=device)
+            )
+
+        args, kwargs = map_call(call.args, call.kwargs, Var, value)
+        args, kwargs = map_call(args, kwargs, GroupOf, lambda group: self.comm.group(group.axes))
+        if redispatch := getattr(call.fn, "redispatch", None):  # an op's meta kernel wouldn't communicate
+            result = redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+        else:
+            result = call.fn(*args, **kwargs)
+        results = zip(call.outs, [result] if call.single else leaves_of(result), strict=False)
+        handles.update((var, handle) for var, handle in results if var is not None and var.dtype is None)
+
+
+def _communicates(call: Call) -> bool:
+    takes_group = any(find_in_call(call.args, call.kwargs, GroupOf))
+    return takes_group or bool(call.collectives) or isinstance(call.fn, Handled)
+
+
+def _rehearse_reshard(held: Form | None, form: Form) -> None:
+    if held is None or (form.layout.slot and lies_in(held, form)):
+        return
+    same_mesh = held.comm.mesh == form.comm.mesh
+    comm, target = (form.comm, form.layout) if same_mesh else (held.comm, Layout.whole(held.comm.shape))
+    local = torch.empty(held.layout.local_shape(held.shape, comm.coords), dtype=held.dtype, device=_META)
+    relayout(local, held.shape, held.layout, target, comm)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _outcome(
+    host: Host, fault: Fault | None, failed_at: float, stranded_at: int | None
+) -> tuple[Fault, bool]:
+    """The earliest fault, since its zeros may cause others, and whether all ranks stopped at one place."""
+    *_, first = host.reduce((failed_at, host.index, fault), min, _WHAT)
+    assert first is not None
+    return first, host.compare(stranded_at, _WHAT) is None
+
+
+def _broken(fault: Fault) -> MeshError:
+    return MeshError(
+        f"Rank {fault.rank} failed while running the step, and could not finish its collectives, so restart "
+        f"the job. {fault.text}"
+    )

@@ -1,0 +1,192 @@
+"""`shard_map`. Inside a step it is traced; alone it runs eagerly, between the real ranks."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+
+from fshard.capture import is_tracing
+from fshard.capture.signature import spell_static
+from fshard.compat.tensors import innermost, make_dtensor, transform_level, untransformed
+from fshard.errors import MeshError, PolicyError, TraceError
+from fshard.ir import WHOLE, Layout, MeshShape, Pending, Shape, from_placements, spell
+from fshard.ir.groups import Axis
+from fshard.ir.place import Dims, global_shape
+from fshard.manual.body import Boundary, TracedBoundary, current_body, run_body
+from fshard.planner import AbstractMesh
+from fshard.runtime.ranks.comm import Communicator, communicator
+from fshard.runtime.ranks.host import digest
+from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
+from fshard.runtime.tensors.checksums import checksum
+from fshard.runtime.tensors.relayout import copied_into
+from fshard.runtime.tensors.values import form_held, local_held
+from fshard.trees import flatten
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ROUNDING_STEPS = 8  # by which copies of one value may differ: not every GPU kernel is deterministic
+
+
+def shard_map(
+    fn: Callable[P, R], mesh: DeviceMesh | AbstractMesh, in_specs: object, out_specs: object
+) -> Callable[P, R]:
+    """Make `fn` run on each rank's pieces of its arguments, and join the pieces that it returns.
+
+    `fn` communicates through `psum` and the other collectives. The result works alone and inside a
+    step given to `shard`, and under `grad` and `vmap`. Alone, it takes whole plain tensors or sharded
+    ones, and returns a split result as a `DTensor`, or whole under a `torch.func` transform.
+
+    Args:
+        in_specs: A `Place`, or a tree prefix of the positional arguments. Splits must be even.
+            Keyword arguments, and tensors that `fn` closes over, are replicated.
+        out_specs: A `Place`, or a tree prefix of the result. Along an axis that doesn't split it, a
+            result must be the same on every rank.
+
+    >>> from fshard.layout import Place
+    >>> from fshard.manual import psum
+    >>> from fshard.run.ranks.mesh import make_mesh
+    >>> total = shard_map(lambda x: psum(x.sum(), "dp"), make_mesh("cpu", dp=-1), Place(dp=Shard(0)), Place())
+    >>> total(torch.arange(4))
+    tensor(6)
+    """
+    traced = (
+        TracedBoundary(mesh.shape, mesh.device)
+        if isinstance(mesh, AbstractMesh)
+        else TracedBoundary(mesh_shape(mesh), mesh_device(mesh))
+    )
+    checked: set[tuple[str, ...]] = set()
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        if current_body() is not None:
+            raise TraceError(
+                "shard_map was called inside another shard_map, whose body is already local on every axis. "
+                "Call the inner function directly."
+            )
+        boundary: Boundary
+        if is_tracing():
+            boundary = traced
+        elif isinstance(mesh, AbstractMesh):
+            raise MeshError(
+                f"{mesh} has no devices, so it serves only a step's .plan(). Use make_mesh to run."
+            )
+        else:
+            boundary = _RankBoundary(communicator(mesh))
+            boundary.check_arguments((args, kwargs), checked)
+        dtensors = not is_tracing() and transform_level() == 0
+        result: R = run_body(fn, args, kwargs, boundary, in_specs, out_specs, dtensors=dtensors)
+        return result
+
+    return mapped
+
+
+class _RankBoundary(Boundary):
+    def __init__(self, comm: Communicator) -> None:
+        self.comm, self.mesh = comm, comm.shape
+
+    @property
+    def axes(self) -> Mapping[str, Axis]:
+        return self.comm.axes
+
+    def index(self, name: str) -> Tensor:
+        return torch.full((), self.axes[name].index, dtype=torch.int64, device=self.comm.device)
+
+    def enter(self, x: Tensor, dims: Dims) -> Tensor:
+        shape, form = tuple(x.shape), form_held(x)
+        if form is not None and form.comm.mesh != self.comm.mesh:
+            raise MeshError(
+                f"shard_map runs on the mesh {self.mesh}, but was given {form}, which is on another. "
+                "Use one mesh, or gather the value first."
+            )
+        source = form.layout if form else Layout.whole(self.mesh)
+        local = local_held(x).to(self.comm.device)
+        return copied_into(local, shape, source, _layout(shape, dims, self.mesh), self.comm)
+
+    def leave(self, x: Tensor, dims: Dims, summed: bool, distributed: bool) -> Tensor:
+        shape = global_shape(x, dims, self.mesh.sizes)
+        split = source = _layout(shape, dims, self.mesh)
+        for axis, state in enumerate(split.states):
+            if summed and state is WHOLE and self.mesh.sizes[axis] > 1:
+                source = source.on(axis, Pending())
+        target = split if distributed else Layout.whole(self.mesh)
+        moved = copied_into(x.to(self.comm.device), shape, source, target, self.comm)
+        return make_dtensor(moved, self.comm.mesh, _placements(dims), shape) if distributed else moved
+
+    def check_arguments(self, arguments: Any, checked: set[tuple[str, ...]]) -> None:
+        """Compare the ranks' signatures and, the first time each is seen, their plain tensors."""
+        leaves, structure = flatten(arguments)
+        paths = (".".join(path[1:]) for path in structure.paths())
+        tensors = [
+            (path, innermost(x)) for path, x in zip(paths, leaves, strict=True) if isinstance(x, Tensor)
+        ]
+        signature = tuple(f"argument {path} as {form_held(x) or _spelled(x)}" for path, x in tensors)
+        with untransformed():
+            new, _ = self.comm.host.agree("shard_map", signature, flag=int(signature not in checked))
+            if new and self.comm.host.size > 1:
+                plain = ((path, x) for path, x in tensors if form_held(x) is None)
+                self.comm.host.agree(
+                    "shard_map", [f"checksum {checksum(x):08x} for argument {p}" for p, x in plain]
+                )
+        checked.add(signature)
+
+    def check_results(
+        self, results: Sequence[tuple[str, Tensor, Dims]], others: Mapping[str, object]
+    ) -> None:
+        claims = [
+            (what, x, name)
+            for what, x, dims in results
+            for name, dim in zip(self.mesh.names, dims, strict=True)
+            if dim < 0 and self.axes[name].size > 1
+        ]
+        with untransformed():
+            shapes = [f"{what} as {_spelled(innermost(x))}" for what, x, _ in results]
+            self._check_alike(shapes, {what: spell_static(value) for what, value in others.items()})
+            varying = [n for n, (_, x, name) in enumerate(claims, 1) if self._varies(innermost(x), name)]
+            found, _ = self.comm.host.agree("shard_map's results", (), flag=max(varying, default=0))
+        if found:
+            what, x, name = claims[found - 1]
+            raise PolicyError(
+                f"{what} is {_spelled(x)} and varies along {name!r}, but out_specs calls it replicated. "
+                f"Reduce it with psum or pmean, or split it, as in Place({name}=Shard(0)). "
+                f"The mesh is {self.mesh}."
+            )
+
+    def _check_alike(self, shapes: Sequence[str], values: dict[str, str]) -> None:
+        host, what = self.comm.host, "shard_map's results"
+        differ, _ = host.agree(what, [*shapes, *values], detail=digest("\n".join(values.values())))
+        for rank, theirs in enumerate(shared := host.share(values, what) if differ else []):
+            for name, value in theirs.items():
+                if value != shared[0][name]:
+                    raise PolicyError(
+                        f"{name} is a Python value that differs between ranks: {shared[0][name]} on rank 0, "
+                        f"and {value} on rank {rank}. Return it as a tensor, which out_specs can split, or "
+                        "reduce it first with psum or pmean."
+                    )
+
+    def _varies(self, x: Tensor, name: str) -> bool:
+        copies = self.axes[name].all_gather(x.detach().to(self.comm.device))
+        inexact = x.is_floating_point() or x.is_complex()
+        tolerance = _ROUNDING_STEPS * torch.finfo(x.dtype).eps if inexact and x.itemsize > 2 else 0
+        same = (
+            torch.isclose(copies, copies[:1], tolerance, 0, equal_nan=True)
+            if inexact
+            else copies == copies[:1]
+        )
+        return not bool(same.all())
+
+
+def _spelled(x: Tensor) -> str:
+    return spell(tuple(x.shape), x.dtype)
+
+
+def _placements(dims: Dims) -> tuple[Shard | Replicate, ...]:
+    return tuple(Shard(dim) if dim >= 0 else Replicate() for dim in dims)
+
+
+def _layout(shape: Shape, dims: Dims, mesh: MeshShape) -> Layout:
+    return from_placements(shape, _placements(dims), mesh)

@@ -1,0 +1,134 @@
+"""`shard`, and the step that it returns."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from fshard.capture import is_tracing
+from fshard.capture.call import locate, replay
+from fshard.compat.tensors import in_transform
+from fshard.errors import MeshError, TraceError
+from fshard.passes.options import Options
+from fshard.planner import AbstractMesh, Hardware, Plan, plan_of
+from fshard.planner.search import Auto
+from fshard.policy import Policy, also_within, check_policy
+from fshard.rules import Rule
+from fshard.runtime.calls.cache import Chooser, TraceCache
+from fshard.runtime.calls.dispatch import Dispatcher
+from fshard.runtime.calls.executable import outside_inference_mode
+from fshard.runtime.ranks.calibrate import calibrated
+from fshard.runtime.ranks.comm import communicator
+from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
+from fshard.trees import flatten
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def shard(
+    fn: Callable[P, R],
+    mesh: DeviceMesh | AbstractMesh,
+    policy: Policy | Auto,
+    *,
+    params_argnums: int | tuple[int, ...] = 0,
+    donate_argnums: int | tuple[int, ...] = (),
+    data_axes: str | tuple[str, ...] | None = None,
+    in_specs: Mapping[Any, Any] | None = None,
+    out_specs: Any = None,
+    rules: Mapping[Any, Rule] | None = None,
+    compile: bool = False,
+    check_ranks: bool = True,
+) -> "Sharded[P, R]":
+    """Run a single-device function over a mesh. It returns what `fn` would.
+
+    Args:
+        policy: Decides, for each subtree of the parameters, how it is stored. Or `auto()`.
+        params_argnums: The arguments that hold parameters.
+        donate_argnums: The arguments whose memory the step may take. They must not be used again.
+        data_axes: The axes that split the batch. By default, those that no `Place` of the policy names.
+        in_specs: By argument index or name, a `Place` or a tree prefix of them.
+        out_specs: A `Place`, or a tree prefix of the result.
+        rules: Sharding rules by op, which take precedence over the built-in ones.
+        compile: Run the compute between collectives through Inductor.
+        check_ranks: Compare the ranks' calls before any tensor moves.
+
+    >>> import fshard, torch
+    >>> step = shard(lambda p, x: (x @ p["w"]).sum(), fshard.abstract_mesh(dp=4), lambda node: None)
+    >>> plan = step.plan({"w": torch.empty(8, 8)}, torch.empty(16, 8))
+    >>> [str(c) for c in plan.collectives]
+    ['all_gather the root', 'all_reduce f32[]+dp -> f32[]']
+    """
+    if not isinstance(mesh, (DeviceMesh, AbstractMesh)):
+        raise MeshError(
+            f"shard's second argument is a mesh from make_mesh or abstract_mesh, but it is {mesh!r}."
+        )
+    check_policy(policy)
+    shape = mesh.shape if isinstance(mesh, AbstractMesh) else mesh_shape(mesh)
+    options = Options.of(
+        fn, shape, policy, params_argnums, donate_argnums, data_axes, in_specs, out_specs, rules
+    )
+    return Sharded(options, mesh, compile, check_ranks)
+
+
+class Sharded(Generic[P, R]):
+    """A function that `shard` has wrapped. Every rank of its mesh calls it together."""
+
+    def __init__(
+        self, options: Options, mesh: DeviceMesh | AbstractMesh, compile: bool, check_ranks: bool
+    ) -> None:
+        functools.update_wrapper(self, options.fn, updated=())
+        self._options, self._mesh = options, mesh
+        self._device = mesh.device if isinstance(mesh, AbstractMesh) else mesh_device(mesh)
+        policy = options.policy
+        chooser = Chooser(policy, options, mesh, self._device) if isinstance(policy, Auto) else None
+        self._traces = TraceCache(options, self._device, chooser)
+        self._dispatcher = Dispatcher(options, self._traces, compile, check_ranks)
+
+    def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
+        """What a call with these arguments would do. They and the model's buffers may be meta tensors.
+
+        Nothing communicates, unless the policy is `auto()` on a real mesh: then every rank must call it.
+        """
+        _refuse_nesting()
+        with outside_inference_mode():
+            scheduled = self._traces.scheduled(*flatten((args, kwargs)), planning=True)
+        if chosen := self._traces.chosen(scheduled):
+            plan = replace(
+                plan_of(scheduled, self._device, chosen.hardware), policy=chosen.policy, search=chosen.search
+            )
+        else:
+            plan = plan_of(scheduled, self._device, calibrated(self._mesh) or Hardware.nominal(self._device))
+        return replace(plan, policy=also_within(plan.policy, scheduled.assignment.model_path))
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        _refuse_nesting()
+        if isinstance(self._mesh, AbstractMesh):
+            raise MeshError(
+                f"{self._mesh} has no devices, so the step can only .plan(). Use make_mesh to run it."
+            )
+        with outside_inference_mode():
+            entry, items, tensors, seed = self._dispatcher.prepare(communicator(self._mesh), (args, kwargs))
+        traced = entry.scheduled.traced
+        objects = locate((args, kwargs), traced.edited) if traced.edited else {}
+        results = entry(tensors, seed)
+        for position in traced.copied:
+            results[position] = copy.copy(results[position])
+        for position, item in traced.echoed:
+            results[position] = items[item]
+        returned, edits = traced.structure.unflatten(results)
+        if edits:
+            replay(objects, traced.edited, edits)
+        result: R = returned
+        return result
+
+
+def _refuse_nesting() -> None:
+    if is_tracing() or in_transform():
+        raise TraceError(
+            "A sharded step was called under grad, vmap or another shard, but no autograd history crosses "
+            "its edge. Put the transform inside the function, and shard the outermost one."
+        )

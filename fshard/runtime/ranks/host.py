@@ -1,0 +1,260 @@
+"""How ranks agree, and fail together, on the CPU and before any tensor moves."""
+
+import hashlib
+import operator
+import pickle
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fshard.errors import FshardError, RankMismatchError
+from fshard.runtime.ranks.gloo import PairwiseGroup
+
+T = TypeVar("T")
+
+_FAN_OUT = 8
+_MESSAGE = struct.Struct("8q")
+_MODULUS = 1 << 62
+
+
+def digest(text: str) -> int:
+    """A 62-bit hash that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()) >> 2
+
+
+class Difference(NamedTuple, Generic[T]):
+    """Rank 0's value, and the lowest rank that has another."""
+
+    first: T
+    rank: int
+    other: T
+
+
+def _tensor(data: bytearray) -> Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+class _Round:
+    """An exchange of `_MESSAGE`s with the ranks that are a multiple of `stride` away."""
+
+    def __init__(self, group: PairwiseGroup, stride: int) -> None:
+        self._group, self.stride = group, stride
+        hops = range(stride, min(stride * _FAN_OUT, group.size), stride)
+        self.sources = [(group.index - hop) % group.size for hop in hops]
+        self.targets = [(group.index + hop) % group.size for hop in hops]
+        self._outbox, *self._inboxes = (bytearray(_MESSAGE.size) for _ in range(len(hops) + 1))
+        self._receives = list(zip(self.sources, map(_tensor, self._inboxes), strict=True))
+        self._sends = [(peer, _tensor(self._outbox)) for peer in self.targets]
+
+    def swap(self, numbers: Sequence[int], what: str) -> list[tuple[int, ...]]:
+        """The sources' eight numbers, nearest first."""
+        _MESSAGE.pack_into(self._outbox, 0, *numbers)
+        self._group.exchange(self._receives, self._sends, what)()
+        return [*map(_MESSAGE.unpack, self._inboxes)]
+
+    def swap_objects(self, value: T, what: str) -> list[T]:
+        mine = _tensor(bytearray(pickle.dumps(value)))
+        theirs = [bytearray(numbers[0]) for numbers in self.swap([len(mine)] * 8, what)]
+        receives = zip(self.sources, map(_tensor, theirs), strict=True)
+        self._group.exchange(receives, [(peer, mine) for peer in self.targets], what)()
+        return [*map(pickle.loads, theirs)]
+
+
+class Host:
+    """Every entry point that communicates opens with `agree`, whose messages have one fixed size.
+
+    So ranks that are in different calls find that out. Call the other methods only after an `agree`.
+    """
+
+    def __init__(self, group: PairwiseGroup | None) -> None:
+        self._group = group
+        self.size, self.index = (group.size, group.index) if group else (1, 0)
+        self._rounds: list[_Round] = []
+        while group and (stride := _FAN_OUT ** len(self._rounds)) < self.size:
+            self._rounds.append(_Round(group, stride))
+
+    def aside(self) -> "Host":
+        """The same ranks, for one thread in the background."""
+        return Host(self._group and self._group.aside())
+
+    def within(self, timeout: timedelta) -> "Host":
+        """The same ranks, with another timeout."""
+        return Host(self._group and self._group.within(timeout))
+
+    def disconnect(self) -> None:
+        if self._group is not None:
+            self._group.disconnect(peer for each in self._rounds for peer in (*each.sources, *each.targets))
+
+    def agree(
+        self,
+        what: str,
+        lines: Sequence[str],
+        code: int | None = None,
+        flag: int = 0,
+        key: int = 0,
+        detail: int = 0,
+        balance: int | None = None,
+    ) -> tuple[int, int]:
+        """Check that all ranks are in the call `what` and have the same `lines`, whose digest is `code`.
+
+        Returns the largest `flag`, and the `key` of the first rank. Neither may be negative. Ranks that
+        differ in `detail`, or whose `balance`s don't add up to zero, raise the flag instead of an error,
+        so that the caller can find the cause.
+        """
+        if self._group is None:
+            return flag, key
+        if code is None:
+            code = digest("\n".join((what, *lines)))
+        largest = [code, -code, detail, -detail, flag, 0 if self.index else key]
+        sums = ((balance or 0) % _MODULUS, 0)
+        for round_ in self._rounds:
+            heard = round_.swap([*largest, *sums], what)
+            largest = [*map(max, largest, *heard)]
+            if balance is not None:
+                sums = self._added([sums, *(numbers[-2:] for numbers in heard)], round_.stride)
+        if largest[0] != -largest[1]:
+            call = (what, *lines)
+            raise RankMismatchError(_mismatch(self.compare(call, what) or Difference(call, 0, call)))
+        return max(largest[4], largest[2] != -largest[3] or sums[1] != 0), largest[5]
+
+    def _added(self, sums: Sequence[Sequence[int]], stride: int) -> tuple[int, int]:
+        """The next round's sums, from those of this rank and of its sources.
+
+        Each rank has two: over the `stride` ranks that end with it, and over the last `size % stride` of
+        those. The last round takes the second from its farthest source, so that no rank counts twice.
+        """
+        whole = self.size // stride
+        if stride * _FAN_OUT < self.size:
+            whole %= _FAN_OUT
+        rest = sum(pair[0] for pair in sums[:whole]) + sum(pair[1] for pair in sums[whole : whole + 1])
+        return sum(pair[0] for pair in sums) % _MODULUS, rest % _MODULUS
+
+    def reduce(self, value: T, merge: Callable[[T, T], T], what: str) -> T:
+        """The ranks' values merged, on every rank. They come in any order, and some more than once."""
+        for round_ in self._rounds:
+            for theirs in round_.swap_objects(value, what):
+                value = merge(value, theirs)
+        return value
+
+    def compare(self, value: T, what: str) -> Difference[T] | None:
+        """How the ranks' values differ, if they do. No message holds more than two of them."""
+        (_, first), *others = self.reduce([(self.index, value)], _first_two, what)
+        return Difference(first, *others[0]) if others else None
+
+    def share(self, value: T, what: str) -> list[T]:
+        """Every rank's `value`. Its cost grows with their number, so keep it out of steady calls."""
+        values = self.reduce({self.index: value}, operator.or_, what)
+        return [values[rank] for rank in range(self.size)]
+
+    def collect(self, value: T, what: str) -> list[T]:
+        """`share`, for large values that only the first rank needs. The others get an empty list."""
+        if self._group is None:
+            return [value]
+        parts = [pickle.dumps(value)]  # of this rank and those that follow it
+        for stride in (round_.stride for round_ in self._rounds):
+            if place := self.index % (stride * _FAN_OUT):
+                data = _tensor(bytearray(pickle.dumps(parts)))
+                length = torch.tensor([len(data)], device="cpu")
+                self._group.exchange([], [(self.index - place, length), (self.index - place, data)], what)()
+                return []
+            peers = range(self.index + stride, min(self.index + stride * _FAN_OUT, self.size), stride)
+            lengths = torch.empty(len(peers), 1, dtype=torch.int64, device="cpu")
+            self._group.exchange(zip(peers, lengths, strict=True), [], what)()
+            theirs = [bytearray(length) for [length] in lengths.tolist()]
+            self._group.exchange(zip(peers, map(_tensor, theirs), strict=True), [], what)()
+            parts += [part for data in theirs for part in pickle.loads(data)]
+        return [value, *map(pickle.loads, parts[1:])]
+
+
+def _first_two(some: list[tuple[int, T]], more: list[tuple[int, T]]) -> list[tuple[int, T]]:
+    """Of these ranks and their values: the lowest, and the lowest that differs from it."""
+    first, *others = sorted(some + more, key=lambda pair: pair[0])
+    return [first, *[pair for pair in others if pair[1] != first[1]][:1]]
+
+
+def _mismatch(calls: Difference[tuple[str, ...]]) -> str:
+    first, rank, other = calls
+    if other[0] != first[0]:
+        return (
+            f"Rank 0 is in {first[0]}, but rank {rank} is in {other[0]}. "
+            "Every rank must make the same fshard calls in the same order."
+        )
+    pairs = zip((*first, "nothing more"), (*other, "nothing more"), strict=False)
+    mine, theirs = next(((a, b) for a, b in pairs if a != b), ("one signature", "another"))
+    return (
+        f"The ranks disagree in {first[0]}: rank 0 has {mine}, but rank {rank} has {theirs}. "
+        "Pass the same trees, shapes, dtypes and Python values on every rank. A plain tensor is the whole "
+        "value: if each rank has its own batch, join them with fshard.from_local."
+    )
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One rank's error, as the others hear of it."""
+
+    rank: int
+    kind: type[FshardError] | None  # None for an error that is not one of fshard's own
+    text: str
+
+    @staticmethod
+    def of(host: Host, error: Exception) -> "Fault":
+        text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        if isinstance(error, FshardError) and type(error).__module__ == FshardError.__module__:
+            return Fault(host.index, type(error), text)
+        return Fault(host.index, None, text)
+
+
+def earlier(one: Fault | None, other: Fault | None) -> Fault | None:
+    return min(one, other, key=lambda fault: fault.rank) if one and other else one or other
+
+
+def first_fault(host: Host, what: str, error: Exception | None) -> Fault | None:
+    """Every rank says whether it failed, and hears of the first that did. Success is one small exchange."""
+    if not host.agree(what, (), flag=error is not None)[0]:
+        return None
+    return host.reduce(None if error is None else Fault.of(host, error), earlier, what)
+
+
+@contextmanager
+def before_agreeing(host: Host, what: str) -> Iterator[None]:
+    """For work that leads up to an `agree`. If it raises, the other ranks' `agree` raises and quotes it."""
+    try:
+        yield
+    except Exception as error:
+        report_instead_of_agreeing(host, what, error)
+        raise
+
+
+def report_instead_of_agreeing(host: Host, what: str, error: Exception) -> None:
+    with suppress(RankMismatchError):
+        host.agree(what, [f"the error {error!r}"])
+
+
+@contextmanager
+def all_or_none(host: Host, what: str) -> Iterator[Callable[[], None]]:
+    """If the block raises on one rank, it raises on every rank.
+
+    It gives a function that raises if another rank has failed: call that before each collective.
+    """
+    known_to_all = False
+
+    def check() -> None:
+        nonlocal known_to_all
+        known_to_all = True
+        if fault := first_fault(host, what, None):
+            raise (fault.kind or FshardError)(f"Rank {fault.rank} failed in {what}. {fault.text}")
+        known_to_all = False
+
+    try:
+        yield check
+    except Exception as error:
+        if not known_to_all:
+            first_fault(host, what, error)
+        raise
+    check()

@@ -1,0 +1,268 @@
+"""Runs a function on several local ranks, and collects what each reports."""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar, TypeVarTuple
+
+import torch
+import torch.distributed as dist
+
+from fshard.errors import MeshError
+from fshard.runtime.ranks.world import (
+    DEFAULT_TIMEOUT,
+    UNFINISHED,
+    bind_to_loopback,
+    start_world,
+    under_torchrun,
+    warn_of_separate_tasks,
+)
+
+_LINGER_SECONDS = 2.0
+
+
+class RankTracebackError(Exception):
+    """The traceback of an error in another process, shown as that error's cause."""
+
+
+@dataclass(frozen=True)
+class Success:
+    result: bytes
+    """Pickled by value. `multiprocessing` would share tensors' memory, which dies with the rank."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    when: float
+    summary: str
+    trace: str
+    pickles: tuple[bytes, ...]
+    """The error itself, then its class and message, as far as they can be pickled."""
+
+    @staticmethod
+    def capture(rank: int, error: BaseException) -> "Failure":
+        when, pickles = time.monotonic(), []
+        for form in (error, (type(error), str(error))):
+            with suppress(Exception):
+                pickles.append(pickle.dumps(form))
+        trace = "".join(traceback.format_exception(error))
+        return Failure(rank, when, f"{type(error).__name__}: {error}", trace, tuple(pickles))
+
+    def error(self) -> BaseException:
+        """The error again, of its own class where that can be imported here."""
+        error = self._revive()
+        error.__cause__ = RankTracebackError(f"on rank {self.rank}:\n{self.trace}")
+        return error
+
+    def _revive(self) -> BaseException:
+        for data in self.pickles:
+            with suppress(Exception):
+                form = pickle.loads(data)
+                error: BaseException = form[0].__new__(*form) if isinstance(form, tuple) else form
+                return error
+        return RuntimeError(self.summary)
+
+
+def join_ranks(rank: int, nprocs: int, folder: str, device: str | None = None) -> None:
+    """Sets up this process as a local rank. The ranks find each other through a file in `folder`."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends every rank.
+    threading.Thread(target=_die_with_parent, args=(folder,), daemon=True).start()
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs)
+    )
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+    bind_to_loopback()
+    store = dist.FileStore(os.path.join(folder, "store"), nprocs)
+    start_world(torch.device(device) if device else None, DEFAULT_TIMEOUT, store)
+
+
+def report(parent: Connection, outcome: Success | Failure) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    parent.send(outcome)
+
+
+def run_rank(rank: int, nprocs: int, folder: str, parent: Connection) -> None:
+    """The whole life of a rank: receives one call, makes it, and reports."""
+    try:
+        call = parent.recv_bytes()
+        join_ranks(rank, nprocs, folder)
+        fn, args = pickle.loads(call)
+        result = fn(*args)
+        for finish in UNFINISHED:
+            finish()
+        report(parent, Success(pickle.dumps(result)))
+    except BaseException as error:
+        report(parent, Failure.capture(rank, error))
+        # Exiting would close this rank's sockets, and raise errors on the others that hide this one.
+        parent.poll(None)
+    else:
+        # A slower rank may still be connecting to this one. One that waits for more must get an error.
+        parent.poll(_LINGER_SECONDS)
+
+
+def _die_with_parent(folder: str) -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
+
+
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Child:
+    """The parent's hold on one rank."""
+
+    process: BaseProcess
+    pipe: Connection
+
+
+def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
+    """Runs `fn(*args)` on `nprocs` new local ranks, and returns their results in rank order.
+
+    Each rank starts with a process group that listens on loopback only, and with one thread unless
+    `OMP_NUM_THREADS` is set. If a rank fails, the rest are ended and its error is raised here.
+    `fn` must be defined at the top level of a file, and a script must call `launch` under
+    `if __name__ == "__main__":`. Under torchrun, `fn` runs in place and the list holds its one result.
+
+    >>> launch(torch.distributed.get_rank, 2)  # doctest: +SKIP
+    [0, 1]
+    """
+    if type(nprocs) is not int or nprocs < 1:
+        raise MeshError(f"launch needs a positive number of ranks, not {nprocs!r}.")
+    if not dist.is_initialized():
+        warn_of_separate_tasks()
+    if under_torchrun():
+        if not dist.is_initialized():
+            start_world(None, DEFAULT_TIMEOUT)
+        return [fn(*args)]
+    call = _pickle_call(fn, args)
+    context = multiprocessing.get_context("spawn")
+    children: list[Child] = []
+    with tempfile.TemporaryDirectory(prefix="fshard-", ignore_cleanup_errors=True) as folder:
+        try:
+            for rank in range(nprocs):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=run_rank, args=(rank, nprocs, folder, theirs))
+                process.start()
+                children.append(Child(process, ours))
+                theirs.close()
+            broadcast(children, call)
+            results = collect(children)
+            _await_exit(children)
+            return results
+        finally:
+            kill(children)
+
+
+def broadcast(children: Sequence[Child], message: bytes) -> None:
+    for child in children:
+        with suppress(ConnectionError):  # `collect` says why the rank is gone.
+            child.pipe.send_bytes(message)
+
+
+def collect(children: Sequence[Child], timeout: float = float("inf")) -> list[Any]:
+    """Each rank's next result. Raises the error that came first, as soon as there is one."""
+    deadline = time.monotonic() + timeout
+    outcomes: dict[int, Success | Failure | None] = {}
+    while not all(isinstance(outcomes.get(rank), Success) for rank in range(len(children))):
+        waiting = [rank for rank in range(len(children)) if rank not in outcomes]
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Ranks {waiting} did not finish within {timeout} s.")
+        wait([children[rank].pipe for rank in waiting], _POLL_SECONDS)
+        _receive(children, outcomes)
+        if not all(isinstance(outcome, Success) for outcome in outcomes.values()):
+            # A killed rank's peers may report their broken sockets before its death can be seen.
+            time.sleep(_POLL_SECONDS)
+            _receive(children, outcomes)
+            raise _first_error(children, outcomes)
+    return [pickle.loads(done.result) for _, done in sorted(outcomes.items()) if isinstance(done, Success)]
+
+
+def kill(children: Sequence[Child]) -> None:
+    for child in children:
+        child.process.kill()
+    for child in children:
+        child.process.join()
+        child.pipe.close()
+
+
+def _receive(children: Sequence[Child], outcomes: dict[int, Success | Failure | None]) -> None:
+    """Adds the reports that have arrived, and `None` for each rank that died without one."""
+    for rank, child in enumerate(children):
+        if rank in outcomes:
+            continue
+        alive = child.process.is_alive()
+        try:
+            if child.pipe.poll():
+                outcomes[rank] = child.pipe.recv()
+            elif not alive:
+                outcomes[rank] = None
+        except (EOFError, OSError):
+            outcomes[rank] = None
+
+
+def _first_error(children: Sequence[Child], outcomes: dict[int, Success | Failure | None]) -> BaseException:
+    for rank, outcome in outcomes.items():
+        if outcome is None:
+            return _death(rank, children[rank].process)
+    failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
+    return min(failures, key=lambda failure: failure.when).error()
+
+
+def _death(rank: int, process: BaseProcess) -> MeshError:
+    process.join(5)
+    code = process.exitcode or 0
+    if code < 0:
+        hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return MeshError(f"Rank {rank} was killed by {name}.{hint}")
+    return MeshError(
+        f"Rank {rank} exited with code {code}; its output may say why. "
+        'A script must call launch under `if __name__ == "__main__":`, since each rank imports it.'
+    )
+
+
+def _await_exit(children: Sequence[Child]) -> None:
+    """Lets the ranks finish their threads and exit handlers, such as a save in the background."""
+    broadcast(children, b"")
+    while running := [child.process.sentinel for child in children if child.process.is_alive()]:
+        wait(running, _POLL_SECONDS)
+        if any(child.process.exitcode for child in children):
+            break
+    for rank, child in enumerate(children):
+        if child.process.exitcode:
+            raise _death(rank, child.process)
+
+
+def _pickle_call(fn: object, args: tuple[object, ...]) -> bytes:
+    remedy = "Define it at the top level of a file, and pass only arguments that can be pickled."
+    main = getattr(sys.modules["__main__"], "__file__", "<stdin>")
+    if getattr(fn, "__module__", None) == "__main__" and main == "<stdin>":
+        raise MeshError(f"New ranks can't import {fn!r} from an interactive session. {remedy}")
+    try:
+        return pickle.dumps((fn, args))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise MeshError(f"launch can't send {fn!r} to the ranks: {error}. {remedy}") from error

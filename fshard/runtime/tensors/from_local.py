@@ -1,0 +1,218 @@
+"""`from_local`: each rank's own batch as one global batch.
+
+A steady call is one exchange of a fixed size. Each rank predicts every rank's rows from its own: that
+they are as they were the last time that it had these, or else all equal. The ranks compare digests of
+their predictions, and only if those differ do they tell each other their shapes.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+
+from fshard.errors import MeshError, RankMismatchError
+from fshard.ir import Coords, Layout, MeshShape, Shape, from_placements, spell
+from fshard.ir.cut import intersect
+from fshard.runtime.ranks.comm import Communicator, communicator
+from fshard.runtime.ranks.host import all_or_none, before_agreeing, digest
+from fshard.runtime.tensors.checksums import checksum
+from fshard.runtime.tensors.flat_shard import form_of
+from fshard.runtime.tensors.values import form_held, wrap
+from fshard.trees import flatten, refuse_opaque
+
+T = TypeVar("T")
+
+_WHAT = "from_local()"
+_REMEMBERED = 64  # uneven batches
+
+
+class _Summary(NamedTuple):
+    """What a rank says of one of its tensors."""
+
+    shape: Shape
+    sharded: bool
+    checksum: int  # 0 unless another rank must hold the same values
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """How many rows a tensor has on all the ranks together, and which of them must move."""
+
+    total: int
+    code: int = 0  # a digest of each rank's count, if they differ
+    receive: Sequence[int] = ()  # from each rank. Empty if no row moves anywhere
+    send: Sequence[int] = ()
+
+
+_UNEVEN: dict[tuple[Communicator, tuple[int, ...], tuple[int, ...]], list[_Rows]] = {}
+"""By the joined axes and this rank's own row counts."""
+
+
+def from_local(tree: T, mesh: DeviceMesh, axes: str | Sequence[str] | None = None) -> T:
+    """Join the ranks' batches on dim 0, in rank order over `axes`.
+
+    Sizes may differ on dim 0, in which case rows move so that the pieces are `DTensor`'s. Ranks that
+    differ only along other axes must pass the same values, as must all ranks for a 0-d tensor.
+
+    >>> import fshard, torch
+    >>> mesh = fshard.make_mesh("cpu", dp=-1)
+    >>> len(from_local(torch.ones(4, 16), mesh)) == 4 * mesh.size()
+    True
+    """
+    comm = communicator(mesh)
+    joined = _joined_axes(comm, axes)
+    replicas = comm.shape.count(joined) < comm.host.size
+    with before_agreeing(comm.host, _WHAT):
+        leaves, structure = flatten(tree)
+        tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        paths = [".".join(path) or "the batch" for path in structure.paths()]
+        for i in range(len(leaves)):
+            if i not in tensors:
+                refuse_opaque(leaves[i], f"In from_local, {paths[i]}")
+        summaries = [_summary(x, replicas) for x in tensors.values()]
+        for (i, x), summary in zip(tensors.items(), summaries, strict=True):
+            if not summary.sharded:
+                leaves[i] = x.detach().to(comm.device, non_blocking=comm.device.type != "cpu")
+                leaves[i] = leaves[i].contiguous() if x.ndim else leaves[i]
+    rows = _agree_on_rows([(paths[i], x) for i, x in tensors.items()], summaries, joined, comm)
+    for (i, x), its_rows in zip(tensors.items(), rows, strict=True):
+        if x.ndim:
+            leaves[i] = _join(leaves[i], its_rows, joined, comm, x.requires_grad)
+    result: T = structure.unflatten(leaves)
+    return result
+
+
+def _joined_axes(comm: Communicator, axes: str | Sequence[str] | None) -> tuple[int, ...]:
+    names = comm.shape.names
+    if axes is None and len(names) > 1:
+        raise MeshError(
+            f"from_local needs axes= on the mesh {comm.shape}: the axes whose ranks hold different rows."
+        )
+    chosen = names if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+    if unknown := [name for name in chosen if name not in names]:
+        raise MeshError(f"from_local was given the axis {unknown[0]!r}, but the mesh is {comm.shape}.")
+    return tuple(axis for axis, name in enumerate(names) if name in chosen)
+
+
+def _summary(x: Tensor, replicas: bool) -> _Summary:
+    sharded = form_held(x) is not None
+    return _Summary(tuple(x.shape), sharded, checksum(x) if not sharded and (replicas or not x.ndim) else 0)
+
+
+def _agree_on_rows(
+    named: Sequence[tuple[str, Tensor]], mine: list[_Summary], joined: tuple[int, ...], comm: Communicator
+) -> list[_Rows]:
+    """Each tensor's rows. If the ranks' batches can't be joined, it raises on all of them."""
+    mesh, own = comm.shape, tuple(s.shape[0] if s.shape else 0 for s in mine)
+    key = (comm, joined, own)
+    rows = _UNEVEN.get(key) or [_Rows(count * mesh.count(joined)) for count in own]
+    common = [(r.total, r.code, s.shape[1:] if s.shape else s) for r, s in zip(rows, mine, strict=True)]
+    lines = [
+        f"axes {mesh.named(joined)}",
+        *(f"{path}: a {x.ndim}-d tensor of {x.dtype}" for path, x in named),
+    ]
+    unsettled, _ = comm.host.agree(
+        _WHAT,
+        lines,
+        flag=any(s.sharded for s in mine),
+        detail=digest(repr(common)),
+        balance=_balance(mine, joined, comm),
+    )
+    if not unsettled:
+        return rows
+    shared = comm.host.share(mine, _WHAT)
+    everyone = list(itertools.product(*map(range, mesh.sizes)))
+    if len(shared) < len(everyone):  # a fake process group
+        shared *= len(everyone)
+    rows = [
+        _deal(_counts(path, x, dict(zip(everyone, column, strict=True)), joined, mesh), joined, comm)
+        for (path, x), column in zip(named, zip(*shared, strict=True), strict=True)
+    ]
+    _UNEVEN.pop(key, None)
+    if any(r.code for r in rows):
+        _UNEVEN[key] = rows
+    if len(_UNEVEN) > _REMEMBERED:
+        del _UNEVEN[next(iter(_UNEVEN))]
+    return rows
+
+
+def _balance(mine: list[_Summary], joined: tuple[int, ...], comm: Communicator) -> int | None:
+    """This rank's term of a sum that is zero if all ranks match their replicas. None if there are none.
+
+    The first of each set of replicas subtracts its digest once for each of the others, which add theirs.
+    """
+    mesh = comm.shape
+    others = [axis for axis in range(mesh.ndim) if axis not in joined]
+    if mesh.count(others) == 1:
+        return None
+    code = digest(repr((mesh.index(joined, comm.coords), mine)))
+    return code if mesh.index(others, comm.coords) else code * (1 - mesh.count(others))
+
+
+def _counts(
+    path: str, x: Tensor, summaries: dict[Coords, _Summary], joined: tuple[int, ...], mesh: MeshShape
+) -> list[int]:
+    """How many rows each rank along the joined axes has."""
+    first = summaries[mesh.origin]
+    by_position: dict[int, tuple[int, _Summary]] = {}
+    for rank, (coords, summary) in enumerate(summaries.items()):
+        if summary.sharded:
+            raise MeshError(f"from_local takes plain tensors, but {path} is already sharded on rank {rank}.")
+        if summary.shape[1:] != first.shape[1:]:
+            raise RankMismatchError(
+                f"from_local joins batches on dim 0, but {path} is {spell(first.shape, x.dtype)} on rank 0 "
+                f"and {spell(summary.shape, x.dtype)} on rank {rank}. Pad every rank's batch to the same "
+                "length."
+            )
+        twin, same = by_position.setdefault(mesh.index(joined, coords) if x.ndim else 0, (rank, summary))
+        if same != summary:
+            remedy = (
+                f"They differ only along axes other than {mesh.named(joined)}, so give them the same batch."
+                if x.ndim
+                else "A 0-d tensor has no rows to join: pass the same one everywhere, or give it a dimension."
+            )
+            raise RankMismatchError(
+                f"In from_local, {path} differs between ranks {twin} and {rank}. {remedy}"
+            )
+    return [summary.shape[0] for _, (_, summary) in sorted(by_position.items())] if x.ndim else []
+
+
+def _deal(counts: list[int], joined: tuple[int, ...], comm: Communicator) -> _Rows:
+    """The moves that give each rank the rows that `DTensor` would."""
+    mesh, total = comm.shape, sum(counts)
+    if len(set(counts)) <= 1:
+        return _Rows(total)
+    layout, code = _layout((total,), joined, mesh), digest(repr(counts))
+    wanted = [layout.spans((total,), coords)[0] for coords in mesh.peers(joined, comm.coords)]
+    starts = itertools.accumulate(counts, initial=0)
+    held = [((a, b),) if a < b else () for a, b in itertools.pairwise(starts)]
+    if held == wanted:
+        return _Rows(total, code)
+    index = mesh.index(joined, comm.coords)
+    receive = [sum(b - a for a, b in intersect(spans, wanted[index])) for spans in held]
+    send = [sum(b - a for a, b in intersect(spans, held[index])) for spans in wanted]
+    return _Rows(total, code, receive, send)
+
+
+def _layout(shape: Shape, joined: tuple[int, ...], mesh: MeshShape) -> Layout:
+    placements = tuple(Shard(0) if axis in joined else Replicate() for axis in range(mesh.ndim))
+    return from_placements(shape, placements, mesh)
+
+
+def _join(
+    local: Tensor, rows: _Rows, joined: tuple[int, ...], comm: Communicator, requires_grad: bool
+) -> Tensor:
+    shape = (rows.total, *local.shape[1:])
+    layout = _layout(shape, joined, comm.shape)
+    if rows.send:
+        with all_or_none(comm.host, _WHAT):
+            moved = local.new_empty(layout.piece_shape(shape, comm.coords))
+        receive, send = ([n * math.prod(shape[1:]) for n in counts] for counts in (rows.receive, rows.send))
+        comm.group(joined).all_to_all(moved.view(-1), local.view(-1), receive, send, _WHAT)()
+        local = moved
+    return wrap(local, form_of(shape, local.dtype, layout, comm), requires_grad)

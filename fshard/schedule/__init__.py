@@ -1,5 +1,0 @@
-"""Insert the collectives, bucket them, fuse the flat updates, and put it all in order."""
-
-from fshard.schedule.passes import Schedule, schedule
-
-__all__ = ["Schedule", "schedule"]

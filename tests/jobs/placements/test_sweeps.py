@@ -1,0 +1,18 @@
+"""Quick samples of the two sweeps, whose own modules run them at full length."""
+
+import pytest
+
+from jobs.placements import op_sweep, program_sweep
+
+
+@pytest.mark.parametrize(("size", "count"), [(1, 5), (2, 25), (3, 15), (4, 20)])
+def test_random_programs_match_one_device(ranks, size, count):
+    assert not "\n".join(program_sweep.failures(ranks(size), range(count)))
+
+
+@pytest.mark.slow
+def test_torchs_operator_samples(ranks):
+    pytest.importorskip("expecttest")
+    outcomes = list(op_sweep.sweep(ranks(2), ranks(2).run(op_sweep.names)[0][::12], 2))
+    assert not [outcome for outcome in outcomes if outcome.verdict in ("wrong", "raised")]
+    assert sum(outcome.verdict == "split" for outcome in outcomes) >= 0.6 * len(outcomes) > 30

@@ -1,0 +1,250 @@
+"""The CUDA and NCCL path: on GPUs if there are any, on null ones under a CUDA build, and on the CPU."""
+
+import contextlib
+import itertools
+import tempfile
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from torch.func import functional_call, grad, grad_and_value
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fshard
+from benchmarks import null_gpu
+from fshard import optim
+from fshard.runtime.ranks.mesh import mesh_device
+from fshard.trees import flatten
+from support.cases import CASES
+from support.kernels import GRAPHS, at_any_size, check_kernel, counting, operands, rms_norm
+from support.llama import Block, Config, Llama
+
+GPUS = min(torch.cuda.device_count(), 4)
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+needs_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
+
+
+def moved(tree, mesh):
+    return {name: x.to(mesh_device(mesh)) for name, x in tree.items()}
+
+
+@contextlib.contextmanager
+def no_syncs(device):
+    """Raises if the host waits for the GPU."""
+    if device == "cuda":
+        with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+    yield
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def cases(device):
+    for axis in ("dp", "tp"):
+        mesh = fshard.make_mesh(device, **{axis: -1})
+        for make in CASES.values() if device == "cuda" else [CASES["ignored_tokens"]]:
+            case = make()
+            places = {k: fshard.Place(tp=fshard.Shard(dim)) for k, dim in case.tp.items() if axis == "tp"}
+            step = fshard.shard(case.step, mesh, lambda node, places=places: places.get(node.path))
+            params, batch = moved(case.params, mesh), moved(case.batch, mesh)
+            torch.testing.assert_close(fshard.gather(step(params, batch)), case.step(params, batch))
+
+
+def llama(device, compile=False):
+    torch.manual_seed(0)
+    mesh, policy = fshard.make_mesh(device, dp=-1), fshard.ModuleWrapPolicy({Block})
+    model = Llama(Config(width=128, layers=2, vocab=256, kv_heads=2, rotary=True)).to(mesh_device(mesh))
+    optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(lambda step: 1e-3 / (1 + step)))
+
+    def train(params, state, batch):
+        with torch.autocast(device, torch.bfloat16):
+            grads, loss = grad_and_value(lambda p: functional_call(model, p, batch))(params)
+        updates, state = optimizer.update(grads, state, params)
+        return optim.apply_updates(params, updates), state, loss
+
+    step = fshard.shard(train, mesh, policy, donate_argnums=(0, 1), compile=compile)
+    batch = tuple(torch.randint(256, (2, 4, 16)).to(mesh_device(mesh)))
+    expected, params = (
+        {k: p.detach() for k, p in model.named_parameters()},
+        fshard.distribute(model, mesh, policy),
+    )
+    expected_state, state = optimizer.init(expected), optimizer.init(params)
+    for index in range(4):
+        expected, expected_state, expected_loss = train(expected, expected_state, batch)
+        with no_syncs(device) if index >= 2 else contextlib.nullcontext():
+            params, state, loss = step(params, state, batch)
+        torch.testing.assert_close(loss, expected_loss, rtol=2e-2, atol=0)
+
+
+def attention_dropout(device):
+    mesh = fshard.make_mesh(device, dp=-1)
+    q = torch.ones(8, 2, 16, 64, device=mesh_device(mesh), dtype=torch.bfloat16)
+    step = fshard.shard(
+        lambda p, q: F.scaled_dot_product_attention(q, q, q, dropout_p=0.5), mesh, lambda node: None
+    )
+    results = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        results.append(fshard.gather(step({}, q)))
+    assert torch.equal(results[0], results[1])
+    assert not torch.equal(results[0], results[2])
+    assert not torch.equal(results[0][0], results[0][-1])
+
+
+def attend(params, x, mask):
+    query = (x * params["scale"]).transpose(1, 2)
+    return F.scaled_dot_product_attention(query, query, query, mask).float().square().mean()
+
+
+def attention_masks(device):
+    """Rows of 13 are not aligned, and the mask moves between ranks, since it is split as a batch."""
+    mesh = fshard.make_mesh(device, dp=-1)
+    kernels = [SDPBackend.EFFICIENT_ATTENTION if device == "cuda" else SDPBackend.FLASH_ATTENTION]
+    kernels += [SDPBackend.CUDNN_ATTENTION] * (device == "cuda" and torch.backends.cudnn.enabled)
+    dtype, place = torch.float16 if device == "cuda" else torch.float32, mesh_device(mesh)
+    torch.manual_seed(0)
+    params, x = (
+        moved({"scale": torch.randn(4, 64, dtype=dtype)}, mesh),
+        torch.randn(8, 13, 4, 64, dtype=dtype),
+    )
+    for kernel, shape in itertools.product(kernels, [(13, 13), (8, 1, 13, 13)]):
+        arguments = params, x.to(place), (torch.rand(shape) < 0.8).to(place)
+        with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True):
+            got = fshard.shard(grad(attend), mesh, lambda node: None)(*arguments)
+            torch.testing.assert_close(fshard.gather(got), grad(attend)(*arguments), rtol=2e-2, atol=1e-4)
+
+
+def checkpoint(device):
+    mesh, folders = fshard.make_mesh(device, dp=-1), [None]
+    torch.manual_seed(0)
+    params = fshard.distribute(torch.nn.Linear(5, 7), mesh, lambda node: None)
+    with tempfile.TemporaryDirectory() as folders[0]:
+        dist.broadcast_object_list(folders, device=torch.device("cpu"))
+        fshard.save(f"{folders[0]}/step", params, block=False).result()
+        loaded = fshard.load(f"{folders[0]}/step", params)
+    torch.testing.assert_close(fshard.gather(loaded), fshard.gather(params))
+
+
+def recurrent(device):
+    mesh = fshard.make_mesh(device, dp=-1)
+    torch.manual_seed(0)
+    for kind in (torch.nn.LSTM, torch.nn.GRU):
+        model = kind(4, 4, batch_first=True).to(mesh_device(mesh), torch.float64)
+
+        def grads(params, x, model=model):
+            return torch.autograd.grad(functional_call(model, params, x)[0].sum(), list(params.values()))
+
+        arguments = dict(model.named_parameters()), torch.randn(8, 2, 4).to(model.weight_ih_l0)
+        got = fshard.shard(grads, mesh, lambda node: None)(*arguments)
+        torch.testing.assert_close(fshard.gather(got), grads(*arguments))
+
+
+def draws_on_the_host(device):
+    mesh = fshard.make_mesh(device, dp=-1)
+    step = fshard.shard(lambda p, x: x * torch.rand(()) + torch.rand(8).to(x), mesh, lambda node: None)
+    assert step({}, torch.ones(8)).device == mesh_device(mesh)
+
+
+def fused_kernels(device):
+    """Each kind of kernel, with aligned rows and without."""
+    place = mesh_device(fshard.make_mesh(device, dp=-1))
+    if device == "cpu":
+        check_kernel(rms_norm, operands(rms_norm, (3, 5, 42), torch.float32))
+        return
+    for fn in GRAPHS:
+        check_kernel(fn, operands(fn, (3, 5, 4096), torch.bfloat16, device=place))
+        check_kernel(fn, operands(fn, (3, 5, 42), torch.float32, "unaligned", place))
+
+
+def dropout_as_on_the_cpu(device):
+    def fn(params, x):
+        return F.dropout(x, 0.5), torch.rand_like(x)
+
+    results = []
+    for mesh in (fshard.make_mesh(device, dp=-1), fshard.make_mesh("cpu", dp=-1)):
+        torch.manual_seed(0)
+        step = fshard.shard(fn, mesh, lambda node: None)
+        results.append([x.cpu() for x in fshard.gather(step({}, torch.ones(8, 100, 100)))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def language_model(device):
+    """A Hugging Face Llama: flash attention unless it is padded, fused chains, and the loss in chunks."""
+    mesh = fshard.make_mesh(device, dp=-1)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=300, num_hidden_layers=1, **sizes)
+    )
+    model.to(mesh_device(mesh), torch.bfloat16 if device == "cuda" else torch.float32)
+    fn = grad_and_value(lambda p, batch: functional_call(model, p, kwargs=batch | {"use_cache": False}).loss)
+    step, params = fshard.shard(fn, mesh, lambda node: None), dict(model.named_parameters())
+    tokens = torch.randint(300, (8, 24))
+    for real in (torch.ones_like(tokens), (torch.arange(24) < torch.arange(16, 24)[:, None]).long()):
+        batch = moved({"input_ids": tokens, "labels": tokens, "attention_mask": real}, mesh)
+        with at_any_size(chunk=20), sdpa_kernel(_WITHOUT_CUDNN):
+            step(params, batch)
+            with counting() as calls:
+                got = step(params, batch)
+        torch.testing.assert_close(fshard.gather(got), fn(params, batch), rtol=3e-2, atol=3e-3)
+        assert calls["fused"] and not calls["_log_softmax"], calls
+        if batch["attention_mask"].all() and (device == "cpu" or torch.cuda.get_device_capability()[0] >= 8):
+            assert any("flash_attention" in name for name in calls), calls
+
+
+def fused_norm_backward(device):
+    def loss(params, x):
+        return F.layer_norm(F.rms_norm(x, [64], params["gain"]), [64], params["gain"]).sin().sum()
+
+    mesh = fshard.make_mesh(device, dp=-1)
+    torch.manual_seed(0)
+    arguments = moved({"gain": torch.randn(64)}, mesh), torch.randn(8, 64).to(mesh_device(mesh))
+    step = fshard.shard(grad(loss), mesh, lambda node: None)
+    torch.testing.assert_close(fshard.gather(step(*arguments)), grad(loss)(*arguments), rtol=1e-4, atol=1e-4)
+    with counting() as calls:
+        step(*arguments)
+    assert calls["native_layer_norm_backward"] == 1, calls
+    assert calls["_fused_rms_norm_backward"] == (device == "cuda"), calls
+
+
+CHECKS = [
+    *(cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host),
+    *(fused_kernels, dropout_as_on_the_cpu, language_model, fused_norm_backward),
+]
+
+
+def without_values(device):
+    def alike(got, expected, **tolerances):
+        kinds = [[(x.shape, x.dtype, x.device) for x in flatten(tree)[0]] for tree in (got, expected)]
+        assert kinds[0] == kinds[1]
+
+    torch.testing.assert_close, torch.backends.cudnn.enabled = alike, False
+    warnings.simplefilter("error", fshard.FshardWarning)
+    for check in CHECKS:
+        check(device)
+    return torch.cuda.current_device()
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("check", "options"), [*((check, ()) for check in (*CHECKS, attention_dropout)), (llama, (True,))]
+)
+def test_on_gpus(check, options):
+    fshard.launch(check, GPUS, "cuda", *options)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not null_gpu.AVAILABLE, reason="needs a CUDA 13 build of torch and a C compiler")
+def test_on_null_gpus(tmp_path, monkeypatch):
+    for name, value in null_gpu.build(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so results are zeros, on which ranks agree
+    assert fshard.launch(without_values, 2, "cuda") == [0, 1]
+
+
+@pytest.mark.parametrize("check", [*CHECKS, attention_dropout])
+def test_on_the_cpu(ranks, check):
+    ranks(2).run(check, "cpu")
