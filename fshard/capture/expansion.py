@@ -53,7 +53,7 @@ def graph_of(fn: Target, inputs: Sequence[Value]) -> Graph:
 
 
 def _record(op: Op, fn: Target) -> Template | None:
-    recorder = Recorder(next(find((op.outputs, op.inputs), Value)).device, decomposer_for)
+    recorder = Recorder(find((op.outputs, op.inputs), Value)[0].device, decomposer_for)
     inputs = [twin(value) for value in op.inputs]
     fakes = [recorder.inputs.fake_for(value) for value in inputs]
     args, kwargs = substitute(op.args, op.kwargs, Value, fakes)

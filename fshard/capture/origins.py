@@ -17,7 +17,7 @@ import torch
 from fshard.compat.tensors import next_node_number
 from fshard.compat.tracing import FAKE_MODULE, running_backward_pass, running_node_number
 from fshard.errors import TraceError
-from fshard.ir.graph import Origin
+from fshard.ir.graph import Origin, Phase
 
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -59,11 +59,13 @@ class Origins:
         backward_pass = running_backward_pass()
         if backward_pass is None:
             filename, line = _user_line()
-            origin = Origin(f"{os.path.basename(filename)}:{line}", self.module, False, len(self._passes))
+            origin = Origin(
+                f"{os.path.basename(filename)}:{line}", self.module, Phase.FORWARD, len(self._passes)
+            )
         else:
             self._passes.add(backward_pass)
             forward = self._forward()
-            origin = Origin(forward.source, forward.module, True, len(self._passes) - 1)
+            origin = Origin(forward.source, forward.module, Phase.INPUT_GRADIENT, len(self._passes) - 1)
         number = next_node_number()
         if not self._node_numbers or number > self._node_numbers[-1]:
             self._node_numbers.append(number)

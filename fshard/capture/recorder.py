@@ -17,7 +17,8 @@ from fshard.capture.shapes import Shapes
 from fshard.compat import tracing
 from fshard.compat.ops import Schema, Target, definition, functional_form, is_op, schema_of
 from fshard.compat.tensors import storage_id
-from fshard.ir.builder import DATA_CHECKS, Builder, describe, describe_all
+from fshard.ir.builder import Builder, describe, describe_all
+from fshard.ir.effects import Effect, effect_of
 from fshard.ir.graph import Value, find, find_in_call, leaves_of, map_arguments, map_call
 
 Axes = frozenset[tuple[str, int]]  # names and sizes
@@ -150,8 +151,9 @@ class Recorder:
 
     def record(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Records a call that changes nothing and returns new tensors."""
+        effect = effect_of(target, args, kwargs)
         try:
-            result: Any = None if target in DATA_CHECKS else self._shapes.call(target, args, kwargs)
+            result: Any = None if effect is Effect.CHECKS else self._shapes.call(target, args, kwargs)
         except tracing.NEEDS_DATA:
             return self._evaluate(target, args, kwargs)
         except tracing.NO_FAKE_KERNEL as error:
@@ -161,7 +163,7 @@ class Recorder:
             mask = schema_of(target).bind(args, kwargs)["output_mask"]
             result = tuple(item if wanted else None for item, wanted in zip(result, mask, strict=True))
         outputs = () if result is None else describe_all(result)
-        if not any(outputs) and target not in DATA_CHECKS:
+        if not any(outputs) and effect.may.drop:
             return result
         values = self.builder.add(target, *map_call(args, kwargs, Tensor, self.value_of), outputs)
         supply = filter(None, values)
@@ -204,7 +206,7 @@ class Recorder:
             why = f"The shape of the result of {target} depends on data", _STATIC_SHAPES
         else:
             why = "The step reads a tensor's value into Python", READS_DATA
-        device = next(find(args, Tensor)).device
+        device = find(args, Tensor)[0].device
         args, kwargs = map_call(args, kwargs, Tensor, lambda tensor: self.contents(tensor, *why))
         with tracing.plain_dispatch():
             result = target(*args, **kwargs)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.compat.ops import Target, aten_op, is_op, schema_of
+from fshard.compat.ops import Target, aten_op
 from fshard.compat.tracing import Fakes, plain_dispatch
+from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Origin, Value, freeze, leaves_of, map_arguments, map_call
 from fshard.ir.simplify import simplify
 
@@ -60,9 +61,6 @@ def infer(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Out
 
 
 aten = torch.ops.aten
-DATA_CHECKS = frozenset(
-    map(aten_op, ("_assert_async.default", "_assert_async.msg", "_linalg_check_errors.default"))
-)
 
 
 class Builder:
@@ -83,10 +81,12 @@ class Builder:
             return (simpler,)
         if simpler is not None:
             return self.add(simpler.target, simpler.args, simpler.kwargs, outputs)
-        key = target, freeze((op.args, tuple(kwargs.items()))), self.next_salt() if draws(op) else None
-        earlier = self._seen.setdefault(key, outputs)
-        if earlier is not outputs:
-            return earlier
+        if op.effect.may.merge:
+            earlier = self._seen.setdefault((target, freeze((op.args, tuple(kwargs.items())))), outputs)
+            if earlier is not outputs:
+                return earlier
+        elif draws(op):
+            self.next_salt()  # it takes its turn among the random ops
         self.ops.append(op)
         self.producers.update(dict.fromkeys(op.results, op))
         return outputs
@@ -125,18 +125,15 @@ class Builder:
 
 def draws(op: Op) -> bool:
     """Whether the op is a fused attention kernel with dropout, the only kind that uses a generator."""
-    if not is_op(op.target):
-        return False
-    schema = schema_of(op.target)
-    return "dropout_p" in schema.arguments and bool(schema.bind(op.args, op.kwargs)["dropout_p"])
+    return op.effect is Effect.DRAWS
 
 
 def live_ops(ops: Sequence[Op], outputs: Iterable[Value | None]) -> list[Op]:
-    """The ops that the outputs, or a check of data, depend on."""
+    """Returns the ops that the outputs depend on, and those whose effects must happen."""
     needed = {value for value in outputs if value is not None}
     kept = []
     for op in reversed(ops):
-        if op.target in DATA_CHECKS or not needed.isdisjoint(op.outputs):
+        if not op.effect.may.drop or not needed.isdisjoint(op.outputs):
             needed.update(op.inputs)
             kept.append(op)
     return kept[::-1]

@@ -4,14 +4,16 @@ No op changes a value, and no result depends on which values share memory or on 
 `view` means `reshape`.
 """
 
+import enum
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from fshard.compat.ops import Target
+from fshard.compat.ops import Target, op_name, schema_of
+from fshard.ir.effects import Effect, effect_of
 from fshard.ir.mesh import Shape
 
 T = TypeVar("T")
@@ -35,41 +37,78 @@ class Value:
         return self.numel * self.dtype.itemsize
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Phase(enum.Enum):
+    """The part of a train step that an op belongs to."""
+
+    FORWARD = "forward"
+    INPUT_GRADIENT = "input gradient"  # the rest of its backward pass waits for it
+    WEIGHT_GRADIENT = "weight gradient"  # it leads to one gradient only, so it could be put off
+    UPDATE = "update"  # after a backward pass, and needed by no later one
+
+
+_BACKWARD = (Phase.INPUT_GRADIENT, Phase.WEIGHT_GRADIENT)
+
+
+class Origin(NamedTuple):
     """Where in the user's step an op comes from. A backward op has its forward op's line and module."""
 
     source: str = ""  # "file.py:12"
     module: str = ""  # path of the innermost running module, in the parameters' own terms
-    backward: bool = False
+    phase: Phase = Phase.FORWARD
     sweep: int = 0  # how many backward passes had finished
+    layer: str | None = None  # in a folded graph, the path of the layer that it counts as part of
+
+    @property
+    def backward(self) -> bool:
+        return self.phase in _BACKWARD
 
 
-@dataclass(eq=False, slots=True)
 class Op:
     """A call. `args` and `kwargs` hold `Value`s for tensors, also inside lists.
 
-    `outputs` are the leaves of the result in order, with None where the op returns no tensor.
+    `outputs` are the leaves of the result in order, with None where the op returns no tensor. `inputs` and
+    `results` are just the values. An op is never changed: `but` and `with_inputs` make new ones.
     """
 
-    target: Target
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    outputs: tuple[Value | None, ...]
-    origin: Origin = Origin()
-    inputs: tuple[Value, ...] = field(init=False)
+    __slots__ = ("args", "effect", "inputs", "kwargs", "origin", "outputs", "results", "target")
 
-    def __post_init__(self) -> None:
-        self.inputs = tuple(find_in_call(self.args, self.kwargs, Value))
+    def __init__(
+        self,
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        outputs: tuple[Value | None, ...],
+        origin: Origin = Origin(),  # noqa: B008
+        effect: Effect | None = None,
+    ) -> None:
+        self.target, self.args, self.kwargs, self.outputs, self.origin = target, args, kwargs, outputs, origin
+        self.effect = effect or effect_of(target, args, kwargs)
+        self.inputs = tuple(find_in_call(args, kwargs, Value))
+        self.results = tuple([value for value in outputs if value is not None])
+
+    def __repr__(self) -> str:
+        return f"<{op_name(self.target)} at {self.origin.source}>"
 
     @property
-    def results(self) -> list[Value]:
-        return [value for value in self.outputs if value is not None]
+    def arguments(self) -> dict[str, Any]:
+        """Its arguments by their names in the op's schema, defaults included."""
+        return schema_of(self.target).bind(self.args, self.kwargs)
+
+    def but(
+        self,
+        *,
+        outputs: tuple[Value | None, ...] | None = None,
+        origin: Origin | None = None,
+        effect: Effect | None = None,
+    ) -> "Op":
+        """Returns the same call, with what is given in place of its own."""
+        outputs = self.outputs if outputs is None else outputs
+        return Op(self.target, self.args, self.kwargs, outputs, origin or self.origin, effect or self.effect)
 
     def with_inputs(self, inputs: Iterable[Value]) -> "Op":
-        """The same call, with the same outputs, on other inputs."""
+        """Returns the same call, with the same outputs, on other inputs."""
         args, kwargs = substitute(self.args, self.kwargs, Value, inputs)
-        return replace(self, args=args, kwargs=kwargs)
+        return Op(self.target, args, kwargs, self.outputs, self.origin, self.effect)
 
 
 @dataclass(frozen=True)
@@ -79,17 +118,19 @@ class Graph:
     outputs: tuple[Value, ...]
 
 
-def find(arguments: Iterable[Any], kind: type[T]) -> Iterator[T]:
-    """The instances of `kind` among an op's arguments, in order."""
+def find(arguments: Iterable[Any], kind: type[T]) -> list[T]:
+    """Returns the instances of `kind` among an op's arguments, in order."""
+    found = []
     for item in arguments:
         if isinstance(item, kind):
-            yield item
+            found.append(item)
         elif isinstance(item, (list, tuple)):
-            yield from find(item, kind)
+            found += find(item, kind)
+    return found
 
 
-def find_in_call(args: Sequence[Any], kwargs: Mapping[str, Any], kind: type[T]) -> Iterator[T]:
-    return find((*args, *kwargs.values()), kind)
+def find_in_call(args: Sequence[Any], kwargs: Mapping[str, Any], kind: type[T]) -> list[T]:
+    return find((*args, *kwargs.values()) if kwargs else args, kind)
 
 
 def map_arguments(item: Any, kind: type[T], change: Callable[[T], Any]) -> Any:

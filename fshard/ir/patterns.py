@@ -21,11 +21,6 @@ def aten_name(op: Op | None) -> str | None:
     return schema.name if schema and schema.namespace == "aten" else None
 
 
-def named_arguments(op: Op) -> dict[str, Any]:
-    """An op's arguments by their names in its schema, defaults included."""
-    return schema_of(op.target).bind(op.args, op.kwargs)
-
-
 def match(pattern: Pattern, item: Any, producers: Producers) -> Bindings | None:
     """The first way in which a value is made as the pattern says."""
     return next(_arguments(pattern, item, producers, {}), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fshard.compat.ops import Target, aten_op, schema_of
+from fshard.compat.ops import Target, aten_op
 from fshard.ir.graph import Op, Value
 
 aten = torch.ops.aten
@@ -173,7 +173,7 @@ def _ones(op: Op, producers: Producers) -> Op:
 def _full(op: Op, producers: Producers) -> Op | None:
     if op.target is aten.full.default and op.kwargs.keys() == {"dtype", "device"}:
         return None
-    named = schema_of(op.target).bind(op.args, op.kwargs)
+    named = op.arguments
     return _filled(op, next(named[name] for name in ("fill_value", "value", "s") if name in named))
 
 

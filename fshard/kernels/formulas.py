@@ -17,7 +17,6 @@ from torch import Tensor
 from fshard.compat.bindings import define_op
 from fshard.compat.ops import is_op, schema_of
 from fshard.ir.graph import Graph, Op, Value
-from fshard.ir.patterns import named_arguments
 from fshard.ir.random import UNIFORM
 
 LONGEST_REDUCTION = 1 << 20  # one thread, or one block, takes a whole row
@@ -105,10 +104,10 @@ def _name(op: Op) -> str:
     if schema.namespace != "aten":
         return ""
     if schema.name == "pow":
-        exponent = named_arguments(op)["exponent"]
+        exponent = op.arguments["exponent"]
         return f"pow {exponent:g}" if exponent in (2, 3, 0.5, -0.5, -1) else ""
     if schema.name in ("gelu", "gelu_backward"):
-        return f"{schema.name} {named_arguments(op)['approximate']}"
+        return f"{schema.name} {op.arguments['approximate']}"
     return schema.name
 
 
@@ -123,7 +122,7 @@ def can_fuse(op: Op) -> bool:
         return False
     if op.target in (UNIFORM, IOTA):
         return True
-    name, named, floating = _name(op), named_arguments(op), out.dtype.is_floating_point
+    name, named, floating = _name(op), op.arguments, out.dtype.is_floating_point
     if any(isinstance(item, complex) for item in named.values()):
         return False
     if named.get("rounding_mode") or named.get("memory_format") or name not in (*_TEXTS, *_ROW_OPS):
@@ -163,7 +162,7 @@ def _along_rows(op: Op, name: str, named: dict[str, Any]) -> bool:
 def _start(op: Op) -> int:
     """Where a slice, or its gradient, begins in the whole row."""
     whole = max(op.inputs[0].shape[-1], op.results[0].shape[-1])
-    return slice(named_arguments(op)["start"], None).indices(whole)[0]
+    return slice(op.arguments["start"], None).indices(whole)[0]
 
 
 def part_width(ops: Iterable[Op]) -> int:
@@ -282,7 +281,7 @@ class _Writer:
         return self.map("float", f"from_{half}(to_{half}({{}}))", term) if half else term
 
     def visit(self, op: Op) -> None:
-        out, name, named = op.results[0], _name(op), named_arguments(op)
+        out, name, named = op.results[0], _name(op), op.arguments
         if op.target is IOTA:
             self.formula.iotas[out] = named["strides"], named["start"]
             return

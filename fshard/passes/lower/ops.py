@@ -13,6 +13,7 @@ from fshard.compat.ops import is_view, op_name, packet_of
 from fshard.errors import RuleError
 from fshard.ir import Layout, Shape, Spans, spell
 from fshard.ir.builder import draws
+from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Value, leaves_of, map_call, substitute
 from fshard.ir.random import POSITIONS
 from fshard.kernels import IOTA
@@ -168,7 +169,7 @@ def _emit(
     if isinstance(fn, Handled):
         for var in made.values():
             var.copies = True
-    pure = made and op.target not in COLLECTIVES and not isinstance(fn, Handled)
+    pure = made and op.effect in (Effect.PURE, Effect.DRAWS) and not isinstance(fn, Handled)
     effect = "view" if packet_of(fn) in _TRUE_VIEWS else "pure" if pure else "other"
     outs = [None if piece is None else made[piece] for piece in _result_pieces(instr, op)] if made else []
     call = frame.code.emit(fn, args, outs, kwargs=kwargs, effect=effect, single=returns_one_tensor(fn))

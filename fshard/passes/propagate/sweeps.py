@@ -231,7 +231,7 @@ def _spliced(op: Op, ops: list[Op], results: Sequence[Value | None], used: Mappi
     for step in reversed([*ops, *copies]):
         outputs = tuple(value and renamed.get(value, value) for value in step.outputs)
         if live.intersection(outputs) or not step.results:
-            kept.append(replace(step.with_inputs(renamed.get(v, v) for v in step.inputs), outputs=outputs))
+            kept.append(step.with_inputs(renamed.get(v, v) for v in step.inputs).but(outputs=outputs))
             live.update(kept[-1].inputs)
     return kept[::-1]
 
@@ -258,7 +258,7 @@ def refine(placed: Placed, rules: RuleChooser, flat: FlatChooser) -> Placed:
         demands[value].append(layout)
     choices = {}
     for op in reversed(placed.graph.ops):
-        if op.results and not any(value in demands for value in op.results):
+        if op.effect.may.drop and not any(value in demands for value in op.results):
             continue
         choice = placed.choices[op]
         if choice.execution is Execution.RULE and not draws(op):

@@ -21,7 +21,7 @@ from fshard.capture.constants import Constants
 from fshard.compat.attention import KERNELS
 from fshard.ir.editor import Editor
 from fshard.ir.graph import Op, Value
-from fshard.ir.patterns import aten_name, match, named_arguments
+from fshard.ir.patterns import aten_name, match
 from fshard.ir.simplify import RESHAPES
 from fshard.ir.trace import Trace
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS
@@ -60,7 +60,7 @@ class AttentionRewriter:
     def rewrite(self, op: Op) -> None:
         if op.target not in _FORWARD or 0 in op.results[0].shape:
             return
-        named, kernel = named_arguments(op), _FORWARD[op.target]
+        named, kernel = op.arguments, _FORWARD[op.target]
         query, key, value = named["query"], named["key"], named["value"]
         backwards = self._backwards(op, KERNELS[kernel][1])
         if backwards is None or named.get("return_debug_mask") or key.shape[2] < 2:
@@ -97,9 +97,9 @@ class AttentionRewriter:
         readers = self._editor.readers
         found = list(dict.fromkeys(reader for value in op.results[1:] for reader in readers[value]))
         backwards = [reader for reader in found if reader is not None and reader.target is target]
-        forward = named_arguments(op)
+        forward = op.arguments
         for backward in backwards:
-            named = named_arguments(backward)
+            named = backward.arguments
             shared = ("query", "key", "value", "attn_mask", "attn_bias", "is_causal", "scale", "dropout_p")
             if (
                 any(named.get(name) != forward.get(name) for name in shared)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fshard.compat.ops import is_view
+from fshard.ir.graph import Phase
 from fshard.ir.random import POSITIONS, UNIFORM
 from fshard.kernels import can_fuse
 from fshard.passes.propagate import Execution
@@ -152,7 +153,7 @@ def _recomputed(
     for instr in instrs:
         made = copies[instr.origin.sweep] if instr.origin.backward else {}
         for recipe in list(ancestors(instr.inputs, recipes, made)) if instr.origin.backward else ():
-            origin = replace(recipe.origin, backward=True, sweep=instr.origin.sweep)
+            origin = recipe.origin._replace(phase=Phase.INPUT_GRADIENT, sweep=instr.origin.sweep)
             result.append(replace(redone(recipe, made), origin=origin))
         result.append(instr.reading(made))
     return needed(result, outputs)
@@ -186,7 +187,9 @@ def _regions(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction
 def _repeatable(instr: Instruction) -> bool:
     if isinstance(instr.action, Reshard):
         return instr.outputs[0].value.numel > 1
-    return isinstance(instr.action, Compute) and instr.execution not in (
+    if not isinstance(instr.action, Compute) or not instr.action.op.effect.may.repeat:
+        return False
+    return instr.execution not in (
         Execution.FLAT_MAP,
         Execution.FLAT_REDUCE,
     )

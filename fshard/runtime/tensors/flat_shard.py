@@ -138,7 +138,7 @@ class FlatShard(Tensor):
         cls, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        first = next(find_in_call(args, kwargs, FlatShard))
+        first = find_in_call(args, kwargs, FlatShard)[0]
         if str(op) == "aten._has_compatible_shallow_copy_type.default":
             return False
         if not (op.overloadpacket in _SAME_POSITIONS or is_elementwise(op) or torch.Tag.pointwise in op.tags):

@@ -1,0 +1,68 @@
+"""What an op does besides computing its results, and so what a pass may do with it."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from fshard.compat.ops import Target, is_op, schema_of
+
+_KNOWN_NAMESPACES = ("aten", "prims", "fshard")
+_CHECKS = ("_assert_async", "_linalg_check_errors")
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "axis_index")
+
+
+class _Freedoms(NamedTuple):
+    merge: bool  # with an equal op on the same inputs
+    drop: bool  # if nothing reads its results
+    hoist: bool  # out of the step, to run once, if its inputs are constants
+    repeat: bool  # in the backward pass, in place of keeping its results
+
+
+class Effect(enum.Enum):
+    """An op's effect. A pass asks `effect.may` before it merges, drops, hoists or repeats the op."""
+
+    PURE = _Freedoms(merge=True, drop=True, hoist=True, repeat=True)
+    # Fused attention with dropout. Each has a seed of its own, which a repeat of it gets too.
+    DRAWS = _Freedoms(merge=False, drop=True, hoist=False, repeat=True)
+    CHECKS = _Freedoms(merge=True, drop=False, hoist=False, repeat=False)
+    # Every rank runs the same passes on the same graph, so they merge, drop and repeat the same ones.
+    COMMUNICATES = _Freedoms(merge=True, drop=True, hoist=False, repeat=True)
+    UNKNOWN = _Freedoms(merge=False, drop=False, hoist=False, repeat=False)
+
+    def __init__(self, *freedoms: bool) -> None:
+        self.may = _Freedoms(*freedoms)
+
+
+def effect_of(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Effect:
+    """Returns the effect of a call. That of a custom op is unknown, unless it is tagged as pointwise.
+
+    >>> effect_of(torch.ops.aten.relu.default, (), {}).name
+    'PURE'
+    """
+    effect = _effect_of(target)
+    if effect is None:
+        return Effect.DRAWS if schema_of(target).bind(args, kwargs)["dropout_p"] else Effect.PURE
+    return effect
+
+
+def is_seeded(target: Target) -> bool:
+    """Returns whether the op says that it draws from a generator."""
+    return is_op(target) and torch.Tag.nondeterministic_seeded in schema_of(target).tags
+
+
+@lru_cache(maxsize=4096)
+def _effect_of(target: Target) -> Effect | None:
+    """Returns None if it depends on the call's dropout rate."""
+    if not is_op(target):  # fshard's own formula, where ATen has no functional op
+        return Effect.PURE
+    schema = schema_of(target)
+    if "dropout_p" in schema.arguments:
+        return None
+    if schema.namespace not in _KNOWN_NAMESPACES:
+        return Effect.PURE if torch.Tag.pointwise in schema.tags and not is_seeded(target) else Effect.UNKNOWN
+    if schema.namespace == "fshard" and schema.name in _COLLECTIVES:
+        return Effect.COMMUNICATES
+    return Effect.CHECKS if schema.name in _CHECKS else Effect.PURE
