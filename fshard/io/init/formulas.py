@@ -137,7 +137,7 @@ class Node:
     def tile_range(self, tile: int) -> tuple[int, int]:
         return tile * TILE, self.numel if tile == self.last_tile else (tile + 1) * TILE
 
-    def _operands(self) -> Iterator["Formula"]:
+    def _operands(self) -> list["Formula"]:
         return find_in_call(self.args, self.kwargs, Formula)
 
 
