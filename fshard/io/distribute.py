@@ -12,95 +12,97 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.errors import ArgumentError, CheckpointError
-from fshard.io.init.formulas import Formula
+from fshard.io.init.expressions import InitExpr
 from fshard.io.init.initialise import Init, Workspace, assign, has_unset, initialise
 from fshard.io.init.sharing import SharedWork, scatter
-from fshard.io.matching import Wanted, listed, match
-from fshard.io.safetensors import Stored, ranges_of, read
+from fshard.io.matching import ModelLeaf, listed, match
+from fshard.io.safetensors import StoredTensor, ranges_of, read
 from fshard.ir import Layout, Run, Segment
 from fshard.ir.layout import piece_of
 from fshard.ir.trace import Leaf, Modules
 from fshard.policy import Policy, assign_parameters, modules_of
 from fshard.runtime.ranks.comm import Communicator, communicator
-from fshard.runtime.ranks.host import all_or_none
-from fshard.runtime.tensors.blocks import empty_block, local_in
-from fshard.runtime.tensors.flat_shard import Form, form_of
+from fshard.runtime.ranks.control import all_or_none
+from fshard.runtime.tensors.buffers import local_in, zeroed_buffer
+from fshard.runtime.tensors.flat_shard import TensorSpec, make_spec
 from fshard.runtime.tensors.relayout import relayout
-from fshard.runtime.tensors.values import form_held, local_held, wrap, wrap_member
+from fshard.runtime.tensors.values import local_held, spec_held, wrap, wrap_member
 from fshard.trees import flatten, refuse_opaque
 
-WHAT = "distribute()"
+_WHAT = "distribute()"
 
 
 @dataclass(frozen=True)
-class Target:
+class _Destination:
     """A leaf, and the memory for this rank's piece of it, flattened."""
 
-    leaf: Wanted
-    form: Form
+    leaf: ModelLeaf
+    spec: TensorSpec
     local: Tensor
 
 
-def fill_from_files(targets: Sequence[Target], stored: Mapping[int, Stored], comm: Communicator) -> None:
-    with all_or_none(comm.host, WHAT):
+def _fill_from_files(
+    targets: Sequence[_Destination], stored: Mapping[int, StoredTensor], comm: Communicator
+) -> None:
+    with all_or_none(comm.control, _WHAT):
         for index, source in stored.items():
-            form = targets[index].form
-            read(targets[index].local, source, ranges_of(form.shape, form.layout, comm.coords))
+            spec = targets[index].spec
+            read(targets[index].local, source, ranges_of(spec.shape, spec.layout, comm.coords))
 
 
-def fill_from_memory(target: Target) -> None:
+def _fill_from_memory(target: _Destination) -> None:
     x = target.leaf.tensor
-    if form_held(x) is None:
-        scatter(target.local, x, target.form, f"{WHAT} of {target.leaf.names[0]}")
+    if spec_held(x) is None:
+        scatter(target.local, x, target.spec, f"{_WHAT} of {target.leaf.names[0]}")
     else:
-        target.local.copy_(local_in(x, target.form).reshape(-1))
+        target.local.copy_(local_in(x, target.spec).reshape(-1))
 
 
-def fill_from_init(
-    targets: Sequence[Target],
-    blank: Collection[int],
+def _fill_from_init(
+    targets: Sequence[_Destination],
+    unset: Collection[int],
     model: nn.Module | None,
     init: Init | None,
     seed: int,
     comm: Communicator,
 ) -> None:
     """Buffers that the user's `init` leaves alone get the model's own initialisation."""
-    leaves, sharing = [target.leaf for target in targets], SharedWork(comm, WHAT)
-    with all_or_none(comm.host, WHAT) as check:
+    leaves, sharing = [target.leaf for target in targets], SharedWork(comm, _WHAT)
+    with all_or_none(comm.control, _WHAT) as check:
 
         def store(index: int, whole: Tensor) -> None:
-            targets[index].local.copy_(piece_of(whole, targets[index].form.layout, comm.coords))
+            targets[index].local.copy_(piece_of(whole, targets[index].spec.layout, comm.coords))
 
-        def fetch(index: int, formula: Formula | None) -> Tensor | Formula:
-            form, local = targets[index].form, targets[index].local
+        def fetch(index: int, expr: InitExpr | None) -> Tensor | InitExpr:
+            spec, local = targets[index].spec, targets[index].local
             reading = f"an init that reads {leaves[index].names[0]}"
-            if sharing.in_step(f"{reading} as {formula and formula.key}") and formula:
-                return formula
-            if formula:
-                formula.write(local, ranges_of(form.shape, form.layout, comm.coords))
+            if sharing.in_step(f"{reading} as {expr and expr.key}") and expr:
+                return expr
+            if expr:
+                expr.write(local, ranges_of(spec.shape, spec.layout, comm.coords))
             check()
-            comm.host.agree(WHAT, [reading])
-            whole = relayout(local, form.shape, form.layout, Layout.whole(comm.shape), comm)
-            return whole.to("cpu", copy=True).view(form.shape)
+            comm.control.agree(_WHAT, [reading])
+            whole = relayout(local, spec.shape, spec.layout, Layout.whole(comm.shape), comm)
+            return whole.to("cpu", copy=True).view(spec.shape)
 
         def unwritten_after(indices: Collection[int], function: Init | None) -> set[int]:
             if model is None or not indices:
                 return set(indices)
-            workspace = Workspace(indices, store, fetch, sharing.search, shared=comm.host.size > 1)
+            workspace = Workspace(indices, store, fetch, sharing.search, shared=comm.control.size > 1)
             with sharing.leaving_on_error():
                 initialise(model, leaves, workspace, function, seed)
-            formulas = sorted(workspace.formulas.items())
-            pieces = [(formula, targets[index].form, targets[index].local) for index, formula in formulas]
+            exprs = sorted(workspace.exprs.items())
+            pieces = [(expr, targets[index].spec, targets[index].local) for index, expr in exprs]
             sharing.compute(pieces, check)
-            gaps = {index for index, _ in formulas if has_unset(targets[index].local)}
+            gaps = {index for index, _ in exprs if has_unset(targets[index].local)}
             check()
-            if comm.host.agree(WHAT, (), flag=bool(gaps))[0]:
-                gaps = gaps.union(*comm.host.share(gaps, WHAT))
+            if comm.control.agree(_WHAT, (), flag=bool(gaps))[0]:
+                gaps = gaps.union(*comm.control.share(gaps, _WHAT))
             return workspace.unwritten | gaps
 
-        unwritten = unwritten_after(blank, init)
+        unwritten = unwritten_after(unset, init)
         if init is not None:
-            buffers = {index for index in unwritten if targets[index].form.layout.slot is None}
+            buffers = {index for index in unwritten if targets[index].spec.layout.slot is None}
             unwritten = unwritten - buffers | unwritten_after(buffers, None)
         if unwritten:
             advice = (
@@ -173,7 +175,7 @@ def distribute(
     """
     comm = communicator(mesh)
     model = model_or_tree if isinstance(model_or_tree, nn.Module) else None
-    with all_or_none(comm.host, WHAT):
+    with all_or_none(comm.control, _WHAT):
         if init is not None and (model is None or not callable(init)):
             raise ArgumentError("distribute's init is a function of one module, and needs the model itself.")
         if not isinstance(weights, str | os.PathLike | None):
@@ -186,14 +188,16 @@ def distribute(
         ]
         modules = Modules() if model is None else modules_of(model)[1]
         assignment = assign_parameters(leaves, modules, comm.shape, policy, data_axes)
-        forms = [
-            form_of(x.shape, x.dtype, layout, comm)
+        specs = [
+            make_spec(x.shape, x.dtype, layout, comm)
             for x, layout in zip(leaves, assignment.inputs, strict=True)
         ]
-        results = _allocate(forms, assignment.roles, leaves)
+        results = _allocate(specs, assignment.roles, leaves)
         parameters = [
-            Target(Wanted((leaf.path, *modules.aliases.get(k, ())), items[i]), form, local_held(new).view(-1))
-            for k, (i, leaf, form, new) in enumerate(zip(paths, leaves, forms, results, strict=True))
+            _Destination(
+                ModelLeaf((leaf.path, *modules.aliases.get(k, ())), items[i]), spec, local_held(new).view(-1)
+            )
+            for k, (i, leaf, spec, new) in enumerate(zip(paths, leaves, specs, results, strict=True))
         ]
         buffers = [] if model is None else _buffers(model, comm)
         targets = [*parameters, *buffers]
@@ -205,20 +209,20 @@ def distribute(
             )
 
     lines = [_describe(target, index in stored) for index, target in enumerate(targets)]
-    comm.host.agree(WHAT, [*lines, f"seed={seed}", f"{'no' if init is None else 'an'} init"])
+    comm.control.agree(_WHAT, [*lines, f"seed={seed}", f"{'no' if init is None else 'an'} init"])
     absent = {index for index, target in enumerate(targets) if target.leaf.tensor.is_meta}
-    blank = comm.host.share(absent, WHAT)[0] - stored.keys()
-    fill_from_files(targets, stored, comm)
+    unset = comm.control.share(absent, _WHAT)[0] - stored.keys()
+    _fill_from_files(targets, stored, comm)
     for index, target in enumerate(targets):
-        if index not in stored and index not in blank:
-            fill_from_memory(target)
-    fill_from_init(
-        targets, {index for index in blank if targets[index].leaf.tensor.numel()}, model, init, seed, comm
+        if index not in stored and index not in unset:
+            _fill_from_memory(target)
+    _fill_from_init(
+        targets, {index for index in unset if targets[index].leaf.tensor.numel()}, model, init, seed, comm
     )
 
     if model is not None:
         for buffer in buffers:
-            assign(model, buffer.leaf.names, buffer.local.view(buffer.form.shape))
+            assign(model, buffer.leaf.names, buffer.local.view(buffer.spec.shape))
     for i, result in zip(paths, results, strict=True):
         items[i] = result
     return structure.unflatten(items)
@@ -233,45 +237,47 @@ def _tensor_paths(items: Sequence[object], paths: Sequence[tuple[str, ...]]) -> 
     return {i: path for i, path in enumerate(paths) if isinstance(items[i], Tensor)}
 
 
-def _allocate(forms: Sequence[Form], roles: Sequence[str | None], leaves: Sequence[Leaf]) -> list[Tensor]:
+def _allocate(
+    specs: Sequence[TensorSpec], roles: Sequence[str | None], leaves: Sequence[Leaf]
+) -> list[Tensor]:
     """The tensors to fill. Those of one segment and role share a buffer."""
     groups: defaultdict[tuple[Segment, str | None], dict[int, int]] = defaultdict(dict)
     made: dict[int, Tensor] = {}
-    for k, (form, role, leaf) in enumerate(zip(forms, roles, leaves, strict=True)):
-        if (slot := form.layout.slot) is not None:
+    for k, (spec, role, leaf) in enumerate(zip(specs, roles, leaves, strict=True)):
+        if (slot := spec.layout.slot) is not None:
             groups[slot.segment, role][k] = slot.index
         else:
             made[k] = wrap(
-                torch.zeros(form.shape, dtype=form.dtype, device=form.comm.device), form, leaf.requires_grad
+                torch.zeros(spec.shape, dtype=spec.dtype, device=spec.comm.device), spec, leaf.requires_grad
             )
     for (segment, _), members in groups.items():
         run = Run(segment, min(members.values()), max(members.values()) + 1)
-        block = empty_block(run, [forms[k] for k in members])
-        made |= {k: wrap_member(block, forms[k], leaves[k].requires_grad) for k in members}
-    return [made[k] for k in range(len(forms))]
+        buffer = zeroed_buffer(run, [specs[k] for k in members])
+        made |= {k: wrap_member(buffer, specs[k], leaves[k].requires_grad) for k in members}
+    return [made[k] for k in range(len(specs))]
 
 
-def _buffers(model: nn.Module, comm: Communicator) -> list[Target]:
+def _buffers(model: nn.Module, comm: Communicator) -> list[_Destination]:
     names: dict[Tensor, list[str]] = {}
     for name, x in model.named_buffers(remove_duplicate=False):
         names.setdefault(x, []).append(name)
     saved = model.state_dict(keep_vars=True).keys() if names else ()
     return [
-        Target(
-            Wanted(tuple(aliases), x, any(name in saved for name in aliases)),
-            form_of(tuple(x.shape), x.dtype, Layout.whole(comm.shape), comm),
+        _Destination(
+            ModelLeaf(tuple(aliases), x, any(name in saved for name in aliases)),
+            make_spec(tuple(x.shape), x.dtype, Layout.whole(comm.shape), comm),
             torch.empty(x.numel(), dtype=x.dtype, device=comm.device),
         )
         for x, aliases in names.items()
     ]
 
 
-def _describe(target: Target, from_file: bool) -> str:
+def _describe(target: _Destination, from_file: bool) -> str:
     """What the ranks must agree on about one leaf."""
-    x, slot = target.leaf.tensor, target.form.layout.slot
-    source = "the weights" if from_file else form_held(x) or "a plain tensor"
+    x, slot = target.leaf.tensor, target.spec.layout.slot
+    source = "the weights" if from_file else spec_held(x) or "a plain tensor"
     place = (
         f" in a {slot.segment.kind} buffer that starts with {slot.segment.members[0].path}" if slot else ""
     )
     label = " that requires grad" * x.requires_grad
-    return f"{target.leaf.names[0]}: {target.form}{label}{place}, from {source}"
+    return f"{target.leaf.names[0]}: {target.spec}{label}{place}, from {source}"

@@ -45,20 +45,20 @@ def save_safetensors(path: str | os.PathLike[str], params: object) -> None:
     ['model.safetensors']
     """
     target = as_path(path)
-    team = RankGroup.of(params, f"save_safetensors({os.fspath(path)!r})")
-    leaves, _ = team.leaves(params)
-    file, named = team.each(lambda: _plan(target, leaves))
+    ranks = RankGroup.of(params, f"save_safetensors({os.fspath(path)!r})")
+    leaves, _ = ranks.leaves(params)
+    file, named = ranks.each(lambda: _plan(target, leaves))
     wholes = (whole_of(leaf.value) for leaf in named.values())
     failure: Exception | None = None
     try:
-        if team.leads:
+        if ranks.leads:
             _write(file, _header(named), wholes)
     except MeshError:
         raise
     except Exception as error:
         failure = error
     deque(wholes, maxlen=0)  # every rank joins every gather, whatever has happened to the file
-    team.each(lambda: _raise(failure))
+    ranks.each(lambda: _raise(failure))
 
 
 def _raise(failure: Exception | None) -> None:

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from fshard.errors import CheckpointError
 from fshard.hf.adapters import adapter_prefixes, unwrapped_model, unwrapped_name
 from fshard.hf.private import conversions_of, ignored_keys, is_pretrained
-from fshard.io.safetensors import Stored, architectures, list_tensors, read
+from fshard.io.safetensors import StoredTensor, architectures, list_tensors, read
 from fshard.ir import spell
 
 
-def renamed(tensors: Mapping[str, Stored], model: nn.Module, names: Collection[str]) -> dict[str, Stored]:
+def renamed(
+    tensors: Mapping[str, StoredTensor], model: nn.Module, names: Collection[str]
+) -> dict[str, StoredTensor]:
     """Applies the model's renamings, adds or removes its base-model prefix, and stacks its experts."""
     renamings, converters = conversions_of(model)
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
@@ -26,8 +28,8 @@ def renamed(tensors: Mapping[str, Stored], model: nn.Module, names: Collection[s
     def known(key: str) -> str | None:
         return next((name for name in (key, prefix + key, key.removeprefix(prefix)) if name in names), None)
 
-    result: dict[str, Stored] = {}
-    groups: dict[tuple[str, int], dict[str, dict[str, Stored]]] = defaultdict(lambda: defaultdict(dict))
+    result: dict[str, StoredTensor] = {}
+    groups: dict[tuple[str, int], dict[str, dict[str, StoredTensor]]] = defaultdict(lambda: defaultdict(dict))
     for key in sorted(tensors, key=_natural):
         new = key
         for renaming in renamings:
@@ -52,7 +54,7 @@ def _natural(key: str) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in key.split(".")]
 
 
-def _joined(columns: Sequence[Sequence[Stored]], operations: Sequence[Any]) -> Stored | None:
+def _joined(columns: Sequence[Sequence[StoredTensor]], operations: Sequence[Any]) -> StoredTensor | None:
     """The converted tensor, if its bytes are those of equal parts laid end to end."""
     parts = [part for row in zip(*columns, strict=False) for part in row]
     if len({len(column) for column in columns}) != 1 or len({(p.shape, p.dtype) for p in parts}) != 1:
@@ -65,7 +67,7 @@ def _joined(columns: Sequence[Sequence[Stored]], operations: Sequence[Any]) -> S
     shape = (*[len(columns[0])] * stacked, rows * len(columns), *rest)
     if not stacked and len(columns[0]) > 1:
         return None
-    return Stored(shape, parts[0].dtype, tuple(extent for part in parts for extent in part.extents))
+    return StoredTensor(shape, parts[0].dtype, tuple(extent for part in parts for extent in part.extents))
 
 
 _MOST_LISTED = 20
@@ -76,7 +78,7 @@ Excuse = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ModelLeaf:
     """A parameter or a buffer, under all its names."""
 
     names: tuple[str, ...]
@@ -85,8 +87,13 @@ class Wanted:
 
 
 def match(
-    path: Path, leaves: Sequence[Wanted], model: nn.Module | None, *, allow_missing: bool, allow_extra: bool
-) -> dict[int, Stored]:
+    path: Path,
+    leaves: Sequence[ModelLeaf],
+    model: nn.Module | None,
+    *,
+    allow_missing: bool,
+    allow_extra: bool,
+) -> dict[int, StoredTensor]:
     """The stored tensors, by the position of their leaves. Raises if the two don't fit."""
     tensors = list_tensors(path)
     keys = [leaf.names for leaf in leaves]
@@ -103,7 +110,7 @@ def match(
             may_lack, may_add = _excuses(pretrained, tensors, architectures(path))
             tensors = renamed(tensors, pretrained, {key for names in keys for key in names})
 
-    found: dict[int, Stored] = {}
+    found: dict[int, StoredTensor] = {}
     faults: dict[str, list[str]] = {
         "Missing": [],
         "Extra": [],
@@ -142,7 +149,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def _excuses(
-    model: nn.Module, tensors: Mapping[str, Stored], saved_from: Sequence[str]
+    model: nn.Module, tensors: Mapping[str, StoredTensor], saved_from: Sequence[str]
 ) -> tuple[Excuse, Excuse]:
     """The keys that may be missing, and extra. Heads may, if the weights are another architecture's."""
     lack, add = ignored_keys(model, "missing"), [*ignored_keys(model, "unexpected"), *_STALE_BUFFERS]
@@ -159,7 +166,7 @@ def _any_of(patterns: Sequence[str]) -> Excuse:
     return lambda key: any(re.search(pattern, key) for pattern in patterns)
 
 
-def _look_equal(first: Stored, second: Stored) -> bool:
+def _look_equal(first: StoredTensor, second: StoredTensor) -> bool:
     """Whether they have one shape, and begin alike."""
     if first.shape != second.shape:
         return False

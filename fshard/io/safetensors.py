@@ -40,7 +40,7 @@ _ZIP = b"PK\x03\x04"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor on disk. Its bytes are those at each `(file, offset)` in turn, an equal number from each."""
 
     shape: Shape
@@ -52,7 +52,7 @@ class Stored:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def list_tensors(path: Path) -> dict[str, Stored]:
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a safetensors file, of an index of such files, or of a Hugging Face folder."""
     if path.is_dir():
         path = _entry_of(path)
@@ -99,7 +99,7 @@ def _entry_of(folder: Path) -> Path:
     raise CheckpointError(f"{folder} holds no safetensors file. Convert the weights to that format first.")
 
 
-def _header(file: Path) -> dict[str, Stored]:
+def _header(file: Path) -> dict[str, StoredTensor]:
     try:
         size = file.stat().st_size
         with file.open("rb") as stream:
@@ -119,11 +119,11 @@ def _header(file: Path) -> dict[str, Stored]:
         ) from error
 
 
-def _stored(name: str, entry: dict[str, Any], file: Path, base: int, size: int) -> Stored:
+def _stored(name: str, entry: dict[str, Any], file: Path, base: int, size: int) -> StoredTensor:
     if entry["dtype"] not in DTYPES:
         raise CheckpointError(f"{name} in {file} has the dtype {entry['dtype']}, which fshard can't load.")
     start, stop = entry["data_offsets"]
-    stored = Stored(tuple(entry["shape"]), DTYPES[entry["dtype"]], ((file, base + start),))
+    stored = StoredTensor(tuple(entry["shape"]), DTYPES[entry["dtype"]], ((file, base + start),))
     if start < 0 or stop - start != stored.nbytes:
         raise ValueError(f"the bytes of {name} don't fit its shape")
     if base + stop > size:
@@ -144,7 +144,7 @@ def ranges_of(shape: Shape, layout: Layout, coords: Coords) -> Ranges:
     )
 
 
-def read(out: Tensor, stored: Stored, ranges: Ranges) -> None:
+def read(out: Tensor, stored: StoredTensor, ranges: Ranges) -> None:
     """Fill the 1-D `out` with these ranges of elements, cast to its dtype, through one small buffer."""
     if not len(out):
         return

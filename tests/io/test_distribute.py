@@ -48,7 +48,7 @@ def check_rank_zero_wins(case):
     gradient = grad(lambda p, x: functional_call(model, p, x).square().mean())
     x = torch.randn(8, 5)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(entry, "packed_block", lambda *_: pytest.fail("the step copied its parameters"))
+        patch.setattr(entry, "packed_buffer", lambda *_: pytest.fail("the step copied its parameters"))
         grads = fshard.shard(gradient, mesh(**axes), policy)(params, x)
     torch.testing.assert_close(fshard.gather(grads), gradient(dict(expected.named_parameters()), x))
 

@@ -20,8 +20,8 @@ from torch.utils.dlpack import to_dlpack
 
 import fshard
 from fshard import Place, Shard, Wrap
-from fshard.io.init import formulas
-from fshard.io.init.formulas import jumped
+from fshard.io.init import expressions
+from fshard.io.init.expressions import jumped
 from support import mesh
 
 ROWS, WIDTH = 1031, 517  # no multiple of a tile, a vector or the ranks
@@ -70,7 +70,7 @@ def on_one_device(model, init, seed=0):
 
 def distributed(model, axes, patterns, init):
     """The values, and the elements that this rank drew for each one of the model's."""
-    drawn, compute = [], formulas._Evaluator._compute
+    drawn, compute = [], expressions._Evaluator._compute
 
     def counted(self, node, tile):
         values = compute(self, node, tile)
@@ -78,7 +78,7 @@ def distributed(model, axes, patterns, init):
         return values
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formulas._Evaluator, "_compute", counted)
+        patch.setattr(expressions._Evaluator, "_compute", counted)
         params = fshard.distribute(model, mesh(**axes), fshard.path_policy(patterns), init=init)
     whole = {name: x.detach() for name, x in fshard.gather(params).items()}
     return whole, sum(drawn) / sum(x.numel() for x in whole.values())
@@ -307,7 +307,7 @@ def test_so_does_every_dtype(ranks, dtype):
 
 def share_drawn(name, axes, patterns):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formulas, "TILE", 1 << 12)  # so that whole tiles add little to a small share
+        patch.setattr(expressions, "TILE", 1 << 12)  # so that whole tiles add little to a small share
         return distributed(build(), axes, patterns, INITS[name]())[1]
 
 
@@ -419,7 +419,7 @@ def check_huggingface(family, head, options):
         model = getattr(transformers, family + head)(config)
     expected = on_one_device(copy.deepcopy(model).to_empty(device="cpu"), model._init_weights)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formulas, "TILE", 1 << 12)
+        patch.setattr(expressions, "TILE", 1 << 12)
         got, drawn = distributed(model, {"dp": 4}, {"": Wrap(layout="rows")}, None)
     torch.testing.assert_close(got, {name: expected[name] for name in got}, rtol=0, atol=0)
     assert 0.2 < drawn < 0.6

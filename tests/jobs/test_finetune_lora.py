@@ -18,7 +18,7 @@ def run_quick():
         patch.syspath_prepend(Path(__file__).parents[2] / "examples")
         import finetune_lora
 
-        patch.setattr(entry, "packed_block", packed_state_only(entry.packed_block))
+        patch.setattr(entry, "packed_buffer", packed_state_only(entry.packed_buffer))
         patch.setattr(finetune_lora.fshard, "launch", lambda fn, nprocs, *args: fn(*args))
         patch.setattr(finetune_lora.fshard, "make_mesh", mesh)
         patch.setattr(sys, "argv", ["finetune_lora.py", "--quick"])

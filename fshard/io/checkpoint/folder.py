@@ -63,7 +63,7 @@ def make_folder(folder: Path) -> None:
         raise CheckpointError(f"{folder} is a file, but a checkpoint needs a folder. Choose another path.")
 
 
-class Claim:
+class Transaction:
     """The first rank's hold on a folder during one save. Only it publishes or deletes."""
 
     def __init__(self, folder: Path) -> None:

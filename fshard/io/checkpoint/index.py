@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from fshard.errors import CheckpointError
 from fshard.ir import Shape, spell
 from fshard.ir.cut import Spans
-from fshard.runtime.tensors.flat_shard import FlatShard, Form
-from fshard.runtime.tensors.values import form_held, local_held
+from fshard.runtime.tensors.flat_shard import FlatShard, TensorSpec
+from fshard.runtime.tensors.values import local_held, spec_held
 from fshard.trees import Path, Structure, flatten, holds_tensor, one_level
 
 
@@ -92,20 +92,20 @@ def files_of(index: Index) -> dict[str, int]:
 
 def boxes_held(x: Tensor) -> list[tuple[Box, Tensor]]:
     """The boxes that this rank holds, each with a view of its memory. None is empty."""
-    form, local = form_held(x), local_held(x)
+    spec, local = spec_held(x), local_held(x)
     if not local.numel():
         return []
-    if form is None:
+    if spec is None:
         return [(Box.whole(tuple(x.shape)), local)]
-    layout, coords = form.layout, form.comm.coords
-    piece = layout.piece_shape(form.shape, coords)
+    layout, coords = spec.layout, spec.comm.coords
+    piece = layout.piece_shape(spec.shape, coords)
     if layout.slot is None:
         parts = [(Box.whole(piece), local)]
     else:
         boxes = list(range_boxes(piece, *layout.slot.segment.piece(layout.slot.index, coords)))
         ranges = local.split_with_sizes([box.numel for box in boxes])
         parts = [(box, data.view(box.sizes)) for box, data in zip(boxes, ranges, strict=True)]
-    spans = layout.spans(form.shape, coords)
+    spans = layout.spans(spec.shape, coords)
     return [(found, part.select(data, own)) for part, data in parts for own, found in _spread(part, spans)]
 
 
@@ -151,7 +151,7 @@ def _cuts(offset: int, size: int, spans: Spans) -> Iterator[tuple[int, int, int]
 class NamedLeaf:
     path: Path
     value: Any
-    form: Form | None  # None for a plain tensor, or a Python value
+    spec: TensorSpec | None  # None for a plain tensor, or a Python value
 
     @property
     def name(self) -> str:
@@ -165,7 +165,7 @@ class NamedLeaf:
         return Item(self.path, None, ())
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.form or describe(self.item)}"
+        return f"{self.name}: {self.spec or describe(self.item)}"
 
 
 def describe(item: Item) -> str:
@@ -185,7 +185,7 @@ def named_leaves(tree: object) -> tuple[list[NamedLeaf], Structure]:
                 "Use its state_dict(), or a dict."
             )
         leaves[name] = NamedLeaf(
-            path, value, _checked_form(name, value) if isinstance(value, Tensor) else None
+            path, value, _checked_spec(name, value) if isinstance(value, Tensor) else None
         )
     return list(leaves.values()), structure
 
@@ -200,12 +200,12 @@ def _is_plain_sequence(node: Any) -> bool:
     )
 
 
-def _checked_form(name: str, x: Tensor) -> Form | None:
+def _checked_spec(name: str, x: Tensor) -> TensorSpec | None:
     if not isinstance(x, FlatShard | DTensor) and type(x) not in (Tensor, torch.nn.Parameter):
         raise CheckpointError(f"{name} is a {type(x).__name__}. Convert it to a plain tensor.")
     if x.layout != torch.strided or x.is_quantized or x.is_nested:
         raise CheckpointError(f"{name} is sparse, quantized or nested. Convert it to a dense tensor.")
-    form = form_held(x)
-    if form is not None and form.layout.pending_axes:
-        raise CheckpointError(f"{name} is {form}, with a reduction pending. Redistribute it first.")
-    return form
+    spec = spec_held(x)
+    if spec is not None and spec.layout.pending_axes:
+        raise CheckpointError(f"{name} is {spec}, with a reduction pending. Redistribute it first.")
+    return spec

@@ -20,8 +20,8 @@ from fshard.io.checkpoint.metadata import read_index
 from fshard.io.checkpoint.ranks import RankGroup, settle
 from fshard.io.checkpoint.records import DamageError, read_box, read_value
 from fshard.ir import Run
-from fshard.runtime.tensors.blocks import VIEWED
-from fshard.runtime.tensors.flat_shard import Block, FlatShard, Form, member_of
+from fshard.runtime.tensors.buffers import VIEWED
+from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, member_of
 from fshard.runtime.tensors.values import local_held
 from fshard.trees import Structure
 
@@ -40,33 +40,33 @@ def _flat_shards(shards: Sequence[FlatShard]) -> list[FlatShard]:
     seen: Counter[Hashable] = Counter()
     groups: defaultdict[Hashable, dict[int, int]] = defaultdict(dict)
     for position, x in enumerate(shards):
-        slot = x.form.layout.slot
+        slot = x.spec.layout.slot
         assert slot is not None
-        buffer = (x.block, slot.segment, x.dtype, x.form.comm)
-        seen[buffer, slot.index] += 1
-        groups[buffer, seen[buffer, slot.index]][slot.index] = position
+        key = (x.buffer, slot.segment, x.dtype, x.spec.comm)
+        seen[key, slot.index] += 1
+        groups[key, seen[key, slot.index]][slot.index] = position
     blanks: dict[int, FlatShard] = {}
     for members in groups.values():
-        forms = [shards[position].form for position in members.values()]
-        block = _block(dict(zip(members, forms, strict=True)))
-        for position, form in zip(members.values(), forms, strict=True):
-            blanks[position] = FlatShard.within(block, form, shards[position].requires_grad)
+        specs = [shards[position].spec for position in members.values()]
+        buffer = _block(dict(zip(members, specs, strict=True)))
+        for position, spec in zip(members.values(), specs, strict=True):
+            blanks[position] = FlatShard.within(buffer, spec, shards[position].requires_grad)
     return [blanks[position] for position in range(len(shards))]
 
 
-def _block(members: Mapping[int, Form]) -> Block:
+def _block(members: Mapping[int, TensorSpec]) -> FlatBuffer:
     """A buffer for these slots. Steps compute on the padding too, so that is zeroed."""
     first = members[min(members)]
     assert first.layout.slot is not None
     comm, run = first.comm, Run(first.layout.slot.segment, min(members), max(members) + 1)
     size = run.size(run.segment.rank(comm.coords))
-    block, end = Block(torch.empty(size, dtype=first.dtype, device=comm.device), run), 0
+    buffer, end = FlatBuffer(torch.empty(size, dtype=first.dtype, device=comm.device), run), 0
     for index in sorted(members):
-        member = member_of(block, members[index])
-        block.data[end : member.storage_offset()].zero_()
+        member = member_of(buffer, members[index])
+        buffer.data[end : member.storage_offset()].zero_()
         end = int(member.storage_offset()) + len(member)
-    block.data[end:].zero_()
-    return block
+    buffer.data[end:].zero_()
+    return buffer
 
 
 class _Views:
@@ -104,7 +104,7 @@ _REMEDY = "Restore the file from a copy, or load another checkpoint."
 
 
 @dataclass(frozen=True)
-class _Read:
+class _RecordRead:
     """A record, and the parts of its box that this rank wants, each with the memory that it goes to."""
 
     name: str
@@ -126,17 +126,17 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     {'step': 7}
     """
     folder = as_path(path)
-    team = RankGroup.of(like, f"load({os.fspath(path)!r})")
-    team.each(settle)
-    leaves, structure = team.leaves(like)
-    index, identity = team.each(lambda: read_index(folder))
-    if len(set(team.host.share(identity, team.what))) > 1:
+    ranks = RankGroup.of(like, f"load({os.fspath(path)!r})")
+    ranks.each(settle)
+    leaves, structure = ranks.leaves(like)
+    index, identity = ranks.each(lambda: read_index(folder))
+    if len(set(ranks.control.share(identity, ranks.what))) > 1:
         raise CheckpointError(
             f"The ranks see different checkpoints at {folder}. "
             "Use a folder that they share, and that no other job is saving to."
         )
-    team.each(lambda: _check_containers(folder, index, structure))
-    result: T = structure.unflatten(team.each(lambda: _read_all(folder, index, leaves)))
+    ranks.each(lambda: _check_containers(folder, index, structure))
+    result: T = structure.unflatten(ranks.each(lambda: _read_all(folder, index, leaves)))
     return result
 
 
@@ -144,7 +144,7 @@ def _read_all(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> list[A
     _check_leaves(folder, index, leaves)
     tensors = {leaf.name: leaf.value for leaf in leaves if isinstance(leaf.value, Tensor)}
     values: dict[str, Any] = dict(zip(tensors, blanks_like(list(tensors.values())), strict=True))
-    by_file: defaultdict[str, list[_Read]] = defaultdict(list)
+    by_file: defaultdict[str, list[_RecordRead]] = defaultdict(list)
     for leaf in leaves:
         for read in _reads(folder, leaf.name, index[leaf.name], values.get(leaf.name)):
             by_file[read.record.file].append(read)
@@ -204,15 +204,15 @@ def _check_leaves(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> No
             )
 
 
-def _reads(folder: Path, name: str, item: Item, blank: Tensor | None) -> list[_Read]:
+def _reads(folder: Path, name: str, item: Item, blank: Tensor | None) -> list[_RecordRead]:
     if blank is None:
-        return [_Read(name, item.records[0])]
+        return [_RecordRead(name, item.records[0])]
     held, reads = boxes_held(blank), []
     for record in item.records:
         assert record.box is not None
         targets = [(part, box.select(data, part)) for box, data in held if (part := box.overlap(record.box))]
         if targets:
-            reads.append(_Read(name, record, targets))
+            reads.append(_RecordRead(name, record, targets))
     if sum(part.numel for read in reads for part, _ in read.targets) != sum(box.numel for box, _ in held):
         raise CheckpointError(
             f"The checkpoint at {folder} holds only a part of {name}. Save it from every rank."
@@ -228,7 +228,7 @@ def _open(file: Path, size: int) -> BinaryIO:
     return file.open("rb")
 
 
-def _fill(stream: BinaryIO, read: _Read) -> None:
+def _fill(stream: BinaryIO, read: _RecordRead) -> None:
     box, (first, memory) = read.record.box, read.targets[0]
     assert box is not None
     data = read_box(stream, read.record, memory.dtype, memory if first == box else None)

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 
 from fshard.errors import CheckpointError, FshardError
 from fshard.io.checkpoint.index import NamedLeaf, named_leaves
-from fshard.runtime.ranks.comm import world_host
-from fshard.runtime.ranks.host import Host, first_fault
+from fshard.runtime.ranks.comm import world_control
+from fshard.runtime.ranks.control import ControlPlane, first_fault
 from fshard.runtime.ranks.world import UNFINISHED
 from fshard.runtime.tensors.flat_shard import FlatShard
 from fshard.trees import Structure, flatten
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RankGroup:
-    host: Host
+    control: ControlPlane
     what: str
     """The call, for comparing and for errors: "save('run/latest')"."""
 
@@ -38,16 +38,16 @@ class RankGroup:
         tensors = (leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor))
         sharded = next((x for x in tensors if isinstance(x, FlatShard | DTensor)), None)
         if sharded is None:
-            return RankGroup(world_host(None), what)
-        mesh = sharded.form.comm.mesh if isinstance(sharded, FlatShard) else sharded.device_mesh
-        return RankGroup(world_host(mesh), what)
+            return RankGroup(world_control(None), what)
+        mesh = sharded.spec.comm.mesh if isinstance(sharded, FlatShard) else sharded.device_mesh
+        return RankGroup(world_control(mesh), what)
 
     @property
     def leads(self) -> bool:
-        return self.host.index == 0
+        return self.control.index == 0
 
     def agree(self, lines: Sequence[str]) -> None:
-        self.host.agree(self.what, lines)
+        self.control.agree(self.what, lines)
 
     def leaves(self, tree: object) -> tuple[list[NamedLeaf], Structure]:
         """The tree's leaves, once every rank is known to have the same."""
@@ -60,13 +60,13 @@ class RankGroup:
         try:
             result = action()
         except CheckpointError as error:
-            first_fault(self.host, self.what, error)
+            first_fault(self.control, self.what, error)
             raise
         except Exception as error:
             message = str(error) if isinstance(error, FshardError) else f"{self.what} failed: {_cause(error)}"
-            first_fault(self.host, self.what, CheckpointError(message))
+            first_fault(self.control, self.what, CheckpointError(message))
             raise CheckpointError(message) from error
-        if fault := first_fault(self.host, self.what, None):
+        if fault := first_fault(self.control, self.what, None):
             raise CheckpointError(f"Rank {fault.rank} failed in {self.what}. {fault.text}")
         return result
 

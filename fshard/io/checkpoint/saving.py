@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from fshard.errors import CheckpointError
-from fshard.io.checkpoint.folder import Claim, as_path, data_file, make_folder
+from fshard.io.checkpoint.folder import Transaction, as_path, data_file, make_folder
 from fshard.io.checkpoint.index import Box, Index, NamedLeaf, Record, boxes_held
 from fshard.io.checkpoint.ranks import RankGroup, settle, start
 from fshard.io.checkpoint.records import DamageError, Payload, pack, unpack, write_file
 from fshard.runtime.tensors.checksums import on_host
-from fshard.runtime.tensors.flat_shard import FlatShard, Form
+from fshard.runtime.tensors.flat_shard import FlatShard, TensorSpec
 
 Share = list[tuple[str, Payload]]
 """What one rank writes, by the name of the leaf."""
@@ -46,15 +46,15 @@ def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> F
     {'w': tensor([1., 1.]), 'step': 7}
     """
     folder = as_path(path)
-    team = RankGroup.of(tree, f"save({os.fspath(path)!r}{'' if block else ', block=False'})")
-    team.each(settle)
-    leaves, _ = team.leaves(tree)
-    share = team.each(lambda: _share(leaves, team.leads, snapshot=not block))
+    ranks = RankGroup.of(tree, f"save({os.fspath(path)!r}{'' if block else ', block=False'})")
+    ranks.each(settle)
+    leaves, _ = ranks.leaves(tree)
+    share = ranks.each(lambda: _share(leaves, ranks.leads, snapshot=not block))
     index = {leaf.name: leaf.item for leaf in leaves}
     if block:
-        _write(team, folder, index, share)
+        _write(ranks, folder, index, share)
         return None
-    aside = replace(team, host=team.host.aside())
+    aside = replace(ranks, control=ranks.control.aside())
     return start(lambda: _write(aside, folder, index, share))
 
 
@@ -77,15 +77,15 @@ def _share(leaves: Sequence[NamedLeaf], leads: bool, snapshot: bool) -> Share:
         if not x.numel():
             empty = torch.empty(x.shape, dtype=x.dtype, device="cpu")
             share += [(leaf.name, (Box.whole(tuple(x.shape)), empty))] if leads else []
-        elif leads if leaf.form is None else _writes(leaf.form, number):
+        elif leads if leaf.spec is None else _writes(leaf.spec, number):
             for box, data in boxes_held(x):
                 share.append((leaf.name, (box, on_host(data, copy=True) if snapshot else data)))
     return share
 
 
-def _writes(form: Form, turn: int) -> bool:
+def _writes(spec: TensorSpec, turn: int) -> bool:
     """Whether this rank writes its piece. Replicas take turns; of several sub-meshes, rank 0's does it."""
-    comm, layout = form.comm, form.layout
+    comm, layout = spec.comm, spec.layout
     cut = {*layout.split_axes, *(layout.slot.segment.over if layout.slot else ())}
     replicas = [axis for axis in range(comm.shape.ndim) if axis not in cut]
     return comm.holds_first and comm.shape.index(replicas, comm.coords) == turn % comm.shape.count(replicas)
@@ -105,19 +105,19 @@ def _packed(leaf: NamedLeaf) -> bytes:
     return data
 
 
-def _write(team: RankGroup, folder: Path, index: Index, share: Share) -> None:
-    claims: list[Claim] = []  # the first rank's
+def _write(ranks: RankGroup, folder: Path, index: Index, share: Share) -> None:
+    transactions: list[Transaction] = []  # the first rank's
     try:
-        team.each(lambda: claims.append(Claim(folder)) if team.leads else None)
-        token = team.host.share(claims[0].token if claims else "", team.what)[0]
-        records = team.each(lambda: _write_share(data_file(folder, token, team.host.index), share))
-        written = team.host.collect(records, team.what)
-        team.each(lambda: claims[0].publish(_with_records(index, written)) if claims else None)
+        ranks.each(lambda: transactions.append(Transaction(folder)) if ranks.leads else None)
+        token = ranks.control.share(transactions[0].token if transactions else "", ranks.what)[0]
+        records = ranks.each(lambda: _write_share(data_file(folder, token, ranks.control.index), share))
+        written = ranks.control.collect(records, ranks.what)
+        ranks.each(lambda: transactions[0].publish(_with_records(index, written)) if transactions else None)
     finally:
         share.clear()
-        for claim in claims:
-            claim.release()
-    team.agree(())  # no rank goes on while old files are still being deleted
+        for transaction in transactions:
+            transaction.release()
+    ranks.agree(())  # no rank goes on while old files are still being deleted
 
 
 def _write_share(file: Path, share: Share) -> list[tuple[str, Record]]:

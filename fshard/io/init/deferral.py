@@ -1,6 +1,6 @@
 """Running `init` without computing its large tensors, so that each rank can compute only its own piece.
 
-A *deferred* tensor is a plain CPU tensor whose memory is still untouched, and whose storage has a `Formula`
+A *deferred* tensor is a plain CPU tensor whose memory is still untouched, and whose storage has a `InitExpr`
 in its place. Fills, draws and elementwise ops change only the formula. Any other use computes it first.
 So does a call of native code, which could reach the memory without an op. Access that escapes even that is
 found out afterwards, and refused.
@@ -25,7 +25,7 @@ from fshard.compat.ops import Schema, Target, definition, is_op, schema_of, with
 from fshard.compat.tensors import is_ordinary, is_untouched, storage_users, watch_memory
 from fshard.compat.tracing import Interceptor, is_wrapper_subclass, no_function_modes, plain_dispatch
 from fshard.errors import CheckpointError
-from fshard.io.init.formulas import Formula, Node, Search, state_after, words_per_element
+from fshard.io.init.expressions import InitExpr, InitOp, Search, state_after, words_per_element
 from fshard.ir.graph import find, find_in_call, leaves_of, map_call
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ _SIGNALS = frozenset(
 
 @dataclass
 class _Contents:
-    formula: Formula
+    expr: InitExpr
     computed: bool = False  # something has read it, so the memory holds the values too
 
 
@@ -124,21 +124,21 @@ class Deferral:
         finally:
             self._thread = None
 
-    def make(self, shape: Sequence[int], formula: Formula) -> Tensor:
-        x = torch.empty(shape, dtype=formula.dtype, device="cpu")
+    def make(self, shape: Sequence[int], expr: InitExpr) -> Tensor:
+        x = torch.empty(shape, dtype=expr.dtype, device="cpu")
         watch_memory(x)
-        self._contents[x.untyped_storage()] = _Contents(formula)
+        self._contents[x.untyped_storage()] = _Contents(expr)
         return x
 
-    def formula_of(self, x: Tensor) -> Formula | None:
+    def expr_of(self, x: Tensor) -> InitExpr | None:
         """The values of `x`, if it is a contiguous range of a deferred tensor."""
         contents = self._contents_of(x)
-        if contents is None or x.dtype != contents.formula.dtype or not x.is_contiguous():
+        if contents is None or x.dtype != contents.expr.dtype or not x.is_contiguous():
             return None
         if x.is_conj() or x.is_neg() or not x.numel():
             return None
         start = int(x.storage_offset())
-        return contents.formula.between(start, start + x.numel())
+        return contents.expr.between(start, start + x.numel())
 
     def compute(self, tensors: Iterable[Tensor], *, for_good: bool) -> None:
         """Put the values in memory. Unless it is only to be read, the formula is dropped `for_good`."""
@@ -186,15 +186,15 @@ class Deferral:
             sample = op(**named | ({"self": named["self"].new_empty(0)} if like else {"size": [0]}))
             fill, *operands = filler(named)
             if is_ordinary(sample) and sample.device.type == "cpu":
-                node = Node(shape.numel(), sample.dtype, fill, tuple(operands), blank=True)
+                node = InitOp(shape.numel(), sample.dtype, fill, tuple(operands), overwrites=True)
                 if deferred := _started(node, named.get("generator")):
-                    return self._temporary(shape, Formula.of(deferred))
+                    return self._temporary(shape, InitExpr.of(deferred))
         return op(*args, **kwargs)
 
     def _elementwise(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        blank, in_place = op.overloadpacket in OVERWRITES, bool(schema.written)
+        overwrites, in_place = op.overloadpacket in OVERWRITES, bool(schema.written)
         pointwise = torch.Tag.pointwise in schema.tags or schema.name in _ELEMENTWISE
-        if not (blank or (pointwise and not _draws(op))) or len(schema.returned) != 1:
+        if not (overwrites or (pointwise and not _draws(op))) or len(schema.returned) != 1:
             return None
         tensors = list(find_in_call(args, kwargs, Tensor))
         wide = [x for x in tensors if x.ndim or not x.is_cpu]
@@ -214,33 +214,33 @@ class Deferral:
             dtype = sample.dtype
             if dtype.is_floating_point and not any(x.is_floating_point() for x in wide):
                 return None  # it may be the default dtype, which can change before the op runs
-        operands = map_call(args[blank:], options, Tensor, lambda x: self.formula_of(x) or x.clone())
-        node = Node(first.numel(), dtype, op, *operands, blank=blank, in_place=in_place)
-        whole = self._contents[first.untyped_storage()].formula
+        operands = map_call(args[overwrites:], options, Tensor, lambda x: self.expr_of(x) or x.clone())
+        node = InitOp(first.numel(), dtype, op, *operands, overwrites=overwrites, in_place=in_place)
+        whole = self._contents[first.untyped_storage()].expr
         if node.depth > _MAX_DEPTH or len(whole.parts) > _SPARE_PARTS + whole.numel // LARGE:
             return None
         if (deferred := _started(node, kwargs.get("generator"))) is None:
             return None
         if not in_place:
-            return self._temporary(first.shape, Formula.of(deferred))
-        written = whole.overwritten(int(first.storage_offset()), Formula.of(deferred))
+            return self._temporary(first.shape, InitExpr.of(deferred))
+        written = whole.overwritten(int(first.storage_offset()), InitExpr.of(deferred))
         self._contents[first.untyped_storage()] = _Contents(written)
         return first
 
     def _truth(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op not in (aten.any.default, aten.all.default) or not self._is_pending(args[0]):
             return None
-        formula, sought = self.formula_of(args[0]), op is aten.any.default
-        assert formula is not None
-        if formula.numel < LARGE:
+        expr, sought = self.expr_of(args[0]), op is aten.any.default
+        assert expr is not None
+        if expr.numel < LARGE:
             return None
-        found = self._search(formula, lambda chunk: bool(op(chunk)) == sought)
+        found = self._search(expr, lambda chunk: bool(op(chunk)) == sought)
         return op(args[0].new_full((1,), found == sought))
 
-    def _temporary(self, shape: Sequence[int], formula: Formula) -> Tensor:
+    def _temporary(self, shape: Sequence[int], expr: InitExpr) -> Tensor:
         """A deferred tensor that outlives `init`'s use of it, for one last look at its memory."""
         self._forget_unused()
-        x = self.make(shape, formula)
+        x = self.make(shape, expr)
         alias = _tensor_on(x.untyped_storage(), x.dtype)
         self._temporaries.append((alias, storage_users(alias)))
         return x
@@ -259,19 +259,19 @@ class Deferral:
         if contents.computed:
             return None
         raise CheckpointError(
-            f"init gave a tensor of {contents.formula.numel:,} elements to code that fshard can't watch, "
+            f"init gave a tensor of {contents.expr.numel:,} elements to code that fshard can't watch, "
             "such as a native callback or a thread that polls, before its values were computed. "
             "Call data_ptr() on the tensor first, which computes them."
         )
 
     def _is_pending(self, x: Tensor) -> bool:
-        return self.formula_of(x) is not None and not self._contents[x.untyped_storage()].computed
+        return self.expr_of(x) is not None and not self._contents[x.untyped_storage()].computed
 
     def _compute(self, storage: UntypedStorage, for_good: bool) -> None:
         contents = self._contents[storage]
         if not contents.computed:
-            memory = _tensor_on(storage, contents.formula.dtype)
-            contents.formula.write(memory, [(0, contents.formula.numel)])
+            memory = _tensor_on(storage, contents.expr.dtype)
+            contents.expr.write(memory, [(0, contents.expr.numel)])
             watch_memory(memory)
             contents.computed = True
             self._temporaries = [
@@ -317,7 +317,7 @@ def _draws(op: Target) -> bool:
     return torch.Tag.nondeterministic_seeded in schema_of(op).tags
 
 
-def _started(node: Node, generator: torch.Generator | None) -> Node | None:
+def _started(node: InitOp, generator: torch.Generator | None) -> InitOp | None:
     """The node, or None if it can't be deferred. A draw moves its generator on, as if it had run."""
     if not _draws(node.op):
         return node

@@ -13,8 +13,8 @@ from fshard.errors import CheckpointError
 from fshard.hf.adapters import adapter_prefixes
 from fshard.hf.private import initialiser_of, is_pretrained
 from fshard.io.init import deferral
-from fshard.io.init.formulas import Formula, Search
-from fshard.io.matching import Wanted
+from fshard.io.init.expressions import InitExpr, Search
+from fshard.io.matching import ModelLeaf
 from fshard.ir.graph import find_in_call, map_call
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ _CHUNK = 1 << 18
 class Workspace:
     """The leaves that are whole just now. Leaves are known by their positions.
 
-    A large leaf starts as a deferred tensor. If it is still one when released, it goes to `formulas`.
+    A large leaf starts as a deferred tensor. If it is still one when released, it goes to `exprs`.
 
     Args:
         writable: The leaves that have no value yet. Writes to the others are dropped.
@@ -40,32 +40,32 @@ class Workspace:
         self,
         writable: Collection[int],
         store: Callable[[int, Tensor], None],
-        fetch: Callable[[int, Formula | None], Tensor | Formula],
+        fetch: Callable[[int, InitExpr | None], Tensor | InitExpr],
         search: Search,
         *,
         shared: bool,
     ) -> None:
         self.writable, self._store, self._fetch = frozenset(writable), store, fetch
         self.deferral, self._shared = deferral.Deferral(search), shared
-        self.formulas: dict[int, Formula] = {}
+        self.exprs: dict[int, InitExpr] = {}
         self.unwritten = set(writable)  # a formula may have gaps too, which show when it is computed
-        self._blank = set(writable)
+        self._valueless = set(writable)
         self._open: dict[int, tuple[Tensor, int]] = {}
 
     def defers(self, leaf: Tensor) -> bool:
         return self._shared and leaf.numel() >= deferral.LARGE and _is_inexact(leaf)
 
     def touched(self, index: int) -> bool:
-        return index in self._open or index not in self._blank
+        return index in self._open or index not in self._valueless
 
-    def whole(self, leaf: "Lazy", *, overwritten: bool) -> Tensor:
+    def whole(self, leaf: "LazyLeaf", *, overwritten: bool) -> Tensor:
         if leaf.position not in self._open:
-            formula = self.formulas.pop(leaf.position, None)
-            if overwritten or leaf.position in self._blank:
+            expr = self.exprs.pop(leaf.position, None)
+            if overwritten or leaf.position in self._valueless:
                 x = self._unset(leaf)
             else:
-                found = self._fetch(leaf.position, formula)
-                x = self.deferral.make(leaf.shape, found) if isinstance(found, Formula) else found
+                found = self._fetch(leaf.position, expr)
+                x = self.deferral.make(leaf.shape, found) if isinstance(found, InitExpr) else found
             self._open[leaf.position] = x, storage_users(x)
         return self._open[leaf.position][0]
 
@@ -77,10 +77,10 @@ class Workspace:
             del self._open[index]
             if index not in self.writable:
                 continue
-            self._blank.discard(index)
+            self._valueless.discard(index)
             self.unwritten.discard(index)
-            if formula := self.deferral.formula_of(x):
-                self.formulas[index] = formula
+            if expr := self.deferral.expr_of(x):
+                self.exprs[index] = expr
             else:
                 self._store(index, x)
                 if has_unset(x):
@@ -89,7 +89,7 @@ class Workspace:
     def _unset(self, like: Tensor) -> Tensor:
         """A tensor in which `has_unset` can tell that nothing was written."""
         if self.defers(like):
-            return self.deferral.make(like.shape, Formula.full(like.numel(), like.dtype, torch.nan))
+            return self.deferral.make(like.shape, InitExpr.full(like.numel(), like.dtype, torch.nan))
         x = torch.empty(like.shape, dtype=like.dtype, device="cpu")
         if _is_inexact(x):
             return x.fill_(torch.nan)
@@ -97,7 +97,7 @@ class Workspace:
         return x
 
 
-class Lazy(Tensor):
+class LazyLeaf(Tensor):
     """A CPU tensor whose data is in a `Workspace`. Its views are plain tensors."""
 
     workspace: Workspace
@@ -107,9 +107,9 @@ class Lazy(Tensor):
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def of(workspace: Workspace, index: int, like: Tensor, defers: bool) -> "Lazy":
-        lazy: Lazy = make_wrapper(
-            Lazy, tuple(like.shape), dtype=like.dtype, device=torch.device("cpu"), requires_grad=False
+    def of(workspace: Workspace, index: int, like: Tensor, defers: bool) -> "LazyLeaf":
+        lazy: LazyLeaf = make_wrapper(
+            LazyLeaf, tuple(like.shape), dtype=like.dtype, device=torch.device("cpu"), requires_grad=False
         )
         lazy.workspace, lazy.position, lazy.defers = workspace, index, defers
         return lazy
@@ -130,10 +130,10 @@ class Lazy(Tensor):
         cls, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        used = list(find_in_call(args, kwargs, Lazy))
+        used = list(find_in_call(args, kwargs, LazyLeaf))
         first, workspace = used[0], used[0].workspace
         if op.overloadpacket in (aten.detach, aten.alias):
-            return Lazy.of(workspace, first.position, first, first.defers)
+            return LazyLeaf.of(workspace, first.position, first, first.defers)
         overwritten = op.overloadpacket in deferral.OVERWRITES and len(used) == 1 and args[0] is first
         settled = first.position not in workspace.writable or (
             first.defers and workspace.touched(first.position)
@@ -141,7 +141,7 @@ class Lazy(Tensor):
         if overwritten and settled:
             return first
         workspace.release(keep=[leaf.position for leaf in used])
-        plain, named = map_call(args, kwargs, Lazy, lambda x: workspace.whole(x, overwritten=overwritten))
+        plain, named = map_call(args, kwargs, LazyLeaf, lambda x: workspace.whole(x, overwritten=overwritten))
         result = workspace.deferral.call(op, plain, named)
         return kwargs.get("out", args[0] if plain and result is plain[0] else result)
 
@@ -201,7 +201,7 @@ def _reset_lora(layer: Any, configs: Mapping[str, Any]) -> None:
 
 
 def initialise(
-    model: nn.Module, leaves: Sequence[Wanted], workspace: Workspace, init: Init | None, seed: int
+    model: nn.Module, leaves: Sequence[ModelLeaf], workspace: Workspace, init: Init | None, seed: int
 ) -> None:
     """Call `init` on each module that has a leaf to write, children first, as `model.apply` would.
 
@@ -223,7 +223,7 @@ def initialise(
                     under.setdefault(".".join(parts[:depth]), []).append((index, name))
         defers = any(workspace.defers(leaves[index].tensor) for index in workspace.writable)
         with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
-            with workspace.deferral.active(Lazy) if defers else nullcontext():
+            with workspace.deferral.active(LazyLeaf) if defers else nullcontext():
                 for path, module in _children_first(model, "", set()):
                     if any(index in workspace.writable for index, _ in under.get(path, ())):
                         digest = hashlib.blake2b(f"{seed} {path}".encode(), digest_size=8).digest()
@@ -251,7 +251,7 @@ def _held(model: nn.Module, name: str) -> Any:
 
 
 def _stand_in(workspace: Workspace, index: int, x: Tensor, *, defers: bool) -> Tensor:
-    lazy = Lazy.of(workspace, index, x, defers)
+    lazy = LazyLeaf.of(workspace, index, x, defers)
     return nn.Parameter(lazy, x.requires_grad) if isinstance(x, nn.Parameter) else lazy
 
 

@@ -8,18 +8,18 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fshard.io.init.formulas import Formula
+from fshard.io.init.expressions import InitExpr
 from fshard.io.safetensors import box_ranges, clip, ranges_of
 from fshard.ir import Coords, Split
 from fshard.ir.layout import piece_of, take_spans
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.ranks.host import digest
-from fshard.runtime.tensors.flat_shard import Form
+from fshard.runtime.ranks.control import digest
+from fshard.runtime.tensors.flat_shard import TensorSpec
 
 
-def scatter(out: Tensor, whole: Tensor, form: Form, what: str) -> None:
+def scatter(out: Tensor, whole: Tensor, spec: TensorSpec, what: str) -> None:
     """Fill `out` with this rank's piece of the first rank's `whole`. The others' is not read."""
-    comm, layout = form.comm, form.layout
+    comm, layout = spec.comm, spec.layout
     split = tuple(sorted({*layout.split_axes, *(layout.slot.segment.over if layout.slot else ())}))
     copied = tuple(axis for axis in range(comm.shape.ndim) if axis not in split)
     group = comm.group(split)
@@ -53,14 +53,14 @@ _LONG_RUN = 1 << 21  # elements, beside which a jump of the generator is cheap
 class SharedWork:
     def __init__(self, comm: Communicator, what: str) -> None:
         self._comm, self._what = comm, what
-        self._together = comm.host.size > 1
+        self._in_step = comm.control.size > 1
 
     def in_step(self, key: str) -> bool:
         """Whether all ranks have given the same keys so far. It must precede any exchange during `init`."""
-        if self._together:
-            self._together = False
-            self._together = not self._comm.host.agree(self._what, (), detail=digest(key))[0]
-        return self._together
+        if self._in_step:
+            self._in_step = False
+            self._in_step = not self._comm.control.agree(self._what, (), detail=digest(key))[0]
+        return self._in_step
 
     @contextmanager
     def leaving_on_error(self) -> Iterator[None]:
@@ -70,41 +70,45 @@ class SharedWork:
             self.in_step("an error")
             raise
 
-    def search(self, formula: Formula, test: Callable[[Tensor], bool]) -> bool:
+    def search(self, expr: InitExpr, test: Callable[[Tensor], bool]) -> bool:
         """Whether `test` holds for some chunk. Each rank tries an equal part."""
-        if self._together:
-            host = self._comm.host
-            start, stop = (formula.numel * index // host.size for index in (host.index, host.index + 1))
-            found = any(map(test, formula.chunks([(start, stop)])))
-            if self.in_step(f"a search of {formula.key}"):
-                return bool(host.agree(self._what, (), flag=found)[0])
-        return any(map(test, formula.chunks([(0, formula.numel)])))
+        if self._in_step:
+            control = self._comm.control
+            start, stop = (expr.numel * index // control.size for index in (control.index, control.index + 1))
+            found = any(map(test, expr.chunks([(start, stop)])))
+            if self.in_step(f"a search of {expr.key}"):
+                return bool(control.agree(self._what, (), flag=found)[0])
+        return any(map(test, expr.chunks([(0, expr.numel)])))
 
-    def compute(self, pieces: Sequence[tuple[Formula, Form, Tensor]], check: Callable[[], None]) -> None:
+    def compute(
+        self, pieces: Sequence[tuple[InitExpr, TensorSpec, Tensor]], check: Callable[[], None]
+    ) -> None:
         """Fill each flat tensor with this rank's piece of its formula. `check` raises if a rank failed."""
-        together = self.in_step(" ".join(f"{form}: {formula.key}" for formula, form, _ in pieces))
-        traded = []
-        for formula, form, local in pieces:
-            if together and (trade := _Trade.of(form)):
-                traded.append((formula, trade, local))
+        in_step = self.in_step(" ".join(f"{spec}: {expr.key}" for expr, spec, _ in pieces))
+        exchanged = []
+        for expr, spec, local in pieces:
+            if in_step and (exchange := _ColumnExchange.of(spec)):
+                exchanged.append((expr, exchange, local))
             else:
-                formula.write(local, ranges_of(form.shape, form.layout, self._comm.coords))
-        nbytes = max((sum(trade.send) * local.itemsize for _, trade, local in traded), default=0)
+                expr.write(local, ranges_of(spec.shape, spec.layout, self._comm.coords))
+        nbytes = max((sum(exchange.send) * local.itemsize for _, exchange, local in exchanged), default=0)
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=self._comm.device)
         check()
         failure: Exception | None = None
-        for formula, trade, local in traded:
-            outbox = buffer[: sum(trade.send) * local.itemsize].view(local.dtype)
+        for expr, exchange, local in exchanged:
+            outbox = buffer[: sum(exchange.send) * local.itemsize].view(local.dtype)
             try:
-                trade.pack(formula, outbox)
+                exchange.pack(expr, outbox)
             except Exception as error:  # the peers are waiting, so raise it after the exchanges
                 failure = failure or error
-            self._comm.group(trade.axes).all_to_all(local, outbox, trade.receive, trade.send, self._what)()
+            self._comm.group(exchange.axes).all_to_all(
+                local, outbox, exchange.receive, exchange.send, self._what
+            )()
         if failure:
             raise failure
 
 
-class _Trade:
+class _ColumnExchange:
     """A leaf that is split by columns. The ranks that share its rows each compute some, and swap columns.
 
     A draw goes along the rows, so a rank that computed only its own columns would pay for all of them.
@@ -112,45 +116,45 @@ class _Trade:
     """
 
     @staticmethod
-    def of(form: Form) -> "_Trade | None":
+    def of(spec: TensorSpec) -> "_ColumnExchange | None":
         splits = {
-            axis: state.dim for axis, state in enumerate(form.layout.states) if isinstance(state, Split)
+            axis: state.dim for axis, state in enumerate(spec.layout.states) if isinstance(state, Split)
         }
         dim = max(splits.values(), default=0)
         axes = tuple(axis for axis in splits if splits[axis] == dim)
-        run = math.prod(form.shape[dim:]) // form.comm.shape.count(axes)
-        return _Trade(form, dim, axes) if dim and run < _LONG_RUN else None
+        run = math.prod(spec.shape[dim:]) // spec.comm.shape.count(axes)
+        return _ColumnExchange(spec, dim, axes) if dim and run < _LONG_RUN else None
 
-    def __init__(self, form: Form, dim: int, axes: tuple[int, ...]) -> None:
-        self._form, self._dim, self.axes = form, dim, axes
-        self._peers = form.comm.shape.peers(axes, form.comm.coords)
-        self._widths = [math.prod(form.layout.piece_shape(form.shape, peer)[dim:]) for peer in self._peers]
+    def __init__(self, spec: TensorSpec, dim: int, axes: tuple[int, ...]) -> None:
+        self._spec, self._dim, self.axes = spec, dim, axes
+        self._peers = spec.comm.shape.peers(axes, spec.comm.coords)
+        self._widths = [math.prod(spec.layout.piece_shape(spec.shape, peer)[dim:]) for peer in self._peers]
         self._windows = [self._window(peer) for peer in self._peers]
         held = [(a // n, -(-b // n)) for (a, b), n in zip(self._windows, self._widths, strict=True) if a < b]
         first, last = min((a for a, _ in held), default=0), max((b for _, b in held), default=0)
-        count, own = len(self._peers), self._peers.index(form.comm.coords)
+        count, own = len(self._peers), self._peers.index(spec.comm.coords)
         bands = list(itertools.pairwise(first + (last - first) * k // count for k in range(count + 1)))
         self._rows = bands[own]
         self.send = [len(self._stored(peer, *self._rows)) for peer in range(count)]
         self.receive = [len(self._stored(own, *band)) for band in bands]
 
-    def pack(self, formula: Formula, outbox: Tensor) -> None:
+    def pack(self, expr: InitExpr, outbox: Tensor) -> None:
         """Compute this rank's rows, and lay out each peer's part of them."""
-        shape, layout, dim = self._form.shape, self._form.layout, self._dim
-        spans = (*layout.spans(shape, self._form.comm.coords)[:dim], *(((0, n),) for n in shape[dim:]))
+        shape, layout, dim = self._spec.shape, self._spec.layout, self._dim
+        spans = (*layout.spans(shape, self._spec.comm.coords)[:dim], *(((0, n),) for n in shape[dim:]))
         width, (first, last) = math.prod(shape[dim:]), self._rows
-        rows = torch.empty(last - first, *shape[dim:], dtype=formula.dtype, device="cpu")
-        formula.write(rows.view(-1), clip(box_ranges(shape, spans), first * width, last * width))
+        rows = torch.empty(last - first, *shape[dim:], dtype=expr.dtype, device="cpu")
+        expr.write(rows.view(-1), clip(box_ranges(shape, spans), first * width, last * width))
         for peer, out in enumerate(outbox.split(self.send)):
             if part := self._stored(peer, first, last):
                 columns = take_spans(rows, [((0, len(rows)),), layout.spans(shape, self._peers[peer])[dim]])
                 out.copy_(columns.reshape(-1)[part.start : part.stop])
 
     def _window(self, coords: Coords) -> tuple[int, int]:
-        layout = self._form.layout
+        layout = self._spec.layout
         if layout.slot:
             return layout.slot.segment.piece(layout.slot.index, coords)
-        return 0, math.prod(layout.piece_shape(self._form.shape, coords))
+        return 0, math.prod(layout.piece_shape(self._spec.shape, coords))
 
     def _stored(self, peer: int, first: int, last: int) -> range:
         """What a peer stores of its columns of these rows, counted from the first row's start."""

@@ -14,9 +14,9 @@ from fshard.ir.graph import Value, map_arguments
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
 from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, Start
-from fshard.runtime.ranks.host import Fault, Host, digest, earlier
+from fshard.runtime.ranks.control import ControlPlane, Fault, digest, earlier
 from fshard.runtime.tensors.checksums import checksum
-from fshard.runtime.tensors.values import form_held
+from fshard.runtime.tensors.values import spec_held
 
 _DEVICE_INDEX = re.compile(r", index=\d+")
 
@@ -75,17 +75,17 @@ def checksums(
         (f"Constant number {i} that the step builds from Python data", x)
         for i, x in enumerate(traced.trace.literals)
     ]
-    return tuple((name, checksum(x)) for name, x in named if form_held(x) is None)
+    return tuple((name, checksum(x)) for name, x in named if spec_held(x) is None)
 
 
-def compare(host: Host, what: str, mine: Report, scheduled: Scheduled | None) -> None:
+def compare(control: ControlPlane, what: str, mine: Report, scheduled: Scheduled | None) -> None:
     """Raise on every rank if any failed or they differ. A rank that failed raises its own error instead."""
-    fault = host.reduce(mine.fault, earlier, what)
+    fault = control.reduce(mine.fault, earlier, what)
     if scheduled is None:
         return
     if fault:
         raise (fault.kind or TraceError)(f"Rank {fault.rank} failed while preparing {what}. {fault.text}")
-    if host.compare(mine.plan, what) and (outlines := host.compare(outline(scheduled), what)):
+    if control.compare(mine.plan, what) and (outlines := control.compare(outline(scheduled), what)):
         pairs = zip((*outlines.first, "nothing"), (*outlines.other, "nothing"), strict=False)
         first, other = next(pair for pair in pairs if pair[0] != pair[1])
         raise RankMismatchError(
@@ -93,7 +93,7 @@ def compare(host: Host, what: str, mine: Report, scheduled: Scheduled | None) ->
             f"has {other[:300]}. The policy, the modules' modes, and the Python values that the step reads "
             "must not depend on the rank."
         )
-    if sums := host.compare([value for _, value in mine.checksums], what):
+    if sums := control.compare([value for _, value in mine.checksums], what):
         named = zip(mine.checksums, sums.first, sums.other, strict=True)
         name = next(name for (name, _), expected, value in named if value != expected)
         raise RankMismatchError(

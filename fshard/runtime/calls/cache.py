@@ -19,8 +19,8 @@ from fshard.policy import Assignment
 from fshard.runtime.calls.notices import Retraces
 from fshard.runtime.ranks.calibrate import calibrate, calibrated
 from fshard.runtime.ranks.comm import communicator
-from fshard.runtime.ranks.host import Host, all_or_none
-from fshard.runtime.tensors.blocks import layout_held
+from fshard.runtime.ranks.control import ControlPlane, all_or_none
+from fshard.runtime.tensors.buffers import layout_held
 from fshard.trees import Structure
 
 _WHAT = "the search of auto()"
@@ -60,8 +60,10 @@ class Chooser:
     def on_any_rank(self, fact: bool) -> bool:
         return bool(self._host().agree(_WHAT, (), flag=fact)[0])
 
-    def _host(self) -> Host:
-        return Host(None) if isinstance(self._mesh, AbstractMesh) else communicator(self._mesh).host
+    def _host(self) -> ControlPlane:
+        return (
+            ControlPlane(None) if isinstance(self._mesh, AbstractMesh) else communicator(self._mesh).control
+        )
 
     def _hardware(self) -> Hardware:
         if isinstance(self._mesh, AbstractMesh):

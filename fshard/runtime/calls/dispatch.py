@@ -22,17 +22,17 @@ from fshard.runtime.calls.entry import Entry
 from fshard.runtime.calls.executable import Arena, Executable
 from fshard.runtime.calls.notices import give_notices
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.ranks.host import Fault, digest, report_instead_of_agreeing
+from fshard.runtime.ranks.control import Fault, digest, report_instead_of_agreeing
 from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.flat_shard import FlatShard
-from fshard.runtime.tensors.values import form_held
+from fshard.runtime.tensors.values import spec_held
 from fshard.trees import Structure, flatten
 
 _WATCHED_BATCH = 1 << 18  # bytes: a plain batch tensor on the CPU up to this is compared on every call
 
 
 @dataclass(frozen=True)
-class _Known:
+class _AgreedCall:
     """A call that the ranks have agreed on."""
 
     entry: Entry
@@ -47,7 +47,7 @@ class Dispatcher:
         self._options, self._traces, self._check_ranks = options, traces, check_ranks
         self._compiled: Cache | None = {} if compile else None
         self._what = f"the step {getattr(options.fn, '__name__', type(options.fn).__name__)}"
-        self._known: dict[Hashable, list[_Known]] = {}
+        self._known: dict[Hashable, list[_AgreedCall]] = {}
         self._built: dict[Scheduled, tuple[Executable, int]] = {}
         self._arena = Arena()
 
@@ -63,17 +63,17 @@ class Dispatcher:
             lines = known.lines if known else self._lines(items, structure)
             detail = (
                 known.plan ^ _watch([tensors[i] for i in known.watched])
-                if known and self._check_ranks and comm.host.size > 1
+                if known and self._check_ranks and comm.control.size > 1
                 else 0
             )
         except Exception as error:
             if self._check_ranks:  # the others must not wait for a rank that has given up
-                report_instead_of_agreeing(comm.host, self._what, error)
+                report_instead_of_agreeing(comm.control, self._what, error)
             raise
         seed = _draw(known) if known else 0
         unsettled = known is None
         if self._check_ranks:
-            flag, seed = comm.host.agree(
+            flag, seed = comm.control.agree(
                 self._what, lines, known.code if known else None, unsettled, seed, detail
             )
             unsettled = bool(flag)
@@ -82,7 +82,7 @@ class Dispatcher:
             known = self._first_call(comm, known, key, lines, items, structure, tensors)
             seed = seed if drawn else _draw(known)
         if known.entry.scheduled.traced.trace.random and (unsettled or not self._check_ranks):
-            _, seed = comm.host.agree(f"the random key of {self._what}", (), key=seed)
+            _, seed = comm.control.agree(f"the random key of {self._what}", (), key=seed)
         self._traces.touch(known.entry.scheduled)
         return known.entry, items, tensors, seed
 
@@ -91,8 +91,8 @@ class Dispatcher:
         tensors: list[Tensor] = []
         kinds: list[Hashable] = []
         for position, item in enumerate(items):
-            if type(item) is FlatShard and item.block is not None:
-                kinds += (item.form, item.requires_grad)
+            if type(item) is FlatShard and item.buffer is not None:
+                kinds += (item.spec, item.requires_grad)
             elif type(item) is Tensor and is_ordinary(item):
                 kinds += (
                     item.shape,
@@ -109,7 +109,7 @@ class Dispatcher:
                 raise TraceError(f"The argument {name} {problem}")
             else:
                 kinds += (
-                    form_held(item),
+                    spec_held(item),
                     item.shape,
                     item.dtype,
                     item.requires_grad,
@@ -120,27 +120,27 @@ class Dispatcher:
 
     def _lines(self, items: Sequence[Any], structure: Structure) -> list[str]:
         signature = self._traces.signature(items, structure)
-        forms = (
-            (leaf, form_held(items[position]))
+        specs = (
+            (leaf, spec_held(items[position]))
             for leaf, position in zip(signature.leaves, signature.positions, strict=True)
         )
         layouts = [
-            f"{self._options.name(leaf.arg, leaf.keys)} laid out as {form or 'a plain tensor'}"
-            for leaf, form in forms
+            f"{self._options.name(leaf.arg, leaf.keys)} laid out as {spec or 'a plain tensor'}"
+            for leaf, spec in specs
         ]
         return [*(f"{name} = {fact}" for name, fact in signature.facts.items()), *layouts]
 
     def _first_call(
         self,
         comm: Communicator,
-        known: _Known | None,
+        known: _AgreedCall | None,
         key: Hashable,
         lines: list[str],
         items: Sequence[Any],
         structure: Structure,
         tensors: Sequence[Tensor],
-    ) -> _Known:
-        checking = self._check_ranks and comm.host.size > 1
+    ) -> _AgreedCall:
+        checking = self._check_ranks and comm.control.size > 1
         try:
             new = known or self._build(comm, self._traces.scheduled(items, structure), lines, tensors)
             scheduled = new.entry.scheduled
@@ -149,10 +149,12 @@ class Dispatcher:
             )
         except Exception as error:
             if checking:
-                agreement.compare(comm.host, self._what, agreement.Report(Fault.of(comm.host, error)), None)
+                agreement.compare(
+                    comm.control, self._what, agreement.Report(Fault.of(comm.control, error)), None
+                )
             raise
         if checking:
-            agreement.compare(comm.host, self._what, report, scheduled)
+            agreement.compare(comm.control, self._what, report, scheduled)
         if known is None:
             self._known.setdefault(key, []).append(new)
             self._built = {old: built for old, built in self._built.items() if self._traces.holds(old)}
@@ -165,7 +167,7 @@ class Dispatcher:
 
     def _build(
         self, comm: Communicator, scheduled: Scheduled, lines: list[str], tensors: Sequence[Tensor]
-    ) -> _Known:
+    ) -> _AgreedCall:
         if scheduled not in self._built:
             give_notices(scheduled)
             program = lower(
@@ -176,14 +178,14 @@ class Dispatcher:
                 agreement.plan_code(scheduled),
             )
         executable, plan = self._built[scheduled]
-        incoming = [form_held(x) for x in tensors]
+        incoming = [spec_held(x) for x in tensors]
         watched = tuple(
             i
             for i, (x, layout) in enumerate(zip(tensors, scheduled.assignment.inputs, strict=True))
             if incoming[i] is None and layout.split_axes and not layout.slot and x.nbytes <= _WATCHED_BATCH
         )
         entry = Entry(scheduled, executable, incoming, self._options, comm)
-        return _Known(entry, lines, digest("\n".join((self._what, *lines))), plan, watched)
+        return _AgreedCall(entry, lines, digest("\n".join((self._what, *lines))), plan, watched)
 
 
 def _unusable(x: Tensor) -> str | None:
@@ -198,7 +200,7 @@ def _unusable(x: Tensor) -> str | None:
     return None
 
 
-def _draw(known: _Known) -> int:
+def _draw(known: _AgreedCall) -> int:
     random = known.entry.scheduled.traced.trace.random
     return int(torch.randint((1 << 63) - 1, (), device="cpu")) if random else 0
 

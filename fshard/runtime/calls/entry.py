@@ -18,9 +18,9 @@ from fshard.runtime.calls.executable import Executable
 from fshard.runtime.calls.notices import GradGuard
 from fshard.runtime.calls.recovery import Reshards
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.tensors.blocks import as_block, lies_in, local_in, packed_block
-from fshard.runtime.tensors.flat_shard import Block, FlatShard, Form, form_of
-from fshard.runtime.tensors.values import form_held, local_held, public_form, wrap, wrap_member
+from fshard.runtime.tensors.buffers import as_buffer, lies_in, local_in, packed_buffer
+from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, make_spec
+from fshard.runtime.tensors.values import local_held, public_spec, spec_held, wrap, wrap_member
 
 
 def _read_only(x: Tensor) -> bool:
@@ -34,7 +34,7 @@ class Entry:
         self,
         scheduled: Scheduled,
         executable: Executable,
-        incoming: Sequence[Form | None],
+        incoming: Sequence[TensorSpec | None],
         options: Options,
         comm: Communicator,
     ) -> None:
@@ -42,12 +42,12 @@ class Entry:
         schedule, traced = scheduled.schedule, scheduled.traced
         leaves = traced.signature.leaves
 
-        def form(piece: LocalValue) -> Form:
-            return form_of(piece.value.shape, piece.value.dtype, piece.layout, comm)
+        def spec(piece: LocalValue) -> TensorSpec:
+            return make_spec(piece.value.shape, piece.value.dtype, piece.layout, comm)
 
-        self._forms, self._out_forms = [*map(form, schedule.inputs)], [*map(form, schedule.outputs)]
-        self._in_place = [lies_in(held, due) for held, due in zip(incoming, self._forms, strict=False)]
-        self._edges = [Edge(bundle, self._forms) for bundle in schedule.input_bundles]
+        self._specs, self._out_forms = [*map(spec, schedule.inputs)], [*map(spec, schedule.outputs)]
+        self._in_place = [lies_in(held, due) for held, due in zip(incoming, self._specs, strict=False)]
+        self._edges = [Edge(bundle, self._specs) for bundle in schedule.input_bundles]
         self._ready = [all(self._in_place[i] for i in edge.positions) for edge in self._edges]
         self._loose = [i for i, piece in enumerate(schedule.inputs) if piece.layout.slot is None]
         self._out_loose = [i for i, piece in enumerate(schedule.outputs) if piece.layout.slot is None]
@@ -106,7 +106,7 @@ class Entry:
         for i, leaf in self._passed:
             if leaf not in self._written:
                 results[traced.positions[i]] = self._pass_through(tensors[leaf], leaf, blocks, loose)
-        inputs: list[Any] = [seed, *(block.data for block in blocks), *loose.values()]
+        inputs: list[Any] = [seed, *(buffer.data for buffer in blocks), *loose.values()]
         del blocks, loose
         if not trace.written:
             self._give_up(tensors)
@@ -123,33 +123,33 @@ class Entry:
             self.scheduled.traced.trace.written, self._out_forms[len(self.scheduled.computed) :], strict=True
         )
         return (
-            [(form_held(tensors[i]), self._forms[i]) for i in placed if i < len(tensors)],
-            [(public_form(form), self._written_form(tensors[i])) for i, form in finals],
+            [(spec_held(tensors[i]), self._specs[i]) for i in placed if i < len(tensors)],
+            [(public_spec(spec), self._written_form(tensors[i])) for i, spec in finals],
         )
 
-    def _written_form(self, x: Tensor) -> Form:
-        return form_held(x) or form_of(tuple(x.shape), x.dtype, Layout.whole(self._comm.shape), self._comm)
+    def _written_form(self, x: Tensor) -> TensorSpec:
+        return spec_held(x) or make_spec(tuple(x.shape), x.dtype, Layout.whole(self._comm.shape), self._comm)
 
-    def _place(self, tensors: Sequence[Tensor]) -> tuple[list[Block], dict[int, Tensor]]:
+    def _place(self, tensors: Sequence[Tensor]) -> tuple[list[FlatBuffer], dict[int, Tensor]]:
         overwrites, claims = self._executable.program.overwrites, Claims()
-        blocks: list[Block] = []
+        blocks: list[FlatBuffer] = []
         repeats: Counter[int] = Counter()
         for edge, ready in zip(self._edges, self._ready, strict=True):
             members = [tensors[i] for i in edge.positions]
-            block = edge.find(members) if ready else None
-            if block is None or (edge.bundle in overwrites and _read_only(block.data)):
-                block = packed_block(members, edge.forms, edge.run)
+            buffer = edge.find(members) if ready else None
+            if buffer is None or (edge.bundle in overwrites and _read_only(buffer.data)):
+                buffer = packed_buffer(members, edge.specs, edge.run)
                 claims.read(members if overwrites else ())
                 self._release(tensors, edge.positions, repeats := repeats or Counter(map(id, tensors)))
             elif overwrites:
-                claims.add(block.data, len(blocks) if edge.bundle in overwrites else None)
-            blocks.append(block)
+                claims.add(buffer.data, len(blocks) if edge.bundle in overwrites else None)
+            blocks.append(buffer)
         loose = {i: self._loose_input(tensors[i], i) for i in self._loose}
         if overwrites:
             claims.read([tensors[i] for i in self._loose])
             for i in claims.contested():
                 edge = self._edges[i]
-                blocks[i] = as_block(blocks[i].data.clone(), edge.run, edge.forms)
+                blocks[i] = as_buffer(blocks[i].data.clone(), edge.run, edge.specs)
         return blocks, loose
 
     def _release(self, tensors: Sequence[Tensor], copied: Sequence[int], repeats: Counter[int]) -> None:
@@ -165,25 +165,25 @@ class Entry:
                 x.give_up()
 
     def _loose_input(self, x: Tensor, i: int) -> Tensor:
-        form, device = self._forms[i], self.scheduled.schedule.inputs[i].value.device
-        if type(x) in (Tensor, Parameter) and form.layout.replicated and not (x.is_conj() or x.is_neg()):
+        spec, device = self._specs[i], self.scheduled.schedule.inputs[i].value.device
+        if type(x) in (Tensor, Parameter) and spec.layout.replicated and not (x.is_conj() or x.is_neg()):
             return x.to(device, non_blocking=device.type != "cpu")
-        return local_in(x, form)
+        return local_in(x, spec)
 
     def _pass_through(
-        self, x: Tensor, leaf: int, blocks: Sequence[Block], loose: dict[int, Tensor]
+        self, x: Tensor, leaf: int, blocks: Sequence[FlatBuffer], loose: dict[int, Tensor]
     ) -> Tensor:
         """The argument itself, unless it has a history, was moved or packed, or is marked as donated."""
-        form = self._forms[leaf]
-        if form.layout.slot is None:
+        spec = self._specs[leaf]
+        if spec.layout.slot is None:
             if self._in_place[leaf] and x.device == self._comm.device:
                 return x if x.grad_fn is None else x.detach().requires_grad_()
-            return wrap(loose[leaf].contiguous(), form, x.requires_grad)
-        block = blocks[self._edge_of[leaf]]
-        same = isinstance(x, FlatShard) and x.block is block and x.form is form
+            return wrap(loose[leaf].contiguous(), spec, x.requires_grad)
+        buffer = blocks[self._edge_of[leaf]]
+        same = isinstance(x, FlatShard) and x.buffer is buffer and x.spec is spec
         if same and leaf not in self._donated and x.grad_fn is None:
             return x
-        return wrap_member(block, form, x.requires_grad)
+        return wrap_member(buffer, spec, x.requires_grad)
 
     def _give_up(self, tensors: Sequence[Any]) -> None:
         kept = {id(tensors[i]) for i in self._kept}

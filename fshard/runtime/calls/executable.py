@@ -65,7 +65,7 @@ class Executable:
     ) -> None:
         self.program, self._comm, self._arena, self._compiled = program, comm, arena, compiled
         # Without the checks, ranks on GPUs never wait for each other on the host, so none could be told.
-        recovers = (check_ranks or comm.device.type == "cpu") and comm.host.size > 1
+        recovers = (check_ranks or comm.device.type == "cpu") and comm.control.size > 1
         self._recovery = Recovery(comm, program, arena.release, check_ranks) if recovers else None
         self._runs: dict[bool, Callable[[list[Any]], list[Any]]] = {}  # by whether a profiler is on
 

@@ -28,15 +28,15 @@ from fshard.ir.groups import bind_axes
 from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.ranks.host import Fault, Host, digest
-from fshard.runtime.ranks.progress import Event, Progress, Rehearsal
-from fshard.runtime.tensors.blocks import lies_in
-from fshard.runtime.tensors.flat_shard import Form
+from fshard.runtime.ranks.control import ControlPlane, Fault, digest
+from fshard.runtime.ranks.progress import DryRun, Event, Progress
+from fshard.runtime.tensors.buffers import lies_in
+from fshard.runtime.tensors.flat_shard import TensorSpec
 from fshard.runtime.tensors.relayout import relayout
 
 T = TypeVar("T")
 
-Reshards = Sequence[tuple[Form | None, Form]]
+Reshards = Sequence[tuple[TensorSpec | None, TensorSpec]]
 """For each call of `local_in`: how the tensor is held, and the form that it must have."""
 
 _WHAT = "the end of a step"
@@ -67,7 +67,7 @@ class Recovery:
             except Exception as error:
                 self._recover(error, progress, reshards)
                 raise
-            if self.confirms and self.comm.host.agree(_WHAT, (), _CODE)[0]:
+            if self.confirms and self.comm.control.agree(_WHAT, (), _CODE)[0]:
                 raise self._failure_elsewhere()
         except MeshError as lost:
             if (fault := self._stranded_fault()) is None:
@@ -77,7 +77,7 @@ class Recovery:
         return result
 
     def _failure_elsewhere(self) -> FshardError:
-        fault, in_step = _outcome(self.comm.host, None, math.inf, None)
+        fault, in_step = _outcome(self.comm.control, None, math.inf, None)
         if not in_step:
             self.comm.disconnect()
             return _broken(fault)
@@ -89,10 +89,10 @@ class Recovery:
         self, error: Exception, progress: Progress, reshards: Callable[[], tuple[Reshards, Reshards]]
     ) -> None:
         """Leaves no rank waiting for this one, which then raises `error`."""
-        host, failed_at = self.comm.host, progress.position
+        control, failed_at = self.comm.control, progress.position
         for each in _causes(error):  # their frames hold all the tensors that were live
             traceback.clear_frames(each.__traceback__)
-        fault = Fault.of(host, error)
+        fault = Fault.of(control, error)
         try:
             finished = self._finish(progress, *reshards())
             if not finished and self.confirms:
@@ -102,9 +102,9 @@ class Recovery:
                 return
             if not finished:
                 self.comm.store.compare_set(_STRANDED_KEY, "", f"{fault.rank} {fault.text}")
-                host = host.within(_GRACE)
-            host.agree(_WHAT, (), _CODE, flag=1)
-            first, in_step = _outcome(host, fault, failed_at, None if finished else progress.position)
+                control = control.within(_GRACE)
+            control.agree(_WHAT, (), _CODE, flag=1)
+            first, in_step = _outcome(control, fault, failed_at, None if finished else progress.position)
             if in_step and not finished:
                 progress.settle()
                 self.comm.store.delete_key(_STRANDED_KEY)
@@ -136,24 +136,24 @@ class Recovery:
 
     def _events(self, before: Reshards, after: Reshards) -> list[Event] | None:
         """The starts and waits of a whole call. None if a handler can't run without its real inputs."""
-        rehearsal, handles = Rehearsal(), dict[Var, Any]()
-        with suppress(Exception), rehearsal, torch.no_grad(), no_autocast(), bind_axes(self.comm.axes):
-            for held, form in before:
-                _rehearse_reshard(held, form)
+        dry_run, handles = DryRun(), dict[Var, Any]()
+        with suppress(Exception), dry_run, torch.no_grad(), no_autocast(), bind_axes(self.comm.axes):
+            for held, spec in before:
+                _dry_run_reshard(held, spec)
             for call in self.program.calls:
                 if _communicates(call) or any(var in handles for var in call.reads):
-                    known = len(rehearsal.events)
+                    known = len(dry_run.events)
                     try:
-                        self._rehearse(call, handles, _META)
+                        self._dry_run(call, handles, _META)
                     except RuntimeError:  # it reads values
-                        del rehearsal.events[known:]
-                        self._rehearse(call, handles, self.comm.device)
-            for held, form in after:
-                _rehearse_reshard(held, form)
-            return rehearsal.events
+                        del dry_run.events[known:]
+                        self._dry_run(call, handles, self.comm.device)
+            for held, spec in after:
+                _dry_run_reshard(held, spec)
+            return dry_run.events
         return None
 
-    def _rehearse(self, call: Call, handles: dict[Var, Any], device: torch.device) -> None:
+    def _dry_run(self, call: Call, handles: dict[Var, Any], device: torch.device) -> None:
         def value(var: Var) -> Any:
             return (
                 handles[var] if var.dtype is None else torch.zeros(var.shape, dtype=var.dtype, device=device)
@@ -174,11 +174,11 @@ def _communicates(call: Call) -> bool:
     return takes_group or bool(call.collectives) or isinstance(call.fn, Handled)
 
 
-def _rehearse_reshard(held: Form | None, form: Form) -> None:
-    if held is None or (form.layout.slot and lies_in(held, form)):
+def _dry_run_reshard(held: TensorSpec | None, spec: TensorSpec) -> None:
+    if held is None or (spec.layout.slot and lies_in(held, spec)):
         return
-    same_mesh = held.comm.mesh == form.comm.mesh
-    comm, target = (form.comm, form.layout) if same_mesh else (held.comm, Layout.whole(held.comm.shape))
+    same_mesh = held.comm.mesh == spec.comm.mesh
+    comm, target = (spec.comm, spec.layout) if same_mesh else (held.comm, Layout.whole(held.comm.shape))
     local = torch.empty(held.layout.local_shape(held.shape, comm.coords), dtype=held.dtype, device=_META)
     relayout(local, held.shape, held.layout, target, comm)
 
@@ -190,12 +190,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _outcome(
-    host: Host, fault: Fault | None, failed_at: float, stranded_at: int | None
+    control: ControlPlane, fault: Fault | None, failed_at: float, stranded_at: int | None
 ) -> tuple[Fault, bool]:
     """The earliest fault, since its zeros may cause others, and whether all ranks stopped at one place."""
-    *_, first = host.reduce((failed_at, host.index, fault), min, _WHAT)
+    *_, first = control.reduce((failed_at, control.index, fault), min, _WHAT)
     assert first is not None
-    return first, host.compare(stranded_at, _WHAT) is None
+    return first, control.compare(stranded_at, _WHAT) is None
 
 
 def _broken(fault: Fault) -> MeshError:

@@ -19,11 +19,11 @@ from fshard.ir.place import Dims, global_shape
 from fshard.manual.body import Boundary, TracedBoundary, current_body, run_body
 from fshard.planner import AbstractMesh
 from fshard.runtime.ranks.comm import Communicator, communicator
-from fshard.runtime.ranks.host import digest
+from fshard.runtime.ranks.control import digest
 from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
 from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.relayout import copied_into
-from fshard.runtime.tensors.values import form_held, local_held
+from fshard.runtime.tensors.values import local_held, spec_held
 from fshard.trees import flatten
 
 P = ParamSpec("P")
@@ -47,9 +47,7 @@ def shard_map(
         out_specs: A `Place`, or a tree prefix of the result. Along an axis that doesn't split it, a
             result must be the same on every rank.
 
-    >>> from fshard.layout import Place
-    >>> from fshard.manual import psum
-    >>> from fshard.run.ranks.mesh import make_mesh
+    >>> from fshard import Place, make_mesh, psum
     >>> total = shard_map(lambda x: psum(x.sum(), "dp"), make_mesh("cpu", dp=-1), Place(dp=Shard(0)), Place())
     >>> total(torch.arange(4))
     tensor(6)
@@ -97,13 +95,13 @@ class _RankBoundary(Boundary):
         return torch.full((), self.axes[name].index, dtype=torch.int64, device=self.comm.device)
 
     def enter(self, x: Tensor, dims: Dims) -> Tensor:
-        shape, form = tuple(x.shape), form_held(x)
-        if form is not None and form.comm.mesh != self.comm.mesh:
+        shape, spec = tuple(x.shape), spec_held(x)
+        if spec is not None and spec.comm.mesh != self.comm.mesh:
             raise MeshError(
-                f"shard_map runs on the mesh {self.mesh}, but was given {form}, which is on another. "
+                f"shard_map runs on the mesh {self.mesh}, but was given {spec}, which is on another. "
                 "Use one mesh, or gather the value first."
             )
-        source = form.layout if form else Layout.whole(self.mesh)
+        source = spec.layout if spec else Layout.whole(self.mesh)
         local = local_held(x).to(self.comm.device)
         return copied_into(local, shape, source, _layout(shape, dims, self.mesh), self.comm)
 
@@ -124,12 +122,12 @@ class _RankBoundary(Boundary):
         tensors = [
             (path, innermost(x)) for path, x in zip(paths, leaves, strict=True) if isinstance(x, Tensor)
         ]
-        signature = tuple(f"argument {path} as {form_held(x) or _spelled(x)}" for path, x in tensors)
+        signature = tuple(f"argument {path} as {spec_held(x) or _spelled(x)}" for path, x in tensors)
         with untransformed():
-            new, _ = self.comm.host.agree("shard_map", signature, flag=int(signature not in checked))
-            if new and self.comm.host.size > 1:
-                plain = ((path, x) for path, x in tensors if form_held(x) is None)
-                self.comm.host.agree(
+            new, _ = self.comm.control.agree("shard_map", signature, flag=int(signature not in checked))
+            if new and self.comm.control.size > 1:
+                plain = ((path, x) for path, x in tensors if spec_held(x) is None)
+                self.comm.control.agree(
                     "shard_map", [f"checksum {checksum(x):08x} for argument {p}" for p, x in plain]
                 )
         checked.add(signature)
@@ -147,7 +145,7 @@ class _RankBoundary(Boundary):
             shapes = [f"{what} as {_spelled(innermost(x))}" for what, x, _ in results]
             self._check_alike(shapes, {what: spell_static(value) for what, value in others.items()})
             varying = [n for n, (_, x, name) in enumerate(claims, 1) if self._varies(innermost(x), name)]
-            found, _ = self.comm.host.agree("shard_map's results", (), flag=max(varying, default=0))
+            found, _ = self.comm.control.agree("shard_map's results", (), flag=max(varying, default=0))
         if found:
             what, x, name = claims[found - 1]
             raise PolicyError(
@@ -157,9 +155,9 @@ class _RankBoundary(Boundary):
             )
 
     def _check_alike(self, shapes: Sequence[str], values: dict[str, str]) -> None:
-        host, what = self.comm.host, "shard_map's results"
-        differ, _ = host.agree(what, [*shapes, *values], detail=digest("\n".join(values.values())))
-        for rank, theirs in enumerate(shared := host.share(values, what) if differ else []):
+        control, what = self.comm.control, "shard_map's results"
+        differ, _ = control.agree(what, [*shapes, *values], detail=digest("\n".join(values.values())))
+        for rank, theirs in enumerate(shared := control.share(values, what) if differ else []):
             for name, value in theirs.items():
                 if value != shared[0][name]:
                     raise PolicyError(

@@ -27,10 +27,10 @@ def calibrate(mesh: DeviceMesh) -> Hardware:
     'this mesh, as calibrated'
     """
     comm = communicator(mesh)
-    comm.host.agree(_WHAT, [str(comm.shape)])
+    comm.control.agree(_WHAT, [str(comm.shape)])
     with torch.no_grad(), no_autocast():
         mine = _Bench(comm).measure()
-    shared = comm.host.share(mine, _WHAT)
+    shared = comm.control.share(mine, _WHAT)
     _MEASURED[mesh] = _fitted(
         {key: statistics.median_high(rank[key] for rank in shared) for key in mine}, comm
     )

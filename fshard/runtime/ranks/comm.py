@@ -10,9 +10,9 @@ from fshard.compat.distributed import group_timeout
 from fshard.errors import MeshError
 from fshard.ir import Coords
 from fshard.ir.groups import Axis, Group
-from fshard.runtime.ranks.gloo import DATA_TAG, HOST_TAG, PairwiseGroup
+from fshard.runtime.ranks.control import ControlPlane
+from fshard.runtime.ranks.gloo import CONTROL_TAG, DATA_TAG, PairwiseGroup
 from fshard.runtime.ranks.groups import MeshAxis, SoloGroup
-from fshard.runtime.ranks.host import Host
 from fshard.runtime.ranks.mesh import group_along, mesh_device, mesh_shape, mesh_timeout
 from fshard.runtime.ranks.nccl import NativeGroup
 from fshard.runtime.ranks.progress import CountedGroup
@@ -82,11 +82,11 @@ class Communicator:
         return PairwiseGroup(self._gloo, members, self.timeout, tag)
 
     @cached_property
-    def host(self) -> Host:
+    def control(self) -> ControlPlane:
         """The whole mesh, on the CPU: for agreeing before any tensor moves."""
         ranks = self.ranks(range(self.shape.ndim))
         alone = len(ranks) == 1 or dist.get_backend() == "fake"
-        return Host(None if alone else self._on_gloo(ranks, HOST_TAG))
+        return ControlPlane(None if alone else self._on_gloo(ranks, CONTROL_TAG))
 
     @property
     def store(self) -> dist.Store:
@@ -95,7 +95,7 @@ class Communicator:
 
     def disconnect(self) -> None:
         """Gives up on the mesh for good. Ranks that wait for this one on the CPU get a `MeshError`."""
-        self.host.disconnect()
+        self.control.disconnect()
         for group in self._pairwise:
             group.disconnect()
 
@@ -118,13 +118,15 @@ def communicator(mesh: DeviceMesh) -> Communicator:
     return _COMMUNICATORS[id(mesh)]
 
 
-def world_host(mesh: DeviceMesh | None) -> Host:
+def world_control(mesh: DeviceMesh | None) -> ControlPlane:
     """Every rank of the process group, if there is one. It waits as long as `mesh` does."""
     world = dist.group.WORLD
     if world is None or world.size() == 1 or dist.get_backend() == "fake":
-        return Host(None)
+        return ControlPlane(None)
     timeout = (group_timeout(world) or DEFAULT_TIMEOUT) if mesh is None else mesh_timeout(mesh)
-    return Host(PairwiseGroup(channel() or _gloo_world(world), range(world.size()), timeout, HOST_TAG))
+    return ControlPlane(
+        PairwiseGroup(channel() or _gloo_world(world), range(world.size()), timeout, CONTROL_TAG)
+    )
 
 
 @cache

@@ -17,7 +17,7 @@ from fshard.ir.groups import Waiter
 from fshard.runtime.ranks.groups import ranges_of, reduce_gathered, then
 
 DATA_TAG = 0x66736864  # keeps our messages apart from the user's own on the same process group
-HOST_TAG = DATA_TAG + 2  # a check between the ranks never pairs with a tensor
+CONTROL_TAG = DATA_TAG + 2  # a check between the ranks never pairs with a tensor
 _UNUSED_TAG = DATA_TAG + 4
 # Gloo's words for a rank that stays silent. "Timed out connecting" is for one that refuses.
 _SILENCE = re.compile(r"timed out (?!connecting)|(connect|wait) timeout", re.IGNORECASE)

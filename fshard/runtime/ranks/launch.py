@@ -55,9 +55,9 @@ class Failure:
     @staticmethod
     def capture(rank: int, error: BaseException) -> "Failure":
         when, pickles = time.monotonic(), []
-        for form in (error, (type(error), str(error))):
+        for version in (error, (type(error), str(error))):
             with suppress(Exception):
-                pickles.append(pickle.dumps(form))
+                pickles.append(pickle.dumps(version))
         trace = "".join(traceback.format_exception(error))
         return Failure(rank, when, f"{type(error).__name__}: {error}", trace, tuple(pickles))
 
@@ -70,8 +70,8 @@ class Failure:
     def _revive(self) -> BaseException:
         for data in self.pickles:
             with suppress(Exception):
-                form = pickle.loads(data)
-                error: BaseException = form[0].__new__(*form) if isinstance(form, tuple) else form
+                loaded = pickle.loads(data)
+                error: BaseException = loaded[0].__new__(*loaded) if isinstance(loaded, tuple) else loaded
                 return error
         return RuntimeError(self.summary)
 

@@ -1,7 +1,7 @@
 """How far a call has come through its collectives, and how to finish them without its tensors.
 
 A call is a sequence of events, the starts and the waits of its collectives, in the same order on every
-rank. `Progress` counts them as they happen. `Rehearsal` lists them all, from a run that sends nothing.
+rank. `Progress` counts them as they happen. `DryRun` lists them all, from a run that sends nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from fshard.ir.groups import Group, Waiter
 
 
 @dataclass(frozen=True)
-class Start:
+class CollectiveStart:
     """A collective, with meta tensors for its buffers."""
 
     collective: Callable[..., Waiter]  # a method of a `Group`
@@ -27,7 +27,7 @@ class Start:
     rest: Sequence[Any]
 
 
-Event = Start | int
+Event = CollectiveStart | int
 """A wait is the position of its start."""
 
 
@@ -71,7 +71,7 @@ class Progress:
         early = {
             i
             for i, event in enumerate(events)
-            if isinstance(event, Start) and event.collective.__name__ != "all_reduce"
+            if isinstance(event, CollectiveStart) and event.collective.__name__ != "all_reduce"
         }
         while True:
             for start in sorted(early.intersection(self._in_flight)):
@@ -84,7 +84,7 @@ class Progress:
             elif not (may_start and self._start_on_zeros(event, device)):
                 return False
 
-    def _start_on_zeros(self, event: Start, device: torch.device) -> bool:
+    def _start_on_zeros(self, event: CollectiveStart, device: torch.device) -> bool:
         try:
             out, x = torch.empty_like(event.out, device=device), torch.zeros_like(event.x, device=device)
             self.start(event.collective, out, x, *event.rest)
@@ -103,7 +103,7 @@ class Progress:
                 wait()
 
 
-class Rehearsal(Progress):
+class DryRun(Progress):
     """Lists the events instead of letting them happen. Each collective gives zeros."""
 
     def __init__(self) -> None:
@@ -113,7 +113,7 @@ class Rehearsal(Progress):
     def start(self, collective: Callable[..., Waiter], *args: Any) -> Waiter:
         out, x, *rest = args
         buffers = (torch.empty(len(t), dtype=t.dtype, device="meta") for t in (out.zero_(), x))
-        self.events.append(Start(collective, next(buffers), next(buffers), rest))
+        self.events.append(CollectiveStart(collective, next(buffers), next(buffers), rest))
         return partial(self.events.append, len(self.events) - 1)
 
 

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from fshard.errors import MeshError, warn
-from fshard.runtime.ranks.gloo import HOST_TAG, PairwiseGroup
-from fshard.runtime.ranks.host import Host
+from fshard.runtime.ranks.control import ControlPlane
+from fshard.runtime.ranks.gloo import CONTROL_TAG, PairwiseGroup
 
 _NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR")
 
@@ -273,7 +273,7 @@ def open_channel(timeout: timedelta) -> None:
     with _batch_policy():
         _CHANNELS[world] = group = new_group(None, timeout, "gloo")
     # Connect now: only a rank that is connected is known at once to have died.
-    Host(PairwiseGroup(group, range(group.size()), timeout, HOST_TAG)).agree("make_mesh()", ())
+    ControlPlane(PairwiseGroup(group, range(group.size()), timeout, CONTROL_TAG)).agree("make_mesh()", ())
 
 
 def channel() -> dist.ProcessGroup | None:

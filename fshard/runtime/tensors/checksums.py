@@ -1,13 +1,20 @@
 """A tensor's raw bytes on the host, and their CRC-32."""
 
 import ctypes
-from zlib import crc32
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-__all__ = ["crc32"]
+if TYPE_CHECKING:
+    from zlib import crc32
+else:
+    try:
+        from zlib_ng.zlib_ng import crc32  # zlib's values, several times as fast
+    except ImportError:
+        from zlib import crc32
 
+__all__ = ["checksum", "crc32", "memory_of", "on_host"]
 
 _CHUNK_BYTES = 1 << 26
 

@@ -37,8 +37,8 @@ _SAME_POSITIONS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
-    """Everything about a sharded tensor but its data. `form_of` gives equal ones as one object."""
+class TensorSpec:
+    """Everything about a sharded tensor but its data. `make_spec` gives equal ones as one object."""
 
     shape: Shape
     dtype: torch.dtype
@@ -49,11 +49,11 @@ class Form:
         return spell(self.shape, self.dtype, self.layout, self.comm.shape)
 
 
-form_of = lru_cache(maxsize=1 << 16)(Form)
+make_spec = lru_cache(maxsize=1 << 16)(TensorSpec)
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class FlatBuffer:
     """This rank's part of a run of a flat buffer."""
 
     data: Tensor
@@ -67,28 +67,28 @@ class FlatShard(Tensor):
     raises, and `fshard.gather` gives the whole value.
     """
 
-    form: Form
-    block: Block | None = None  # the buffer that it shares with its neighbours, if any
+    spec: TensorSpec
+    buffer: FlatBuffer | None = None  # the buffer that it shares with its neighbours, if any
     _local: Tensor | None = None  # made on first use; a donated shard has neither
     _aliases: "weakref.WeakValueDictionary[int, FlatShard] | None" = None  # itself among them
 
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def of(form: Form, local: Tensor, requires_grad: bool = False) -> "FlatShard":
+    def of(spec: TensorSpec, local: Tensor, requires_grad: bool = False) -> "FlatShard":
         shard: FlatShard = make_wrapper(
-            FlatShard, form.shape, dtype=form.dtype, device=local.device, requires_grad=requires_grad
+            FlatShard, spec.shape, dtype=spec.dtype, device=local.device, requires_grad=requires_grad
         )
-        shard.form, shard._local = form, local
+        shard.spec, shard._local = spec, local
         return shard
 
     @staticmethod
-    def within(block: Block, form: Form, requires_grad: bool = False) -> "FlatShard":
-        return members_of(block, [form], [requires_grad])[0]
+    def within(buffer: FlatBuffer, spec: TensorSpec, requires_grad: bool = False) -> "FlatShard":
+        return members_of(buffer, [spec], [requires_grad])[0]
 
     @property
     def donated(self) -> bool:
-        return self.block is None and self._local is None
+        return self.buffer is None and self._local is None
 
     def give_up(self, kept: Container[int] | None = None) -> None:
         """Let go of the memory, because a step has taken it over.
@@ -96,7 +96,7 @@ class FlatShard(Tensor):
         Given the ids of the arguments that were `kept`, its aliases do too, unless one of those is among
         them: the step has then worked on a copy.
         """
-        self.block = self._local = None
+        self.buffer = self._local = None
         if self._aliases and kept is not None and not any(alias in kept for alias in self._aliases):
             for alias in list(self._aliases.values()):
                 alias.give_up()
@@ -110,19 +110,19 @@ class FlatShard(Tensor):
     def to_local(self) -> Tensor:
         """This rank's range, as a 1-D view of the buffer."""
         if self._local is None:
-            if self.block is None:
+            if self.buffer is None:
                 raise FshardError(
-                    f"This FlatShard ({self.form}) was donated to a sharded step, which took its memory. "
+                    f"This FlatShard ({self.spec}) was donated to a sharded step, which took its memory. "
                     "Use the value that the step returned, or take the argument out of donate_argnums."
                 )
-            self._local = member_of(self.block, self.form)
+            self._local = member_of(self.buffer, self.spec)
         return self._local
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"FlatShard({self.form}, {'donated' if self.donated else f'local={self.to_local()}'})"
+        return f"FlatShard({self.spec}, {'donated' if self.donated else f'local={self.to_local()}'})"
 
     def __deepcopy__(self, memo: dict[int, object]) -> "FlatShard":
-        return FlatShard.of(self.form, self.to_local().clone(), self.requires_grad)
+        return FlatShard.of(self.spec, self.to_local().clone(), self.requires_grad)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         _refuse("Pickling", self, "Save it with fshard.save or fshard.save_safetensors")
@@ -153,8 +153,8 @@ class FlatShard(Tensor):
             return written
 
         def wrap(local: Tensor) -> FlatShard:
-            form = first.form
-            return FlatShard.of(form_of(form.shape, local.dtype, form.layout, form.comm), local)
+            spec = first.spec
+            return FlatShard.of(make_spec(spec.shape, local.dtype, spec.layout, spec.comm), local)
 
         if not op.is_view:
             return map_arguments(result, Tensor, wrap)
@@ -163,43 +163,45 @@ class FlatShard(Tensor):
             return first._alias(wrap(result))  # noqa: SLF001
 
 
-def members_of(block: Block, forms: Sequence[Form], requires_grad: Sequence[bool]) -> list[FlatShard]:
-    device, strided, shards = block.data.device, torch.strided, []
-    for form, label in zip(forms, requires_grad, strict=True):
+def members_of(
+    buffer: FlatBuffer, specs: Sequence[TensorSpec], requires_grad: Sequence[bool]
+) -> list[FlatShard]:
+    device, strided, shards = buffer.data.device, torch.strided, []
+    for spec, label in zip(specs, requires_grad, strict=True):
         # By position, since parsing keywords is a quarter of the cost.
         shard = make_wrapper(
-            FlatShard, form.shape, None, None, None, form.dtype, strided, device, False, label
+            FlatShard, spec.shape, None, None, None, spec.dtype, strided, device, False, label
         )
-        shard.form, shard.block = form, block
+        shard.spec, shard.buffer = spec, buffer
         shards.append(shard)
     return shards
 
 
-def member_of(block: Block, form: Form) -> Tensor:
-    """The view of `block` that holds one member's range."""
-    slot, comm = form.layout.slot, form.comm
+def member_of(buffer: FlatBuffer, spec: TensorSpec) -> Tensor:
+    """The view of `buffer` that holds one member's range."""
+    slot, comm = spec.layout.slot, spec.comm
     assert slot is not None
-    start = block.run.offset(slot.index, slot.segment.rank(comm.coords))
-    return block.data.narrow(0, start, form.layout.local_shape(form.shape, comm.coords)[0])
+    start = buffer.run.offset(slot.index, slot.segment.rank(comm.coords))
+    return buffer.data.narrow(0, start, spec.layout.local_shape(spec.shape, comm.coords)[0])
 
 
 def _localizer(first: FlatShard, op: str) -> Callable[[Tensor], Tensor]:
-    form = first.form
+    spec = first.spec
 
     def localize(x: Tensor) -> Tensor:
         if isinstance(x, FlatShard):
-            if x.form.layout != form.layout:
+            if x.spec.layout != spec.layout:
                 _refuse(f"{op} with a FlatShard of another layout", x)
             return x.to_local()
         if x.ndim == 0:
             return x
         if (
             type(x) not in (Tensor, torch.nn.Parameter)
-            or torch.broadcast_shapes(x.shape, form.shape) != form.shape
+            or torch.broadcast_shapes(x.shape, spec.shape) != spec.shape
         ):
             _refuse(f"{op} with a {type(x).__name__} of shape {tuple(x.shape)}", first)
         return relayout(
-            x.expand(form.shape), form.shape, Layout.whole(form.comm.shape), form.layout, form.comm
+            x.expand(spec.shape), spec.shape, Layout.whole(spec.comm.shape), spec.layout, spec.comm
         )
 
     return localize
@@ -208,6 +210,6 @@ def _localizer(first: FlatShard, op: str) -> Callable[[Tensor], Tensor]:
 def _refuse(action: str, shard: FlatShard, remedy: str = "Do it inside a sharded step") -> NoReturn:
     shard.to_local()  # a donated shard has the more useful error
     raise FshardError(
-        f"{action} needs more of this FlatShard ({shard.form}) than the range that this rank holds. "
+        f"{action} needs more of this FlatShard ({shard.spec}) than the range that this rank holds. "
         f"{remedy}, or call fshard.gather on every rank first."
     )

@@ -19,10 +19,10 @@ from fshard.errors import MeshError, RankMismatchError
 from fshard.ir import Coords, Layout, MeshShape, Shape, from_placements, spell
 from fshard.ir.cut import intersect
 from fshard.runtime.ranks.comm import Communicator, communicator
-from fshard.runtime.ranks.host import all_or_none, before_agreeing, digest
+from fshard.runtime.ranks.control import all_or_none, before_agreeing, digest
 from fshard.runtime.tensors.checksums import checksum
-from fshard.runtime.tensors.flat_shard import form_of
-from fshard.runtime.tensors.values import form_held, wrap
+from fshard.runtime.tensors.flat_shard import make_spec
+from fshard.runtime.tensors.values import spec_held, wrap
 from fshard.trees import flatten, refuse_opaque
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class _Summary(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _RowCounts:
     """How many rows a tensor has on all the ranks together, and which of them must move."""
 
     total: int
@@ -49,7 +49,7 @@ class _Rows:
     send: Sequence[int] = ()
 
 
-_UNEVEN: dict[tuple[Communicator, tuple[int, ...], tuple[int, ...]], list[_Rows]] = {}
+_UNEVEN: dict[tuple[Communicator, tuple[int, ...], tuple[int, ...]], list[_RowCounts]] = {}
 """By the joined axes and this rank's own row counts."""
 
 
@@ -66,8 +66,8 @@ def from_local(tree: T, mesh: DeviceMesh, axes: str | Sequence[str] | None = Non
     """
     comm = communicator(mesh)
     joined = _joined_axes(comm, axes)
-    replicas = comm.shape.count(joined) < comm.host.size
-    with before_agreeing(comm.host, _WHAT):
+    replicas = comm.shape.count(joined) < comm.control.size
+    with before_agreeing(comm.control, _WHAT):
         leaves, structure = flatten(tree)
         tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         paths = [".".join(path) or "the batch" for path in structure.paths()]
@@ -100,23 +100,23 @@ def _joined_axes(comm: Communicator, axes: str | Sequence[str] | None) -> tuple[
 
 
 def _summary(x: Tensor, replicas: bool) -> _Summary:
-    sharded = form_held(x) is not None
+    sharded = spec_held(x) is not None
     return _Summary(tuple(x.shape), sharded, checksum(x) if not sharded and (replicas or not x.ndim) else 0)
 
 
 def _agree_on_rows(
     named: Sequence[tuple[str, Tensor]], mine: list[_Summary], joined: tuple[int, ...], comm: Communicator
-) -> list[_Rows]:
+) -> list[_RowCounts]:
     """Each tensor's rows. If the ranks' batches can't be joined, it raises on all of them."""
     mesh, own = comm.shape, tuple(s.shape[0] if s.shape else 0 for s in mine)
     key = (comm, joined, own)
-    rows = _UNEVEN.get(key) or [_Rows(count * mesh.count(joined)) for count in own]
+    rows = _UNEVEN.get(key) or [_RowCounts(count * mesh.count(joined)) for count in own]
     common = [(r.total, r.code, s.shape[1:] if s.shape else s) for r, s in zip(rows, mine, strict=True)]
     lines = [
         f"axes {mesh.named(joined)}",
         *(f"{path}: a {x.ndim}-d tensor of {x.dtype}" for path, x in named),
     ]
-    unsettled, _ = comm.host.agree(
+    unsettled, _ = comm.control.agree(
         _WHAT,
         lines,
         flag=any(s.sharded for s in mine),
@@ -125,7 +125,7 @@ def _agree_on_rows(
     )
     if not unsettled:
         return rows
-    shared = comm.host.share(mine, _WHAT)
+    shared = comm.control.share(mine, _WHAT)
     everyone = list(itertools.product(*map(range, mesh.sizes)))
     if len(shared) < len(everyone):  # a fake process group
         shared *= len(everyone)
@@ -182,21 +182,21 @@ def _counts(
     return [summary.shape[0] for _, (_, summary) in sorted(by_position.items())] if x.ndim else []
 
 
-def _deal(counts: list[int], joined: tuple[int, ...], comm: Communicator) -> _Rows:
+def _deal(counts: list[int], joined: tuple[int, ...], comm: Communicator) -> _RowCounts:
     """The moves that give each rank the rows that `DTensor` would."""
     mesh, total = comm.shape, sum(counts)
     if len(set(counts)) <= 1:
-        return _Rows(total)
+        return _RowCounts(total)
     layout, code = _layout((total,), joined, mesh), digest(repr(counts))
     wanted = [layout.spans((total,), coords)[0] for coords in mesh.peers(joined, comm.coords)]
     starts = itertools.accumulate(counts, initial=0)
     held = [((a, b),) if a < b else () for a, b in itertools.pairwise(starts)]
     if held == wanted:
-        return _Rows(total, code)
+        return _RowCounts(total, code)
     index = mesh.index(joined, comm.coords)
     receive = [sum(b - a for a, b in intersect(spans, wanted[index])) for spans in held]
     send = [sum(b - a for a, b in intersect(spans, held[index])) for spans in wanted]
-    return _Rows(total, code, receive, send)
+    return _RowCounts(total, code, receive, send)
 
 
 def _layout(shape: Shape, joined: tuple[int, ...], mesh: MeshShape) -> Layout:
@@ -205,14 +205,14 @@ def _layout(shape: Shape, joined: tuple[int, ...], mesh: MeshShape) -> Layout:
 
 
 def _join(
-    local: Tensor, rows: _Rows, joined: tuple[int, ...], comm: Communicator, requires_grad: bool
+    local: Tensor, rows: _RowCounts, joined: tuple[int, ...], comm: Communicator, requires_grad: bool
 ) -> Tensor:
     shape = (rows.total, *local.shape[1:])
     layout = _layout(shape, joined, comm.shape)
     if rows.send:
-        with all_or_none(comm.host, _WHAT):
+        with all_or_none(comm.control, _WHAT):
             moved = local.new_empty(layout.piece_shape(shape, comm.coords))
         receive, send = ([n * math.prod(shape[1:]) for n in counts] for counts in (rows.receive, rows.send))
         comm.group(joined).all_to_all(moved.view(-1), local.view(-1), receive, send, _WHAT)()
         local = moved
-    return wrap(local, form_of(shape, local.dtype, layout, comm), requires_grad)
+    return wrap(local, make_spec(shape, local.dtype, layout, comm), requires_grad)

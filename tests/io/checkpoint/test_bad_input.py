@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import fshard
-from fshard.io.checkpoint.folder import Claim
+from fshard.io.checkpoint.folder import Transaction
 from fshard.io.safetensors import list_tensors
 from support import mesh
 from support.checkpoints import check_state, error_of, save_state, state
@@ -165,7 +165,7 @@ def test_files_put_beside_a_checkpoint_stay(saved):
 
 
 def test_two_jobs_cannot_save_to_one_folder_at_once(saved):
-    other = Claim(saved)
+    other = Transaction(saved)
     assert "Another job" in error_of(save_state, saved, 2)
     other.release()
     check_state(saved, 1)

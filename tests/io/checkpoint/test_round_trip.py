@@ -15,7 +15,7 @@ from fshard import Replicate, Shard
 from fshard.io.checkpoint.index import Box, range_boxes
 from fshard.io.checkpoint.metadata import read_index
 from fshard.runtime.calls import entry
-from fshard.runtime.tensors.values import form_held
+from fshard.runtime.tensors.values import spec_held
 from fshard.trees import tree_leaves
 from support import mesh
 from support.checkpoints import LAYOUTS, assert_same, check_state, counting, save_state, state
@@ -32,7 +32,7 @@ def between_all_layouts(folder, layouts):
             assert_same(loaded, state(1))
             assert_same(like, state(2))
             for new, old in zip(tree_leaves(loaded["params"]), tree_leaves(like["params"]), strict=True):
-                assert (type(new), form_held(new)) == (type(old), form_held(old))
+                assert (type(new), spec_held(new)) == (type(old), spec_held(old))
 
 
 def test_any_layout_loads_in_any_other(ranks, tmp_path):
@@ -104,7 +104,7 @@ def step_after_load(path, wrap):
     fshard.save(path, {"params": params, "ema": params})
     loaded = fshard.load(path, {"params": params, "ema": params})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(entry, "packed_block", packed)
+        patch.setattr(entry, "packed_buffer", packed)
         stepped = step(loaded["params"])
         assert_same(loaded["ema"], {"u": counting((5, 4), 1), "v": counting((3,), 1)})
         assert_same(step(loaded["ema"]), fshard.gather(stepped))

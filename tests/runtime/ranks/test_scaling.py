@@ -19,8 +19,8 @@ import fshard
 from benchmarks import null_gpu
 from fshard import RankMismatchError
 from fshard.compat.distributed import start_fake_world
+from fshard.runtime.ranks.control import ControlPlane
 from fshard.runtime.ranks.gloo import PairwiseGroup
-from fshard.runtime.ranks.host import Host
 from support import Pool, mesh, on_ranks
 
 SIZES = [2, 3, 8, 9, 16, 64, 75, 137]
@@ -46,7 +46,7 @@ def on_threads(size, fn):
     """Each rank's result of `fn(host)`, and the peer and the bytes of each message that it sent."""
     links = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
     groups = [ThreadRank(rank, links) for rank in range(size)]
-    hosts = [Host(PairwiseGroup(group, range(size), timedelta(minutes=1))) for group in groups]
+    hosts = [ControlPlane(PairwiseGroup(group, range(size), timedelta(minutes=1))) for group in groups]
     with ThreadPoolExecutor(size) as threads:
         return list(threads.map(fn, hosts)), [group.sent for group in groups]
 
@@ -87,7 +87,7 @@ def test_values_travel_only_between_the_ranks_that_agreeing_connects(size):
 @pytest.mark.parametrize(("size", "peers", "messages"), [(2, 1, 1), (8, 7, 7), (64, 21, 14), (1024, 43, 22)])
 def test_the_counts_in_the_manual(size, peers, messages):
     group = mock.Mock(rank=lambda: 0)
-    Host(PairwiseGroup(group, range(size), timedelta(minutes=1))).agree("a call", (), code=0)
+    ControlPlane(PairwiseGroup(group, range(size), timedelta(minutes=1))).agree("a call", (), code=0)
     assert group.send.call_count == messages
     assert len({call.args[1] for call in group.send.call_args_list + group.recv.call_args_list}) == peers
 

@@ -101,10 +101,10 @@ TILE = 1 << 17  # elements: a multiple of every kernel's vector width, that stay
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
-    """One op's result. Its tensor arguments are `Formula`s of its own length, or 0-d tensors.
+class InitOp:
+    """One op's result. Its tensor arguments are `InitExpr`s of its own length, or 0-d tensors.
 
-    With `blank`, the op is an in-place one that reads nothing of its first argument, which `args` leaves out.
+    An op that `overwrites` is in place, and reads nothing of its first argument, which `args` leaves out.
     A draw has the `state` that its generator started in.
     """
 
@@ -113,7 +113,7 @@ class Node:
     op: Target
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    blank: bool = False
+    overwrites: bool = False
     in_place: bool = False
     state: Tensor | None = None
 
@@ -125,7 +125,7 @@ class Node:
     def key(self) -> str:
         """A digest of all that decides the values, which is the same in every process."""
         args, kwargs = map_call(self.args, self.kwargs, Tensor, lambda x: (x.item(), x.dtype))
-        call = map_call(args, kwargs, Formula, lambda operand: operand.key)
+        call = map_call(args, kwargs, InitExpr, lambda operand: operand.key)
         state = b"" if self.state is None else self.state.numpy().tobytes()
         return _digest(repr((self.numel, self.dtype, str(self.op), call)).encode() + state)
 
@@ -137,30 +137,30 @@ class Node:
     def tile_range(self, tile: int) -> tuple[int, int]:
         return tile * TILE, self.numel if tile == self.last_tile else (tile + 1) * TILE
 
-    def _operands(self) -> list["Formula"]:
-        return find_in_call(self.args, self.kwargs, Formula)
+    def _operands(self) -> list["InitExpr"]:
+        return find_in_call(self.args, self.kwargs, InitExpr)
 
 
-class Part(NamedTuple):
-    node: Node
+class OpRange(NamedTuple):
+    node: InitOp
     start: int
     stop: int
 
 
 @dataclass(frozen=True)
-class Formula:
+class InitExpr:
     """Ranges of nodes of one dtype, laid end to end."""
 
     dtype: torch.dtype
-    parts: tuple[Part, ...]
+    parts: tuple[OpRange, ...]
 
     @staticmethod
-    def of(node: Node) -> "Formula":
-        return Formula(node.dtype, (Part(node, 0, node.numel),))
+    def of(node: InitOp) -> "InitExpr":
+        return InitExpr(node.dtype, (OpRange(node, 0, node.numel),))
 
     @staticmethod
-    def full(numel: int, dtype: torch.dtype, value: complex) -> "Formula":
-        return Formula.of(Node(numel, dtype, torch.ops.aten.fill_.Scalar, (value,), blank=True))
+    def full(numel: int, dtype: torch.dtype, value: complex) -> "InitExpr":
+        return InitExpr.of(InitOp(numel, dtype, torch.ops.aten.fill_.Scalar, (value,), overwrites=True))
 
     @cached_property
     def numel(self) -> int:
@@ -174,18 +174,18 @@ class Formula:
     def key(self) -> str:
         return _digest(repr([(node.key, start, stop) for node, start, stop in self.parts]).encode())
 
-    def between(self, first: int, last: int) -> "Formula":
+    def between(self, first: int, last: int) -> "InitExpr":
         parts, seen = [], 0
         for node, start, stop in self.parts:
             low, high = max(first - seen, 0), min(last - seen, stop - start)
             if low < high:
-                parts.append(Part(node, start + low, start + high))
+                parts.append(OpRange(node, start + low, start + high))
             seen += stop - start
-        return Formula(self.dtype, tuple(parts))
+        return InitExpr(self.dtype, tuple(parts))
 
-    def overwritten(self, start: int, by: "Formula") -> "Formula":
+    def overwritten(self, start: int, by: "InitExpr") -> "InitExpr":
         before, after = self.between(0, start), self.between(start + by.numel, self.numel)
-        return Formula(self.dtype, (*before.parts, *by.parts, *after.parts))
+        return InitExpr(self.dtype, (*before.parts, *by.parts, *after.parts))
 
     def chunks(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Tensor]:
         """The values of these ranges, a tile at most at a time. They must not be written to."""
@@ -203,7 +203,7 @@ class Formula:
             done += len(chunk)
 
 
-Search = Callable[[Formula, Callable[[Tensor], bool]], bool]
+Search = Callable[[InitExpr, Callable[[Tensor], bool]], bool]
 """Says whether a test holds for some chunk of a formula."""
 
 
@@ -211,34 +211,34 @@ class _Evaluator:
     """Keeps the tiles that it last used, and where each draw's generator has got to."""
 
     def __init__(self) -> None:
-        self._tiles: dict[tuple[Node, int], Tensor] = {}
-        self._older: dict[tuple[Node, int], Tensor] = {}
+        self._tiles: dict[tuple[InitOp, int], Tensor] = {}
+        self._older: dict[tuple[InitOp, int], Tensor] = {}
         self._computed = False
-        self.generators: dict[Node, tuple[int, torch.Generator]] = {}
+        self.generators: dict[InitOp, tuple[int, torch.Generator]] = {}
 
     def forget(self) -> None:
         if self._computed:
             self._older, self._tiles, self._computed = self._tiles, {}, False
 
-    def read(self, formula: Formula) -> Tensor:
+    def read(self, expr: InitExpr) -> Tensor:
         pieces = []
-        for node, start, stop in formula.parts:
+        for node, start, stop in expr.parts:
             first, last = (min(index // TILE, node.last_tile) for index in (start, stop - 1))
             for tile in range(first, last + 1):
                 pieces.append(self.tile(node, tile)[max(start - tile * TILE, 0) : stop - tile * TILE])
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    def tile(self, node: Node, tile: int) -> Tensor:
+    def tile(self, node: InitOp, tile: int) -> Tensor:
         if (node, tile) not in self._tiles:
             kept = self._older.get((node, tile))
             self._tiles[node, tile] = self._compute(node, tile) if kept is None else kept
         return self._tiles[node, tile]
 
-    def _compute(self, node: Node, tile: int) -> Tensor:
+    def _compute(self, node: InitOp, tile: int) -> Tensor:
         self._computed = True
         start, stop = node.tile_range(tile)
-        args, kwargs = map_call(node.args, node.kwargs, Formula, lambda x: self.read(x.between(start, stop)))
-        if node.blank:
+        args, kwargs = map_call(node.args, node.kwargs, InitExpr, lambda x: self.read(x.between(start, stop)))
+        if node.overwrites:
             args = (torch.empty(stop - start, dtype=node.dtype, device="cpu"), *args)
         elif node.in_place:
             args = (args[0].clone(), *args[1:])
@@ -247,7 +247,7 @@ class _Evaluator:
         result: Tensor = node.op(*args, **kwargs)
         return result
 
-    def _generator_at(self, node: Node, state: Tensor, tile: int) -> torch.Generator:
+    def _generator_at(self, node: InitOp, state: Tensor, tile: int) -> torch.Generator:
         at, generator = self.generators.get(node, (tile + 1, torch.Generator()))
         if at > tile:
             at, generator = 0, generator.set_state(state)
@@ -258,7 +258,7 @@ class _Evaluator:
         return generator
 
 
-def state_after(draw: Node) -> Tensor:
+def state_after(draw: InitOp) -> Tensor:
     """The state that the draw leaves its generator in."""
     evaluator = _Evaluator()
     evaluator.tile(draw, draw.last_tile)

@@ -16,12 +16,12 @@ from torch.nn import Parameter
 from fshard.compat.tensors import in_transform, is_ordinary, make_dtensor, storage_id
 from fshard.ir import Layout, Run, Segment, from_placements, to_placements
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.tensors.flat_shard import Block, FlatShard, Form, member_of
+from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, member_of
 from fshard.runtime.tensors.relayout import copied_into, relayout
-from fshard.runtime.tensors.values import form_held, is_flat_shard, local_held, public_form, whole_of
+from fshard.runtime.tensors.values import is_flat_shard, local_held, public_spec, spec_held, whole_of
 from fshard.trees import flatten, refuse_opaque, tensors_in
 
-# Under `no_shard` and "rows", users hold plain views of a buffer, which have no `block` to say so.
+# Under `no_shard` and "rows", users hold plain views of a buffer, which have no `buffer` to say so.
 VIEWED: weakref.WeakKeyDictionary[UntypedStorage, Run] = weakref.WeakKeyDictionary()
 
 
@@ -31,17 +31,17 @@ def is_viewed(x: Any) -> bool:
     return plain and x.untyped_storage() in VIEWED
 
 
-def as_block(data: Tensor, run: Run, forms: Sequence[Form]) -> Block:
+def as_buffer(data: Tensor, run: Run, specs: Sequence[TensorSpec]) -> FlatBuffer:
     """A buffer of ours, ready for `wrap_member`."""
-    if not all(map(is_flat_shard, forms)) and data.nbytes == data.untyped_storage().nbytes():
+    if not all(map(is_flat_shard, specs)) and data.nbytes == data.untyped_storage().nbytes():
         VIEWED[data.untyped_storage()] = run
-    return Block(data, run)
+    return FlatBuffer(data, run)
 
 
-def empty_block(run: Run, forms: Sequence[Form]) -> Block:
-    comm = forms[0].comm
+def zeroed_buffer(run: Run, specs: Sequence[TensorSpec]) -> FlatBuffer:
+    comm = specs[0].comm
     size = run.size(run.segment.rank(comm.coords))
-    return as_block(torch.zeros(size, dtype=forms[0].dtype, device=comm.device), run, forms)
+    return as_buffer(torch.zeros(size, dtype=specs[0].dtype, device=comm.device), run, specs)
 
 
 @lru_cache(maxsize=4096)
@@ -53,104 +53,107 @@ def congruent(first: Segment, second: Segment) -> bool:
     return first == second
 
 
-def lies_in(held: Form | None, form: Form) -> bool:
-    """Whether a tensor that is `held` so has, on every rank, the piece that `form` calls for."""
-    if held is public_form(form):
+def lies_in(held: TensorSpec | None, spec: TensorSpec) -> bool:
+    """Whether a tensor that is `held` so has, on every rank, the piece that `spec` calls for."""
+    if held is public_spec(spec):
         return True
-    have, want = held and held.layout.slot, form.layout.slot
-    if held is None or not have or not want or not is_flat_shard(form) or held.comm.mesh != form.comm.mesh:
+    have, want = held and held.layout.slot, spec.layout.slot
+    if held is None or not have or not want or not is_flat_shard(spec) or held.comm.mesh != spec.comm.mesh:
         return False
     return have.index == want.index and congruent(have.segment, want.segment)
 
 
-def part_of(block: Block, run: Run, comm: Communicator) -> Tensor | None:
-    """The range of `block` that holds `run`, if it holds all of it."""
-    if block.run == run:
-        return block.data
+def part_of(buffer: FlatBuffer, run: Run, comm: Communicator) -> Tensor | None:
+    """The range of `buffer` that holds `run`, if it holds all of it."""
+    if buffer.run == run:
+        return buffer.data
     if (
-        not congruent(block.run.segment, run.segment)
-        or not block.run.start <= run.start <= run.stop <= block.run.stop
+        not congruent(buffer.run.segment, run.segment)
+        or not buffer.run.start <= run.start <= run.stop <= buffer.run.stop
     ):
         return None
     rank = run.segment.rank(comm.coords)
-    return block.data.narrow(0, block.run.offset(run.start, rank), run.size(rank))
+    return buffer.data.narrow(0, buffer.run.offset(run.start, rank), run.size(rank))
 
 
-def rejoined(blocks: Collection[Block], run: Run, comm: Communicator) -> Block | None:
-    """`run`, whose members lie in `blocks`, if those are all ranges of one buffer."""
-    if not all(congruent(block.run.segment, run.segment) for block in blocks):
+def rejoined(buffers: Collection[FlatBuffer], run: Run, comm: Communicator) -> FlatBuffer | None:
+    """`run`, whose members lie in `buffers`, if those are all ranges of one buffer."""
+    if not all(congruent(buffer.run.segment, run.segment) for buffer in buffers):
         return None
-    rank, data = run.segment.rank(comm.coords), next(iter(blocks)).data
+    rank, data = run.segment.rank(comm.coords), next(iter(buffers)).data
     origins = {
-        (storage_id(block.data), int(block.data.storage_offset()) - run.segment.offset(block.run.start, rank))
-        for block in blocks
+        (
+            storage_id(buffer.data),
+            int(buffer.data.storage_offset()) - run.segment.offset(buffer.run.start, rank),
+        )
+        for buffer in buffers
     }
     if len(origins) > 1:
         return None
     start = origins.pop()[1] + run.segment.offset(run.start, rank)
-    return Block(data.as_strided((run.size(rank),), (1,), start), run)
+    return FlatBuffer(data.as_strided((run.size(rank),), (1,), start), run)
 
 
 def layout_held(x: Tensor) -> Layout | None:
     """How `x` is laid out, with the slot that it has if it is still a view of one of our buffers."""
-    form = form_held(x)
+    spec = spec_held(x)
     if isinstance(x, FlatShard) or x.is_meta or (run := VIEWED.get(local_held(x).untyped_storage())) is None:
-        return None if form is None else form.layout
+        return None if spec is None else spec.layout
     start, members = local_held(x).storage_offset(), run.segment.members
     first = bisect.bisect_left(run.indices, start, key=lambda index: run.offset(index, 0))
     at_start = itertools.takewhile(lambda index: run.offset(index, 0) == start, run.indices[first:])
     index = next((index for index in at_start if members[index].shape == x.shape), None)
-    return (None if form is None else form.layout) if index is None else Layout.stored(run.segment, index)
+    return (None if spec is None else spec.layout) if index is None else Layout.stored(run.segment, index)
 
 
-def local_in(x: Tensor, form: Form) -> Tensor:
-    """This rank's piece of any tensor in `form`, moving it if need be. It may share the memory of `x`."""
-    held, local, comm = form_held(x), local_held(x).resolve_conj().resolve_neg(), form.comm
-    if form.layout.slot and lies_in(held, form):
+def local_in(x: Tensor, spec: TensorSpec) -> Tensor:
+    """This rank's piece of any tensor in `spec`, moving it if need be. It may share the memory of `x`."""
+    held, local, comm = spec_held(x), local_held(x).resolve_conj().resolve_neg(), spec.comm
+    if spec.layout.slot and lies_in(held, spec):
         return local.reshape(-1).to(comm.device)
     source = Layout.whole(comm.shape)
     if held is not None and (held.comm is comm or held.comm.mesh == comm.mesh):
         source, local = held.layout, local.to(comm.device)
     elif held is not None:  # on another mesh
         local = whole_of(x).resolve_conj().resolve_neg()
-    moved = relayout(local, form.shape, source, form.layout, comm)
+    moved = relayout(local, spec.shape, source, spec.layout, comm)
     return moved.to(comm.device, non_blocking=comm.device.type != "cpu")
 
 
-def packed_block(tensors: Sequence[Tensor], forms: Sequence[Form], run: Run) -> Block:
+def packed_buffer(tensors: Sequence[Tensor], specs: Sequence[TensorSpec], run: Run) -> FlatBuffer:
     """A new buffer with a copy of this rank's range of each tensor."""
-    block = empty_block(run, forms)
-    for x, form in zip(tensors, forms, strict=True):
-        member_of(block, form).copy_(local_in(x, form))
-    return block
+    buffer = zeroed_buffer(run, specs)
+    for x, spec in zip(tensors, specs, strict=True):
+        member_of(buffer, spec).copy_(local_in(x, spec))
+    return buffer
 
 
 T = TypeVar("T")
 
 
-def _map_sharded(tree: T, what: str, change: Callable[[Tensor, Form], Tensor]) -> T:
+def _map_sharded(tree: T, what: str, change: Callable[[Tensor, TensorSpec], Tensor]) -> T:
     """Apply `change` to the sharded leaves, once the ranks are known to hold the same ones."""
     leaves, structure = flatten(tree)
-    forms = {
-        i: form for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and (form := form_held(leaf))
+    specs = {
+        i: spec for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and (spec := spec_held(leaf))
     }
     paths = structure.paths()
     for i, leaf in enumerate(leaves):
-        if i in forms:
+        if i in specs:
             local_held(leaf)  # a donated leaf raises before anything moves
-        elif any(map(form_held, tensors_in(leaf))):
+        elif any(map(spec_held, tensors_in(leaf))):
             refuse_opaque(leaf, f"In {what}, {'.'.join(paths[i]) or 'the tree'}")
-    for comm in dict.fromkeys(form.comm for form in forms.values()):
-        comm.host.agree(
-            what, [f"{'.'.join(paths[i])}: {form}" for i, form in forms.items() if form.comm is comm]
+    for comm in dict.fromkeys(spec.comm for spec in specs.values()):
+        comm.control.agree(
+            what, [f"{'.'.join(paths[i])}: {spec}" for i, spec in specs.items() if spec.comm is comm]
         )
-    changed = [change(leaf, forms[i]) if i in forms else leaf for i, leaf in enumerate(leaves)]
+    changed = [change(leaf, specs[i]) if i in specs else leaf for i, leaf in enumerate(leaves)]
     result: T = structure.unflatten(changed)
     return result
 
 
-def _moved(x: Tensor, form: Form, target: Layout) -> Tensor:
-    return copied_into(local_held(x), form.shape, form.layout, target, form.comm)
+def _moved(x: Tensor, spec: TensorSpec, target: Layout) -> Tensor:
+    return copied_into(local_held(x), spec.shape, spec.layout, target, spec.comm)
 
 
 def gather(tree: T) -> T:
@@ -165,8 +168,8 @@ def gather(tree: T) -> T:
     [[1.0, 1.0], [1.0, 1.0]]
     """
 
-    def whole(x: Tensor, form: Form) -> Tensor:
-        return _moved(x, form, Layout.whole(form.comm.shape))
+    def whole(x: Tensor, spec: TensorSpec) -> Tensor:
+        return _moved(x, spec, Layout.whole(spec.comm.shape))
 
     leaves, structure = flatten(tree)
     own: T = structure.unflatten([x.detach().clone() if is_viewed(x) else x for x in leaves])
@@ -201,14 +204,14 @@ def as_dtensors(tree: T) -> T:
     (Shard(dim=0),)
     """
 
-    def convert(x: Tensor, form: Form) -> Tensor:
-        if form.layout.slot is None:
+    def convert(x: Tensor, spec: TensorSpec) -> Tensor:
+        if spec.layout.slot is None:
             return x
-        placements = list(to_placements(form.layout))
-        for axis in form.layout.slot.segment.over if form.shape else ():
+        placements = list(to_placements(spec.layout))
+        for axis in spec.layout.slot.segment.over if spec.shape else ():
             placements[axis] = Shard(0)
-        target = from_placements(form.shape, tuple(placements), form.comm.shape)
-        result = make_dtensor(_moved(x, form, target), form.comm.mesh, tuple(placements), form.shape)
+        target = from_placements(spec.shape, tuple(placements), spec.comm.shape)
+        result = make_dtensor(_moved(x, spec, target), spec.comm.mesh, tuple(placements), spec.shape)
         return result.requires_grad_(x.requires_grad)
 
     return _map_sharded(tree, "as_dtensors()", convert)

@@ -66,7 +66,7 @@ class _Round:
         return [*map(pickle.loads, theirs)]
 
 
-class Host:
+class ControlPlane:
     """Every entry point that communicates opens with `agree`, whose messages have one fixed size.
 
     So ranks that are in different calls find that out. Call the other methods only after an `agree`.
@@ -79,13 +79,13 @@ class Host:
         while group and (stride := _FAN_OUT ** len(self._rounds)) < self.size:
             self._rounds.append(_Round(group, stride))
 
-    def aside(self) -> "Host":
+    def aside(self) -> "ControlPlane":
         """The same ranks, for one thread in the background."""
-        return Host(self._group and self._group.aside())
+        return ControlPlane(self._group and self._group.aside())
 
-    def within(self, timeout: timedelta) -> "Host":
+    def within(self, timeout: timedelta) -> "ControlPlane":
         """The same ranks, with another timeout."""
-        return Host(self._group and self._group.within(timeout))
+        return ControlPlane(self._group and self._group.within(timeout))
 
     def disconnect(self) -> None:
         if self._group is not None:
@@ -203,41 +203,41 @@ class Fault:
     text: str
 
     @staticmethod
-    def of(host: Host, error: Exception) -> "Fault":
+    def of(control: ControlPlane, error: Exception) -> "Fault":
         text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
         if isinstance(error, FshardError) and type(error).__module__ == FshardError.__module__:
-            return Fault(host.index, type(error), text)
-        return Fault(host.index, None, text)
+            return Fault(control.index, type(error), text)
+        return Fault(control.index, None, text)
 
 
 def earlier(one: Fault | None, other: Fault | None) -> Fault | None:
     return min(one, other, key=lambda fault: fault.rank) if one and other else one or other
 
 
-def first_fault(host: Host, what: str, error: Exception | None) -> Fault | None:
+def first_fault(control: ControlPlane, what: str, error: Exception | None) -> Fault | None:
     """Every rank says whether it failed, and hears of the first that did. Success is one small exchange."""
-    if not host.agree(what, (), flag=error is not None)[0]:
+    if not control.agree(what, (), flag=error is not None)[0]:
         return None
-    return host.reduce(None if error is None else Fault.of(host, error), earlier, what)
+    return control.reduce(None if error is None else Fault.of(control, error), earlier, what)
 
 
 @contextmanager
-def before_agreeing(host: Host, what: str) -> Iterator[None]:
+def before_agreeing(control: ControlPlane, what: str) -> Iterator[None]:
     """For work that leads up to an `agree`. If it raises, the other ranks' `agree` raises and quotes it."""
     try:
         yield
     except Exception as error:
-        report_instead_of_agreeing(host, what, error)
+        report_instead_of_agreeing(control, what, error)
         raise
 
 
-def report_instead_of_agreeing(host: Host, what: str, error: Exception) -> None:
+def report_instead_of_agreeing(control: ControlPlane, what: str, error: Exception) -> None:
     with suppress(RankMismatchError):
-        host.agree(what, [f"the error {error!r}"])
+        control.agree(what, [f"the error {error!r}"])
 
 
 @contextmanager
-def all_or_none(host: Host, what: str) -> Iterator[Callable[[], None]]:
+def all_or_none(control: ControlPlane, what: str) -> Iterator[Callable[[], None]]:
     """If the block raises on one rank, it raises on every rank.
 
     It gives a function that raises if another rank has failed: call that before each collective.
@@ -247,7 +247,7 @@ def all_or_none(host: Host, what: str) -> Iterator[Callable[[], None]]:
     def check() -> None:
         nonlocal known_to_all
         known_to_all = True
-        if fault := first_fault(host, what, None):
+        if fault := first_fault(control, what, None):
             raise (fault.kind or FshardError)(f"Rank {fault.rank} failed in {what}. {fault.text}")
         known_to_all = False
 
@@ -255,6 +255,6 @@ def all_or_none(host: Host, what: str) -> Iterator[Callable[[], None]]:
         yield check
     except Exception as error:
         if not known_to_all:
-            first_fault(host, what, error)
+            first_fault(control, what, error)
         raise
     check()
