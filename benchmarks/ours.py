@@ -41,7 +41,7 @@ def data_parallel(
 
 def without_overlap(workload: Workload) -> Step:
     """Each collective is waited for where it starts, to show what overlap is worth."""
-    with mock.patch("fshard.passes.schedule.overlap.split_collectives", lambda steps: (steps, {})):
+    with mock.patch("fshard.passes.schedule.overlap.split_collectives", list):
         return data_parallel(workload)
 
 

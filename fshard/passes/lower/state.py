@@ -1,7 +1,6 @@
 """What lowering keeps track of: where each value lies on this rank, and which collectives are in flight."""
 
 import itertools
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from fshard.passes.lower.program import Call, Collective, CollectiveKind, Emitte
 from fshard.passes.schedule import Schedule
 from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.instructions import FlatUpdate, Instruction, LocalValue, Reduce, Wait, makers_of
-from fshard.passes.schedule.overlap import last_reads
+from fshard.passes.schedule.overlap import Read, last_reads
 
 
 def run_of(pieces: Sequence[LocalValue]) -> Run:
@@ -153,17 +152,18 @@ def _safe_reuse(schedule: Schedule) -> dict[Bundle, Bundle]:
     A kernel may read and replace a member in the one instruction. Anything else is written from its start.
     """
     last = last_reads(schedule.instructions, schedule.outputs)
-    written: dict[LocalValue, float] = {}
+    before_all, after_all = Read(-1), Read(len(schedule.instructions) - 1, through_view=True)
+    written: dict[LocalValue, Read] = {}
     for position, instr in enumerate(schedule.instructions):
         if isinstance(instr.action, FlatUpdate):
-            written.update(dict.fromkeys(instr.outputs, position))
+            written.update(dict.fromkeys(instr.outputs, Read(position)))
         elif isinstance(instr.action, (Reduce, Wait)):
-            written.update(dict.fromkeys(instr.outputs, -1))
+            written.update(dict.fromkeys(instr.outputs, before_all))
     return {
         new: old
         for new, old in schedule.reusable.items()
         if all(
-            last.get(schedule.inputs[j], -1) <= written.get(schedule.outputs[i], sys.float_info.max)
+            last.get(schedule.inputs[j], before_all) <= written.get(schedule.outputs[i], after_all)
             for i, j in zip(new.positions, old.positions, strict=True)
         )
     }

@@ -131,7 +131,7 @@ def _waited_late(instrs: Sequence[Instruction], memory: _Ownership) -> list[Inst
                 del postponed[piece]
 
     for instr in instrs:
-        follows = bool(instr.outputs) and any(piece in postponed for piece in instr.inputs)
+        follows = bool(instr.outputs) and not instr.keeps_order and any(p in postponed for p in instr.inputs)
         if _reshard(instr, Wait):
             deadlines[instr] = products + _MOST_PRODUCTS
         if instr in deadlines or (follows and (_is_view(instr) or instr.is_scalar)):
@@ -193,10 +193,14 @@ def _independent_products(
     """
     needed, pieces, size = {instrs[-1]}, set(reshard.inputs), _size(reshard)
     products: list[int] = []
-    borrowing = False
+    borrowing = ordered = False
     for position in reversed(range(max(len(instrs) - _FURTHEST, 0), len(instrs) - 1)):
         instr = instrs[position]
-        if not instr.outputs or not pieces.isdisjoint(instr.outputs):  # a check stays before what it guards
+        stays_ahead = not instr.outputs or (
+            ordered and instr.keeps_order
+        )  # as a check does of what it guards
+        if stays_ahead or not pieces.isdisjoint(instr.outputs):
+            ordered |= instr.keeps_order
             needed.add(instr)
             pieces.update(instr.inputs)
         started, finished = _reshard(instr, Start), _reshard(instr, Wait)

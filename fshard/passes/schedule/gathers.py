@@ -91,6 +91,8 @@ def _weight_key(
     if isinstance(action, Gather):
         role = (computed[instr], instr.origin.sweep) if instr in computed else roles[instr.inputs[0]]
         return action.unit, role
+    if not instr.effect.may.repeat:
+        return None
     if not instr.inputs or not instr.outputs or any(piece not in keys for piece in instr.inputs):
         return None
     first, *others = (keys[piece] for piece in instr.inputs)

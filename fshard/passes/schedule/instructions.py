@@ -9,6 +9,7 @@ import torch
 
 from fshard.compat.ops import is_view, packet_of
 from fshard.ir import Layout, Slot
+from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Origin, Value
 from fshard.ir.layout import Move
 from fshard.passes.propagate import Choice, Execution
@@ -103,6 +104,15 @@ class Instruction:
         return self.action.choice.execution if isinstance(self.action, Compute) else None
 
     @property
+    def effect(self) -> Effect:
+        return self.action.op.effect if isinstance(self.action, Compute) else Effect.PURE
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether it must stay after the last instruction of which this is true, as if it read a result."""
+        return isinstance(self.action, Compute) and self.action.op.effect is Effect.UNKNOWN
+
+    @property
     def aliases(self) -> bool:
         """Whether the outputs can share the memory of the inputs."""
         action = self.action
@@ -145,30 +155,30 @@ def makers_of(instrs: Iterable[Instruction]) -> dict[LocalValue, Instruction]:
     return {piece: instr for instr in instrs for piece in instr.outputs}
 
 
-def in_order(
-    instrs: Sequence[Instruction], priority: Mapping[Instruction, float] | None = None
-) -> list[Instruction]:
-    """Sorts the instructions after their inputs, and then by `priority`, by default their position."""
+def in_order(instrs: Sequence[Instruction]) -> list[Instruction]:
+    """Sorts the instructions after their inputs, and otherwise leaves them in their order."""
     makers = makers_of(instrs)
     index = {instr: i for i, instr in enumerate(instrs)}
     followers: list[list[int]] = [[] for _ in instrs]
-    waiting = []
+    waiting: list[int] = []
+    last_ordered: list[int] = []
     for i, instr in enumerate(instrs):
         needs = {index[makers[piece]] for piece in instr.inputs if piece in makers}
+        if instr.keeps_order:
+            needs.update(last_ordered)
+            last_ordered = [i]
         waiting.append(len(needs))
         for j in needs:
             followers[j].append(i)
-    keys = [((priority or {}).get(instr, i), i) for i, instr in enumerate(instrs)]
-    ready = [key for key, count in zip(keys, waiting, strict=True) if not count]
-    heapq.heapify(ready)
+    ready = [i for i, count in enumerate(waiting) if not count]
     ordered = []
     while ready:
-        _, i = heapq.heappop(ready)
+        i = heapq.heappop(ready)
         ordered.append(instrs[i])
         for j in followers[i]:
             waiting[j] -= 1
             if not waiting[j]:
-                heapq.heappush(ready, keys[j])
+                heapq.heappush(ready, j)
     assert len(ordered) == len(instrs), "a merge made a cycle"
     return ordered
 
@@ -176,9 +186,11 @@ def in_order(
 def depths(instrs: Iterable[Instruction], members: Collection[Instruction]) -> dict[Instruction, int]:
     """How many members lie on the longest path to each member. Those of one depth can be merged."""
     depth_of: dict[LocalValue, int] = {}
-    found = {}
+    found, ordered_depth = {}, 0
     for instr in instrs:
         depth = max((depth_of.get(piece, 0) for piece in instr.inputs), default=0)
+        if instr.keeps_order:
+            depth = ordered_depth = max(depth, ordered_depth)
         if instr in members:
             found[instr] = depth
             depth += 1
@@ -202,10 +214,10 @@ def merged(
 
 
 def needed(instrs: Sequence[Instruction], outputs: Iterable[LocalValue]) -> list[Instruction]:
-    """The instructions without those whose results nothing reads."""
+    """The instructions without those whose results nothing reads, and that may be dropped."""
     live, kept = set(outputs), []
     for instr in reversed(instrs):
-        if not instr.outputs or not live.isdisjoint(instr.outputs):
+        if not live.isdisjoint(instr.outputs) or not instr.outputs or not instr.effect.may.drop:
             kept.append(instr)
             live.update(instr.inputs)
     return kept[::-1]

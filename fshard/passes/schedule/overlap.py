@@ -1,9 +1,17 @@
-"""The final order: reduce and update as early as possible, and hide collectives behind compute."""
+"""Puts the instructions in their final order, which frees memory early and hides collectives behind compute.
+
+    1. Reductions and updates run as soon as they can.
+    2. Each collective becomes a start and a wait. A unit's are parted here, and an activation's in
+       activations.py.
+    3. A constant is made just before it is first read.
+
+The first two state where they want an instruction through an `_Order`.
+"""
 
 import bisect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -27,166 +35,236 @@ from fshard.passes.schedule.instructions import (
 
 aten = torch.ops.aten
 
-_Pair = tuple[Instruction, Instruction]  # a collective's start and finish
-
-_LARGE_BYTES = 1 << 24
-_AT_ONCE = -1.0  # a priority: as soon as its inputs are there
+_LARGE_BYTES = 1 << 24  # of a reduction that takes turns with the gathers
 _GRADIENT_OPS = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten._to_copy.default, aten.clone.default)
-
-
-def last_reads(instrs: Sequence[Instruction], outputs: Iterable[LocalValue]) -> dict[LocalValue, float]:
-    """The position of the last instruction that reads each piece; half a place later through an alias."""
-    last: dict[LocalValue, float] = dict.fromkeys(outputs, float("inf"))
-    for position in reversed(range(len(instrs))):
-        instr = instrs[position]
-        if isinstance(instr.action, Gather) and instr.aliases:
-            pairs = [(source, [view]) for source, view in zip(instr.inputs, instr.outputs, strict=True)]
-        else:
-            pairs = [(source, list(instr.outputs) if instr.aliases else []) for source in instr.inputs]
-        for piece, views in pairs:
-            last[piece] = max(last.get(piece, 0), position, *(last.get(view, 0) + 0.5 for view in views))
-    return last
 
 
 def overlap(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], overwritten: Mapping[LocalValue, LocalValue]
 ) -> list[Instruction]:
-    """`overwritten` maps a result to the donated input whose memory it should take."""
+    """Returns the final order. `overwritten` maps a result to the donated input whose memory it may take."""
     constants = _constants(instrs)
     body = [instr for instr in instrs if not (instr.outputs and instr.outputs[0] in constants)]
-    body = in_order(body, _eager(body, overwritten))
-    body = hide_reshards(in_order(*split_collectives(body)))
-    ordered: list[Instruction] = []
-    done: set[LocalValue] = set()
-    for needs, instr in [*((instr.inputs, [instr]) for instr in body), (tuple(outputs), [])]:
-        for constant in list(ancestors(needs, constants, done)):  # made only when first read
-            ordered.append(constant)
-            done.update(constant.outputs)
-        ordered += instr
-    return ordered
+    body = hide_reshards(split_collectives(_free_gradients_early(body, overwritten)))
+    return _with_constants(body, outputs, constants)
 
 
-def _constants(instrs: Sequence[Instruction]) -> dict[LocalValue, Instruction]:
-    constants: dict[LocalValue, Instruction] = {}
-    for instr in instrs:
-        local = isinstance(instr.action, Compute) or (isinstance(instr.action, Reshard) and instr.aliases)
-        if local and all(piece in constants for piece in instr.inputs):
-            constants.update(dict.fromkeys(instr.outputs, instr))
-    return constants
+class _Spot(NamedTuple):
+    """Where an instruction is wanted. Spots sort in the order of execution."""
+
+    position: int  # of the instruction that it is, or follows, in the order that was given
+    behind: tuple[bool, ...] = ()  # for each link in a chain of anchors from there, whether it is a wait
 
 
-def _eager(
+_BEGINNING = _Spot(-1)
+
+
+class _Order:
+    """Collects wishes about where instructions run. None ever runs before its inputs are made.
+
+    A wish refers to where its anchor is wanted at the time, and replaces earlier wishes. Behind one anchor,
+    waits come last. Otherwise ties keep the order that was given.
+    """
+
+    def __init__(self, groups: Iterable[Iterable[Instruction]]) -> None:
+        """The instructions of a group share a position."""
+        self._spots = {instr: _Spot(position) for position, group in enumerate(groups) for instr in group}
+
+    def spot(self, instr: Instruction) -> _Spot:
+        return self._spots[instr]
+
+    def run_at_once(self, instr: Instruction) -> None:
+        self._spots[instr] = _BEGINNING
+
+    def run_after(self, instr: Instruction, *anchors: Instruction) -> None:
+        """Puts it right behind the last of the anchors, or else behind all that run at once."""
+        self._put_behind(instr, max(map(self.spot, anchors), default=_BEGINNING))
+
+    def run_halfway(self, instr: Instruction, first: _Spot, last: _Spot) -> None:
+        self._put_behind(instr, _Spot((first.position + last.position) // 2))
+
+    def run_no_sooner_than(self, instr: Instruction, anchor: Instruction) -> None:
+        self._spots[instr] = max(self.spot(instr), self.spot(anchor))
+
+    def result(self) -> list[Instruction]:
+        return in_order(sorted(self._spots, key=self.spot))
+
+    def _put_behind(self, instr: Instruction, spot: _Spot) -> None:
+        self._spots[instr] = _Spot(spot.position, (*spot.behind, isinstance(instr.action, Wait)))
+
+
+class Read(NamedTuple):
+    """When a value's memory is read. An instruction can't both read it through a view and overwrite it."""
+
+    position: int
+    through_view: bool = False
+
+
+def last_reads(
+    instrs: Sequence[Instruction], outputs: Iterable[LocalValue], *, by_updates: bool = True
+) -> dict[LocalValue, Read]:
+    """Returns the last read of each value's memory. The outputs are read after the last instruction."""
+    last = dict.fromkeys(outputs, Read(len(instrs)))
+    for position, instr in reversed(list(enumerate(instrs))):
+        if isinstance(instr.action, FlatUpdate) and not by_updates:
+            continue
+        views = instr.outputs if instr.aliases else ()
+        for i, value in enumerate(instr.inputs):
+            latest = last.get(value) or Read(position)
+            for view in views[i : i + 1] if isinstance(instr.action, Gather) else views:
+                if view in last:
+                    latest = max(latest, Read(last[view].position, through_view=True))
+            last[value] = latest
+    return last
+
+
+def _free_gradients_early(
     instrs: Sequence[Instruction], overwritten: Mapping[LocalValue, LocalValue]
-) -> dict[Instruction, float]:
-    """Autograd and the optimizer leave these until the whole backward pass is over, which costs memory."""
-    readers = readers_of(instrs)
-    reads = last_reads([_unread(instr) for instr in instrs], ())
-    priority: dict[Instruction, float] = {}
-    feeding: set[Instruction] = set()
+) -> list[Instruction]:
+    """Moves up the reductions and the updates, which autograd and the optimizer leave until the end."""
+    order, readers = _Order([instr] for instr in instrs), readers_of(instrs)
+    reads = last_reads(instrs, (), by_updates=False)  # other updates are just as early
+    for instr in instrs:
+        if isinstance(instr.action, FlatUpdate):
+            replaced = (overwritten[value] for value in instr.outputs if value in overwritten)
+            order.run_after(instr, *(instrs[reads[old].position] for old in replaced if old in reads))
+    feeding: set[Instruction] = set()  # the reductions, and the light work that leads only to them
     for instr in reversed(instrs):
-        following = [reader for piece in instr.outputs for reader in readers[piece]]
-        gradient = instr.origin.backward or any(piece.layout.pending_axes for piece in instr.inputs)
-        light = (
-            (instr.aliases and not isinstance(instr.action, Gather))
-            or instr.target in _GRADIENT_OPS
-            or isinstance(instr.action, Reshard)
-        )
+        if instr.keeps_order:
+            continue
+        following = [reader for value in instr.outputs for reader in readers[value]]
         if isinstance(instr.action, Reduce) or (
-            gradient and light and following and feeding.issuperset(following)
+            following and feeding.issuperset(following) and _is_light_work_on_gradient(instr)
         ):
             feeding.add(instr)
-            priority[instr] = _AT_ONCE
-        elif isinstance(instr.action, FlatUpdate):
-            replaced = [
-                reads.get(overwritten[piece], _AT_ONCE) for piece in instr.outputs if piece in overwritten
-            ]
-            priority[instr] = max(replaced, default=_AT_ONCE) + 0.25
-        elif (
-            instr.execution is Execution.FLAT_REDUCE or instr.is_scalar
-        ):  # every unit's update waits for these
-            priority[instr] = _AT_ONCE
-    return priority
+            order.run_at_once(instr)
+        elif instr.execution is Execution.FLAT_REDUCE or instr.is_scalar:  # every update waits for these
+            order.run_at_once(instr)
+    return order.result()
 
 
-def _unread(instr: Instruction) -> Instruction:
-    """A kernel doesn't wait for its own reads, nor for other kernels', which are just as early."""
-    return replace(instr, inputs=()) if isinstance(instr.action, FlatUpdate) else instr
+def _is_light_work_on_gradient(instr: Instruction) -> bool:
+    gradient = instr.origin.backward or any(value.layout.pending_axes for value in instr.inputs)
+    view = instr.aliases and not isinstance(instr.action, Gather)
+    return gradient and (view or instr.target in _GRADIENT_OPS or isinstance(instr.action, Reshard))
 
 
-def split_collectives(instrs: Sequence[Instruction]) -> tuple[list[Instruction], dict[Instruction, float]]:
-    """Splits every collective into a start and a wait, and gives the priorities that part a unit's two.
+class _Halves(NamedTuple):
+    start: Instruction
+    wait: Instruction
+
+
+def split_collectives(instrs: Sequence[Instruction]) -> list[Instruction]:
+    """Splits every collective into a start and a wait, and parts those of units.
 
     Each gather starts when the one before it is needed, and each reduction ends when the next has started.
-    So two of each kind are in flight at most. A reshard's two stay together, for `hide_reshards` to part.
+    So two of each kind are in flight at most. An activation's two stay together, for `hide_reshards` to part.
     """
-    result: list[Instruction] = []
-    priority: dict[Instruction, float] = {}
-    gathers: list[_Pair] = []
-    stages: tuple[list[_Pair], ...] = ([], [])  # reduce-scatters, then all-reduces over replicas
-    for position, instr in enumerate(instrs):
-        parts: tuple[Instruction, ...] = (instr,)
-        if instr.communicates:
-            token = LocalValue(instr.outputs[0].value, Layout(()))
-            held = tuple(p for p in instr.inputs if p.layout.slot or isinstance(instr.action, Reshard))
-            start = Instruction(Start(instr), instr.inputs, (token,), instr.origin)
-            parts = pair = (start, Instruction(Wait(instr), (token, *held), instr.outputs, instr.origin))
-            if not isinstance(instr.action, Reshard):
-                (gathers if isinstance(instr.action, Gather) else stages[bool(held)]).append(pair)
-        result += parts
-        priority.update(dict.fromkeys(parts, position))
-    for (_, finish), (start, next_finish) in itertools.pairwise(gathers):
-        between = instrs[int(priority[finish]) + 1 : int(priority[next_finish])]
-        priority[start] = priority[finish] + _prefetch_delay(finish, next_finish, between) + 0.1
+    halves = {instr: _split(instr) for instr in instrs if instr.communicates}
+    groups: list[Sequence[Instruction]] = [halves.get(instr, (instr,)) for instr in instrs]
+    gathers = [pair for instr, pair in halves.items() if isinstance(instr.action, Gather)]
+    reductions = [pair for instr, pair in halves.items() if isinstance(instr.action, Reduce)]
+    reduce_scatters = [pair for pair in reductions if not pair.start.inputs[0].layout.slot]
+    all_reduces = [pair for pair in reductions if pair.start.inputs[0].layout.slot]  # over the replicas
+
+    order = _Order(groups)
     if gathers:
-        priority[gathers[0][0]] = _AT_ONCE
-    finished: dict[LocalValue, float] = {}
-    for stage in stages:
-        for start, _ in stage:
-            priority[start] = max(priority[start], finished.get(start.inputs[0], 0))
-        for (start, finish), following in itertools.zip_longest(stage, stage[1:]):
-            priority[finish] = max(priority[start], priority[following[0]] if following else 0) + 0.2
-            finished.update(dict.fromkeys(finish.outputs, priority[finish]))
-    if not stages[1]:
-        _take_turns(gathers, stages[0], priority)
-    return result, priority
+        order.run_at_once(gathers[0].start)
+    for previous, gather in itertools.pairwise(gathers):
+        between = groups[order.spot(previous.wait).position + 1 : order.spot(gather.wait).position]
+        order.run_after(gather.start, _prefetch_anchor(previous, gather, between))
+    _wait_behind_the_next(order, reduce_scatters)
+    waits = {value: pair.wait for pair in reduce_scatters for value in pair.wait.outputs}
+    for all_reduce in all_reduces:
+        if wait := waits.get(all_reduce.start.inputs[0]):
+            order.run_no_sooner_than(all_reduce.start, wait)
+    _wait_behind_the_next(order, all_reduces)
+    if not all_reduces:
+        _take_turns(order, gathers, [pair for pair in reduce_scatters if _is_large_on_cpu(pair)])
+    return order.result()
 
 
-def _prefetch_delay(current: Instruction, following: Instruction, between: Sequence[Instruction]) -> int:
-    """How many of the instructions between the waits for two gathers run before the second starts.
+def _split(instr: Instruction) -> _Halves:
+    """Returns the start and the wait. The wait reads the inputs that are sent from where they lie."""
+    token = LocalValue(instr.outputs[0].value, Layout(()))
+    of_unit = isinstance(instr.action, (Gather, Reduce))
+    held = tuple(value for value in instr.inputs if value.layout.slot or not of_unit)
+    return _Halves(
+        Instruction(Start(instr), instr.inputs, (token,), instr.origin),
+        Instruction(Wait(instr), (token, *held), instr.outputs, instr.origin),
+    )
+
+
+def _prefetch_anchor(
+    previous: _Halves, gather: _Halves, between: Sequence[Sequence[Instruction]]
+) -> Instruction:
+    """Returns the instruction after which a gather starts: the previous one's wait, but for one case.
 
     The last unit of the forward pass stays gathered for its backward pass, which is long enough to hide a
     gather of its own size. Starting sooner would hold that buffer through the loss, where memory often peaks.
     """
-    if current.origin.backward or not following.origin.backward:
-        return 0
-    held, wanted = (sum(piece.value.nbytes for piece in instr.outputs) for instr in (current, following))
-    weights = set(current.outputs)
-    for position, instr in enumerate(between if 2 * held >= wanted else ()):
-        if not weights.isdisjoint(instr.inputs):
-            if instr.aliases:
-                weights.update(instr.outputs)
-            elif instr.origin.backward:
-                return position
-    return 0
+    turns_back = gather.wait.origin.backward and not previous.wait.origin.backward
+    if not turns_back or 2 * _result_bytes(previous) < _result_bytes(gather):
+        return previous.wait
+    weights, anchor = set(previous.wait.outputs), previous.wait
+    for group in between:
+        if not weights.isdisjoint(group[0].inputs):
+            if group[0].aliases:
+                weights.update(group[0].outputs)
+            elif group[0].origin.backward:
+                return anchor
+        anchor = group[-1]
+    return previous.wait
 
 
-def _take_turns(
-    gathers: Sequence[_Pair], reductions: Sequence[_Pair], priority: dict[Instruction, float]
-) -> None:
-    """Hide a large reduction behind the first half of a unit's work, and the next gather behind the second.
+def _wait_behind_the_next(order: _Order, reductions: Sequence[_Halves]) -> None:
+    for reduction, following in itertools.zip_longest(reductions, reductions[1:]):
+        order.run_after(reduction.wait, reduction.start, (following or reduction).start)
+
+
+def _take_turns(order: _Order, gathers: Sequence[_Halves], reductions: Sequence[_Halves]) -> None:
+    """Hides each reduction behind the first half of a unit's work, and the next gather behind the second.
 
     On the CPU, buffers have memory of their own all step long, so each one in flight adds to the peak.
     An accelerator's take the place of activations that the backward pass has freed.
     """
-    starts = [priority[start] for start, _ in gathers]
-    for start, finish in reductions:
-        values = [piece.value for piece in finish.outputs]
-        begins, ends = priority[start], priority[finish]
-        k = bisect.bisect_left(starts, begins)
-        if (
-            k < len(gathers)
-            and values[0].device.type == "cpu"
-            and sum(v.nbytes for v in values) >= _LARGE_BYTES
-        ):
-            middle = (begins + min(ends, priority[gathers[k][1]])) / 2
-            priority[finish], priority[gathers[k][0]] = middle, max(starts[k], middle + 0.1)
+    starts = [order.spot(gather.start) for gather in gathers]
+    for reduction in reductions:
+        begins = order.spot(reduction.start)
+        if (k := bisect.bisect_left(starts, begins)) == len(gathers):
+            continue
+        ends = min(order.spot(reduction.wait), order.spot(gathers[k].wait))
+        order.run_halfway(reduction.wait, begins, ends)
+        order.run_no_sooner_than(gathers[k].start, reduction.wait)
+
+
+def _result_bytes(collective: _Halves) -> int:
+    return sum(result.value.nbytes for result in collective.wait.outputs)
+
+
+def _is_large_on_cpu(reduction: _Halves) -> bool:
+    return reduction.wait.outputs[0].value.device.type == "cpu" and _result_bytes(reduction) >= _LARGE_BYTES
+
+
+def _constants(instrs: Sequence[Instruction]) -> dict[LocalValue, Instruction]:
+    """Returns the makers of the values that depend on no input, and can be made at any time or never."""
+    constants: dict[LocalValue, Instruction] = {}
+    for instr in instrs:
+        movable = isinstance(instr.action, (Compute, Reshard)) and instr.effect.may.drop
+        if movable and not instr.communicates and all(value in constants for value in instr.inputs):
+            constants.update(dict.fromkeys(instr.outputs, instr))
+    return constants
+
+
+def _with_constants(
+    body: Sequence[Instruction], outputs: Sequence[LocalValue], constants: Mapping[LocalValue, Instruction]
+) -> list[Instruction]:
+    """Puts the maker of each constant before its first reader."""
+    ordered: list[Instruction] = []
+    done: set[LocalValue] = set()
+    for needs, reader in [*((instr.inputs, [instr]) for instr in body), (tuple(outputs), [])]:
+        for maker in list(ancestors(needs, constants, done)):
+            ordered.append(maker)
+            done.update(maker.outputs)
+        ordered += reader
+    return ordered

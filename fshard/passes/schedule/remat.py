@@ -130,7 +130,7 @@ def _turns(forward: Sequence[Instruction]) -> tuple[dict[LocalValue, str], defau
 
 def _effort(instr: Instruction) -> int | None:
     """What it costs to run an instruction again, or None if that is not cheap."""
-    if not isinstance(instr.action, Compute) or instr.action.choice.handled:
+    if not isinstance(instr.action, Compute) or instr.action.choice.handled or not instr.effect.may.repeat:
         return None
     op, large = instr.action.op, instr.outputs[0].value.nbytes >= _WORTH_BYTES
     if op.target is POSITIONS and instr.outputs[0].layout.slot is None:
@@ -187,9 +187,6 @@ def _regions(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction
 def _repeatable(instr: Instruction) -> bool:
     if isinstance(instr.action, Reshard):
         return instr.outputs[0].value.numel > 1
-    if not isinstance(instr.action, Compute) or not instr.action.op.effect.may.repeat:
+    if not isinstance(instr.action, Compute) or not instr.effect.may.repeat:
         return False
-    return instr.execution not in (
-        Execution.FLAT_MAP,
-        Execution.FLAT_REDUCE,
-    )
+    return instr.execution not in (Execution.FLAT_MAP, Execution.FLAT_REDUCE)

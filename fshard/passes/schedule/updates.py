@@ -76,12 +76,14 @@ def _levels(instrs: Sequence[Instruction]) -> dict[Instruction, int]:
     """For each flat op, how often the longest path from it leaves the flat ops. One level can merge."""
     below: dict[LocalValue, int] = {}  # the level that a flat op needs, to make this piece
     beyond: dict[LocalValue, int] = {}  # the largest level among its readers
-    levels = {}
+    levels, ordered_level = {}, 0
     for instr in reversed(instrs):
         flat = instr.execution is Execution.FLAT_MAP
         level = max(((below if flat else beyond).get(piece, 0) for piece in instr.outputs), default=0)
         if flat:
             levels[instr] = level
+        elif instr.keeps_order:
+            level = ordered_level = max(level, ordered_level)
         for piece in instr.inputs:
             beyond[piece] = max(beyond.get(piece, 0), level)
             below[piece] = max(below.get(piece, 0), level + (not flat))
