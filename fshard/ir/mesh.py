@@ -14,6 +14,8 @@ from typing import Final
 
 from fshard.ir.cut import Cut, Spans, intersect
 
+Shape = tuple[int, ...]
+
 Coords = tuple[int, ...]
 """A rank's position: one index for each mesh axis."""
 
@@ -64,12 +66,11 @@ class MeshShape:
         )
 
 
-Shape = tuple[int, ...]
-
-
 class Plain(enum.Enum):
     WHOLE = "whole"  # replicated
     VARYING = "varying"  # inside `shard_map`: each rank has its own value, of the traced shape
+
+    __hash__ = object.__hash__  # Enum's own runs in Python, and every layout's hash calls it
 
 
 WHOLE: Final = Plain.WHOLE

@@ -1,4 +1,9 @@
-"""Policies, and the stage that turns their decisions into units and layouts."""
+"""Policies, and the stage that turns their decisions into units and layouts.
+
+In: a trace, the call's leaves, a mesh and a policy. Out: an `Assignment`, with the units and a layout for
+each leaf and for each result that replaces one. Start at `assignment.assign`.
+May import: `rules` and the folders before it.
+"""
 
 from fshard.policy.assignment import Assignment, Unit, as_policy, assign, assign_parameters, modules_of
 from fshard.policy.decisions import Decision, Node, Policy, Wrap, check_policy

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
-from fshard.ir import Layout, MeshShape, Place, Segment, Slot, from_placements
+from fshard.ir import Layout, MeshShape, Place, Segment, Shape, Slot, States, from_placements
+from fshard.ir.graph import Graph
 from fshard.ir.trace import Leaf, Modules, Trace
 from fshard.policy.dataflow import Dataflow
 from fshard.policy.decisions import Decision, Policy, Wrap, check_policy, find_axes
@@ -16,6 +19,8 @@ from fshard.policy.mirrors import Evidence, Mirror, find_mirrors, find_successor
 from fshard.policy.paths import warn_unmatched
 from fshard.policy.presets import path_policy
 from fshard.policy.units import Need, UnitMembers, existing_names, find_slots, form_units
+
+DataAxes = str | tuple[str, ...] | None
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Unit:
     reduce_dtype: torch.dtype | None = None
 
     def summed_in(self, stored: torch.dtype) -> torch.dtype:
-        """The dtype in which the ranks sum the gradients of leaves that are stored in this one."""
+        """Returns the dtype in which the ranks sum the gradients of leaves that are stored in this one."""
         return self.reduce_dtype if self.reduce_dtype and stored.is_floating_point else stored
 
 
@@ -59,13 +64,13 @@ class Assignment:
 
 
 def as_policy(assignment: Assignment) -> Policy:
-    """The assignment's decisions as a policy that needs only paths, and prints as the code for it."""
+    """Returns the assignment's decisions as a policy that needs only paths, and prints as code."""
     decisions: dict[str, Decision] = dict(assignment.decisions)
     return path_policy(decisions)
 
 
 def modules_of(model: nn.Module) -> tuple[list[Leaf], Modules]:
-    """The leaves of `dict(model.named_parameters())` as argument 0, and the modules that own them."""
+    """Returns the leaves of `dict(model.named_parameters())` as argument 0, and their modules."""
     leaves: list[Leaf] = []
     positions: dict[int, int] = {}
     aliases: dict[int, tuple[str, ...]] = {}
@@ -81,9 +86,6 @@ def modules_of(model: nn.Module) -> tuple[list[Leaf], Modules]:
     return leaves, Modules(types, aliases, frozenset(range(len(leaves))))
 
 
-DataAxes = str | tuple[str, ...] | None
-
-
 def assign(
     trace: Trace,
     leaves: Sequence[Leaf],
@@ -97,7 +99,7 @@ def assign(
     out_specs: Sequence[Place | None],
     incoming: Sequence[Layout | None],
 ) -> Assignment:
-    """Decide where a traced call's tensors live.
+    """Decides where a traced call's tensors live.
 
     Args:
         results: The path of each tensor that the step returns.
@@ -105,14 +107,10 @@ def assign(
         in_specs: One entry for each leaf, as `out_specs` has for each result.
         incoming: The layout in which each leaf arrives. Segments that suit the policy are kept.
     """
-    flow = Dataflow(trace.graph)
-    evidence = Evidence.of(flow, trace.modules.owned, incoming)
-    mirrors = find_mirrors(leaves, params, evidence)
-    parameters = [index for index, leaf in enumerate(leaves) if leaf.arg in params and index not in mirrors]
-    successors = find_successors(leaves, parameters, results, flow)
-    frozen = set(parameters) - _trained(trace, flow, successors, mirrors)
+    arrivals = [layout.slot if layout else None for layout in incoming]
+    mirrors, successors, frozen = _analysed(trace, leaves, results, params, arrivals)
     stored = _store(
-        leaves, trace.modules, mesh, policy, params, data_axes, in_specs, mirrors, evidence.slots, frozen
+        leaves, trace.modules, mesh, policy, params, data_axes, in_specs, mirrors, arrivals, frozen
     )
     outputs: list[Layout | None] = []
     for keys, value, spec, leaf in zip(results, trace.graph.outputs, out_specs, successors, strict=False):
@@ -121,29 +119,56 @@ def assign(
             outputs.append(spec.layout(value.shape, value.dtype, mesh, what))
         else:
             outputs.append(None if leaf is None else stored.inputs[leaf])
-    return replace(stored, outputs=tuple(outputs), successors=tuple(successors))
+    return replace(stored, outputs=tuple(outputs), successors=successors)
 
 
 def assign_parameters(
     leaves: Sequence[Leaf], modules: Modules, mesh: MeshShape, policy: Policy, data_axes: DataAxes = None
 ) -> Assignment:
-    """Decide where parameters live, with no step in view. Mirrors are recognised by their names."""
+    """Decides where parameters live, with no step in view. Mirrors are recognised by their names."""
     params = {leaf.arg for leaf in leaves}
     nothing = [None] * len(leaves)
-    mirrors = find_mirrors(leaves, params, Evidence(modules.owned, range(len(leaves)), nothing))
+    mirrors = find_mirrors(Evidence(leaves, params, modules.owned, nothing))
     return _store(leaves, modules, mesh, policy, params, data_axes, nothing, mirrors, nothing, ())
 
 
-def _trained(
-    trace: Trace, flow: Dataflow, successors: Sequence[int | None], mirrors: Mapping[int, Mirror]
-) -> set[int]:
-    """The leaves that the step updates, or returns a gradient for."""
+class _Analysis(NamedTuple):
+    """What the policy stage learns from the graph. It depends on neither the policy nor the mesh."""
+
+    mirrors: Mapping[int, Mirror]
+    successors: tuple[int | None, ...]
+    frozen: frozenset[int]  # the parameters that the step neither updates nor returns a gradient for
+
+
+# Each graph's latest analysis, with what it was made for: a search tries many policies on one trace.
+_ANALYSES: WeakKeyDictionary[Graph, tuple[object, _Analysis]] = WeakKeyDictionary()
+
+
+def _analysed(
+    trace: Trace,
+    leaves: Sequence[Leaf],
+    results: Sequence[tuple[str, ...]],
+    params: Collection[int | str],
+    arrivals: Sequence[Slot | None],
+) -> _Analysis:
+    graph, owned = trace.graph, trace.modules.owned
+    key = tuple(leaves), tuple(results), set(params), tuple(arrivals), owned, trace.written
+    if (kept := _ANALYSES.get(graph)) and kept[0] == key:
+        return kept[1]
+    flow = Dataflow(graph)
+    evidence = Evidence(leaves, params, owned, arrivals, flow)
+    mirrors = find_mirrors(evidence)
+    parameters = [index for index in evidence.inside if index not in mirrors]
+    successors = find_successors(evidence, parameters, results, flow)
     trained = set(trace.written)
-    for index, value in zip(successors, trace.graph.outputs, strict=False):
-        if index is None or flow.original(value) is trace.graph.inputs[index]:
-            continue
-        trained.add(mirrors[index].parameter if index in mirrors and value in flow.from_gradient else index)
-    return trained
+    for index, value in zip(successors, graph.outputs, strict=False):
+        if index is not None and flow.original(value) is not graph.inputs[index]:
+            trained.add(
+                mirrors[index].parameter if index in mirrors and value in flow.from_gradient else index
+            )
+    analysis = _Analysis(mirrors, tuple(successors), frozenset(parameters) - trained)
+    _ANALYSES[graph] = key, analysis
+    return analysis
 
 
 def _store(
@@ -158,7 +183,7 @@ def _store(
     arrivals: Sequence[Slot | None],
     frozen: Collection[int],
 ) -> Assignment:
-    """An assignment of the leaves alone."""
+    """Returns an assignment of the leaves alone, with no results."""
     check_policy(policy)
     inside = [index for index, leaf in enumerate(leaves) if leaf.arg in params]
     model = model_keys(
@@ -179,21 +204,19 @@ def _store(
     unnamed = tuple(axis for axis, name in enumerate(mesh.names) if name not in named)
     data = unnamed if data_axes is None else find_axes(data_axes, mesh, "data_axes")
 
-    needs = {
-        index: _need(leaves[index], group, places.get(index, Place()), index in frozen, mesh, data)
-        for group in groups
-        for index in group.leaves
-    }
+    needs = _needs(leaves, groups, places, frozen, mesh, data)
     following = {index: mirror for index, mirror in mirrors.items() if specs[index] is None}
-    slots = find_slots(dict(sorted(needs.items())), following, arrivals, mesh)
+    slots = find_slots(needs, following, arrivals, mesh)
+
+    stored = {index: Layout(slot.segment.members[slot.index].states, slot) for index, slot in slots.items()}
 
     def layout(index: int) -> Layout:
         leaf, spec = leaves[index], specs[index]
         if spec is not None:
             what = f"Argument {leaf.arg}" + (f"'s {leaf.path}" if leaf.path else "") + ", in in_specs,"
             return spec.layout(leaf.shape, leaf.dtype, mesh, what)
-        if index in slots:
-            return Layout.stored(slots[index].segment, slots[index].index)
+        if index in stored:
+            return stored[index]
         if index in mirrors:
             return layout(mirrors[index].parameter)
         batch = (Shard(0) if leaf.shape and axis in data else Replicate() for axis in range(mesh.ndim))
@@ -217,14 +240,34 @@ def _store(
     )
 
 
-def _need(
-    leaf: Leaf, group: UnitMembers, place: Place, frozen: bool, mesh: MeshShape, data: tuple[int, ...]
-) -> Need:
-    wrap = group.wrap
-    states = place.layout(leaf.shape, leaf.dtype, mesh, leaf.path or "The parameter").states
-    asked = data if wrap.over is None else find_axes(wrap.over, mesh, repr(wrap))
-    free = tuple(axis for axis in asked if not isinstance(place.axes.get(mesh.names[axis]), Shard))
-    return Need(leaf, group.path, states, () if wrap.strategy == "no_shard" else free, wrap.layout, frozen)
+def _needs(
+    leaves: Sequence[Leaf],
+    groups: Sequence[UnitMembers],
+    places: Mapping[int, Place],
+    frozen: Collection[int],
+    mesh: MeshShape,
+    data: tuple[int, ...],
+) -> dict[int, Need]:
+    """Returns what each parameter asks of its segment, in the order of the leaves."""
+    needs, unplaced = {}, Place()
+    placed: dict[tuple[Place, Shape], tuple[States, set[str]]] = {}  # one layer's serve for the next
+    for group in groups:
+        wrap = group.wrap
+        asked = data if wrap.over is None else find_axes(wrap.over, mesh, repr(wrap))
+        for index in group.leaves:
+            leaf, place = leaves[index], places.get(index, unplaced)
+            if (known := placed.get((place, leaf.shape))) is None:
+                layout = place.layout(leaf.shape, leaf.dtype, mesh, leaf.path or "The parameter")
+                splitting = {name for name, placement in place.axes.items() if isinstance(placement, Shard)}
+                known = placed[place, leaf.shape] = layout.states, splitting
+            states, splitting = known
+            over = (
+                ()
+                if wrap.strategy == "no_shard"
+                else tuple([a for a in asked if mesh.names[a] not in splitting])
+            )
+            needs[index] = Need(leaf, group.path, states, over, wrap.layout, index in frozen)
+    return dict(sorted(needs.items()))
 
 
 def _unit(group: UnitMembers, leaves: Sequence[Leaf], slots: Mapping[int, Slot]) -> Unit:
@@ -242,15 +285,17 @@ def _unit(group: UnitMembers, leaves: Sequence[Leaf], slots: Mapping[int, Slot])
 def _mirror_roles(
     leaves: Sequence[Leaf], mirrors: Mapping[int, Mirror], slots: Mapping[int, Slot]
 ) -> dict[int, str]:
-    """Names such that a segment and a role make one buffer: one dtype, and one leaf in each slot."""
+    """Names the mirrors so that a segment and a name make one buffer: one dtype, one leaf a slot."""
     roles: dict[int, str] = {}
     dtypes: dict[tuple[Segment, str], torch.dtype] = {}
-    filled: set[tuple[Slot, str]] = set()
+    filled: set[tuple[int, str]] = set()
     for index, mirror in sorted(mirrors.items()):
         if slot := slots.get(mirror.parameter):
             role, dtype = mirror.tree, leaves[index].dtype
-            while (slot, role) in filled or dtypes.setdefault((slot.segment, role), dtype) != dtype:
+            while (mirror.parameter, role) in filled or dtypes.setdefault(
+                (slot.segment, role), dtype
+            ) != dtype:
                 role += "'"
-            filled.add((slot, role))
+            filled.add((mirror.parameter, role))
             roles[index] = role
     return roles

@@ -39,7 +39,7 @@ class Node:
 
 @dataclass(frozen=True, repr=False)
 class Wrap:
-    """Make a subtree a unit: parameters that are gathered together, and reduced together.
+    """Makes a subtree a unit: parameters that are gathered together, and reduced together.
 
     Attributes:
         strategy: "full_shard" gathers the unit again for the backward pass, "shard_grad_op" keeps it
@@ -92,7 +92,7 @@ def is_decision(value: object) -> TypeGuard[Decision]:
 
 
 def check_policy(policy: object) -> None:
-    """Raise unless `policy` can be asked about a node."""
+    """Raises unless `policy` can be asked about a node."""
     if callable(policy) and not isinstance(policy, (type, torch.nn.Module)):
         return
     if isinstance(policy, (Wrap, Place)):
@@ -108,7 +108,7 @@ def check_policy(policy: object) -> None:
 
 
 def find_axes(names: str | tuple[str, ...], mesh: MeshShape, what: str) -> tuple[int, ...]:
-    """The positions of these axes, in mesh order. Errors say that `what` named them."""
+    """Returns the positions of these axes, in mesh order. Errors say that `what` named them."""
     if not _are_names(names):
         raise PolicyError(f"{what} is {names!r}. Give an axis name, or a tuple of distinct ones.")
     listed = (names,) if isinstance(names, str) else names

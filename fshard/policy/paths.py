@@ -10,21 +10,29 @@ from functools import lru_cache
 from fshard.errors import warn
 
 Parts = tuple[str, ...]
+"""A path, split at its dots."""
+
+Sought = frozenset[str | type]
+"""The patterns and classes that a ready-made policy looks for."""
+
+_ANNOUNCED: ContextVar[set[Sought] | None] = ContextVar("fshard_sought", default=None)
+_MOST_REPORTED = 5
 
 
 def split(*paths: str) -> Parts:
-    """The segments of these paths, one after another. The root has none."""
-    return tuple(part for path in paths if path for part in path.split("."))
+    """Returns the parts of these paths, one after another. The root has none."""
+    joined = ".".join(filter(None, paths))
+    return tuple(joined.split(".")) if joined else ()
 
 
-def prefixes(parts: Parts) -> Iterator[Parts]:
-    """From the root down to `parts` itself."""
-    return (parts[:length] for length in range(len(parts) + 1))
+def prefixes(parts: Parts) -> list[Parts]:
+    """Returns the paths from the root down to `parts` itself."""
+    return [parts[:length] for length in range(len(parts) + 1)]
 
 
-def suffixes(parts: Parts) -> Iterator[Parts]:
-    """The non-empty endings, longest first."""
-    return (parts[start:] for start in range(len(parts)))
+def suffixes(parts: Parts) -> list[Parts]:
+    """Returns the non-empty endings, longest first."""
+    return [parts[start:] for start in range(len(parts))]
 
 
 def common_prefix(paths: Iterable[Parts]) -> Parts:
@@ -34,7 +42,7 @@ def common_prefix(paths: Iterable[Parts]) -> Parts:
 
 
 def enclosing(path: str, among: Collection[str]) -> str | None:
-    """The longest of these paths that is, or holds, `path`.
+    """Returns the longest of these paths that is, or holds, `path`.
 
     >>> enclosing("blocks.1.up", {"", "blocks.1"}), enclosing("head", {"blocks.1"})
     ('blocks.1', None)
@@ -45,30 +53,33 @@ def enclosing(path: str, among: Collection[str]) -> str | None:
 
 
 def matches(pattern: str, path: str) -> bool:
-    """Whether `path` fits `pattern`, where `*` is one segment or part of one, and `**` any number.
+    """Returns whether `path` fits `pattern`, where `*` is one part or some of one, and `**` any number.
 
     >>> matches("**.up.weight", "blocks.0.up.weight"), matches("blocks.*", "blocks.0.up")
     (True, False)
     """
-    return _compile(pattern).fullmatch(path and path + ".") is not None
+    return first_match((pattern,), path) is not None
+
+
+def first_match(patterns: tuple[str, ...], path: str) -> str | None:
+    """Returns the first of the patterns that `path` fits."""
+    match = _compile(patterns).fullmatch(path and path + ".")
+    return patterns[match.lastindex - 1] if match and match.lastindex else None
 
 
 @lru_cache(maxsize=4096)
-def _compile(pattern: str) -> re.Pattern[str]:
+def _compile(patterns: tuple[str, ...]) -> re.Pattern[str]:
     def translate(part: str) -> str:
         return r"(?:[^.]*\.)*" if part == "**" else "[^.]*".join(map(re.escape, part.split("*"))) + r"\."
 
-    return re.compile("".join(map(translate, split(pattern))))
-
-
-Sought = frozenset[str | type]
-"""Patterns and classes."""
-
-_ANNOUNCED: ContextVar[set[Sought] | None] = ContextVar("fshard_sought", default=None)
-_MOST_REPORTED = 5
+    return re.compile("|".join(f"({''.join(map(translate, split(pattern)))})" for pattern in patterns))
 
 
 def announce(sought: Sought) -> None:
+    """Tells the enclosing `warn_unmatched` what a ready-made policy looks for.
+
+    Policies call it when they are asked, so the warning also reaches those that a user's own function calls.
+    """
     announced = _ANNOUNCED.get()
     if announced is not None:
         announced.add(sought)
@@ -76,7 +87,7 @@ def announce(sought: Sought) -> None:
 
 @contextmanager
 def warn_unmatched(paths: Collection[str], types: Collection[type]) -> Iterator[None]:
-    """Warn about whatever is announced in this block and is not among these paths and types."""
+    """Warns about whatever is announced in this block and is not among these paths and types."""
     announced: set[Sought] = set()
     token = _ANNOUNCED.set(announced)
     try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from fshard.errors import PolicyError
 from fshard.ir import Place
 from fshard.policy.decisions import DECISIONS, Decision, Node, Policy, Wrap, check_policy, is_decision
-from fshard.policy.paths import Sought, announce, matches, split
+from fshard.policy.paths import Sought, announce, first_match, split
 
 _WRAP = Wrap()
 
@@ -29,7 +29,7 @@ class _Preset(ABC):
 
 
 class ModuleWrapPolicy(_Preset):
-    """Wrap the instances of these classes, and of their subclasses.
+    """Wraps the instances of these classes, and of their subclasses.
 
     >>> import torch
     >>> ModuleWrapPolicy({torch.nn.Linear})
@@ -69,7 +69,7 @@ class _SizePolicy(_Preset):
 
 
 def size_policy(min_numel: int, wrap: Wrap = _WRAP) -> Policy:
-    """Wrap a subtree, never a leaf, once it has `min_numel` elements that are not yet in a unit.
+    """Wraps a subtree, never a leaf, once it has `min_numel` elements that are not yet in a unit.
 
     >>> size_policy(100)(Node("blocks.0", None, numel=500, unwrapped_numel=120, shape=None))
     Wrap()
@@ -87,12 +87,14 @@ class _PathPolicy(_Preset):
         self.sought = frozenset(decisions)
 
     def _lookup(self, path: str) -> Decision:
-        found = [pattern for pattern in self._wildcards if matches(pattern, path)]
-        if path in self.decisions:
-            found.append(path)
-        return self.decisions[min(found, key=self._positions.__getitem__)] if found else None
+        pattern = first_match(tuple(self._wildcards), path)
+        if path in self.decisions and (pattern is None or self._positions[path] < self._positions[pattern]):
+            pattern = path
+        return None if pattern is None else self.decisions[pattern]
 
     def _decide(self, node: Node) -> Decision:
+        if not node.aliases:
+            return self._lookup(node.path)
         answers = {path: self._lookup(path) for path in (node.path, *node.aliases)}
         places = {path: answer for path, answer in answers.items() if isinstance(answer, Place)}
         if len({_meaning(place, node) for place in places.values()}) > 1:
@@ -108,7 +110,7 @@ class _PathPolicy(_Preset):
 
 
 def path_policy(decisions: Mapping[str, Wrap | Place | bool | None]) -> Policy:
-    """Decide by path. `*` is one segment or part of one, `**` any number, and the first match wins.
+    """Decides by path. `*` is one segment or part of one, `**` any number, and the first match wins.
 
     A tied parameter is matched under each of its names.
 
@@ -137,7 +139,7 @@ class _WithinPolicy(_PathPolicy):
 
 
 def also_within(policy: Policy, prefix: str) -> Policy:
-    """A path policy that also serves the subtree at `prefix` on its own, as `distribute` gets a model."""
+    """Returns a path policy that also serves the subtree at `prefix` alone, as `distribute` gets it."""
     return _WithinPolicy(policy.decisions, prefix) if prefix and isinstance(policy, _PathPolicy) else policy
 
 
@@ -176,7 +178,7 @@ class _AndPolicy(_Combination):
 
 
 def or_policy(*policies: Policy) -> Policy:
-    """The first truthy decision of these policies.
+    """Returns a policy that gives the first truthy decision of these.
 
     >>> or_policy(path_policy({"head": Wrap("no_shard")}), size_policy(1000))
     or_policy(path_policy({'head': Wrap(strategy='no_shard')}), size_policy(1000))
@@ -185,7 +187,7 @@ def or_policy(*policies: Policy) -> Policy:
 
 
 def and_policy(*policies: Policy) -> Policy:
-    """The last policy's decision, where all the decisions are truthy.
+    """Returns a policy that gives the last one's decision, where all the decisions are truthy.
 
     >>> large_blocks = and_policy(size_policy(100), path_policy({"blocks.*": Wrap(remat=True)}))
     >>> [large_blocks(Node("blocks.0", None, numel, numel, None)) for numel in (10, 1000)]
@@ -201,7 +203,7 @@ def _checked(wrap: Wrap, owner: str) -> Wrap:
 
 
 def _meaning(place: Place, node: Node) -> frozenset[tuple[str, int]]:
-    """The dimension that each axis splits, the same for `Shard(-1)` as for its positive spelling."""
+    """Returns the dimension that each axis splits, counted from the front."""
     dims = ((name, getattr(placement, "dim", None)) for name, placement in place.axes.items())
     return frozenset((name, dim + len(node.shape or ()) * (dim < 0)) for name, dim in dims if dim is not None)
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from fshard.ir import Member, MeshShape, Place, Segment, Slot, States
 from fshard.ir.trace import Leaf, Modules
 from fshard.policy.decisions import DECISIONS, Node, Policy, Wrap, WrapLayout, find_axes, is_decision
 from fshard.policy.mirrors import Mirror
-from fshard.policy.paths import Parts, common_prefix, prefixes, split
+from fshard.policy.paths import Parts, common_prefix, split
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,16 @@ class _Subtree:
 def form_units(
     leaves: Sequence[Leaf], parameters: Sequence[int], modules: Modules, mesh: MeshShape, policy: Policy
 ) -> tuple[list[UnitMembers], dict[int, Place]]:
-    """The units, the root first and the rest in the order of their leaves, and the leaves' placements."""
+    """Returns the units, the root first and the rest in their leaves' order, and the leaves' `Place`s."""
     root = _Subtree()
     for index in parameters:
         subtree = root
         for part in split(leaves[index].path):
-            subtree = subtree.children.setdefault(part, _Subtree())
+            subtree = subtree.children.get(part) or subtree.children.setdefault(part, _Subtree())
         subtree.leaves.append(index)
     arguments = {leaves[index].arg for index in parameters}
     types = {key: found for key, found in modules.types.items() if key[0] in arguments}
-    walk = _Walk(leaves, replace(modules, types=types), mesh, policy)
+    walk = _PolicyWalk(leaves, replace(modules, types=types), mesh, policy)
     _, loose = walk.visit(root, ())
     walk.wrap((), Wrap(), loose)
     groups = [
@@ -56,20 +57,25 @@ def form_units(
 def existing_names(
     leaves: Sequence[Leaf], indices: Iterable[int], modules: Modules
 ) -> tuple[set[str], set[type]]:
-    """The paths and module types at or above these leaves, under all their names."""
-    nodes = {
-        (leaves[index].arg, ".".join(parts))
-        for index in indices
-        for path in (leaves[index].path, *modules.aliases.get(index, ()))
-        for parts in prefixes(split(path))
-    }
+    """Returns the paths and module types at or above these leaves, under all their names."""
+    nodes: set[tuple[int | str, str]] = set()
+    for index in indices:
+        leaf = leaves[index]
+        for name in (leaf.path, *modules.aliases.get(index, ())):
+            path = name
+            while (leaf.arg, path) not in nodes:
+                nodes.add((leaf.arg, path))
+                path = path.rpartition(".")[0]
     types = {modules.types[node] for node in nodes if node in modules.types}
     return {"", *(path for _, path in nodes)}, types
 
 
-class _Walk:
+class _PolicyWalk:
+    """Asks the policy about each node of a tree, children first, and collects its answers."""
+
     def __init__(self, leaves: Sequence[Leaf], modules: Modules, mesh: MeshShape, policy: Policy) -> None:
         self.leaves, self.aliases, self.mesh, self.policy = leaves, modules.aliases, mesh, policy
+        self.sizes = [math.prod(leaf.shape) for leaf in leaves]
         self.types: dict[str, dict[type | None, None]] = {}
         for (_, path), found in modules.types.items():
             self.types.setdefault(path, {})[found] = None
@@ -82,7 +88,7 @@ class _Walk:
         self.places: dict[int, Place] = {}
 
     def visit(self, subtree: _Subtree, parts: Parts) -> tuple[int, list[int]]:
-        """The subtree's size, and its leaves that are not yet in a unit."""
+        """Returns the subtree's size, and its leaves that are not yet in a unit."""
         numel = self._numel(subtree.leaves)
         loose = [index for index in subtree.leaves if not self._visit_leaf(index, parts)]
         if not subtree.children:
@@ -109,9 +115,8 @@ class _Walk:
         self.units.setdefault(parts, (wrap, []))[1].extend(members)
 
     def _visit_leaf(self, index: int, parts: Parts) -> bool:
-        """Whether the leaf becomes a unit of its own."""
-        leaf = self.leaves[index]
-        numel = math.prod(leaf.shape)
+        """Asks about a leaf, and returns whether it becomes a unit of its own."""
+        leaf, numel = self.leaves[index], self.sizes[index]
         decision = self._ask(Node(leaf.path, None, numel, numel, leaf.shape, self.aliases.get(index, ())))
         if isinstance(decision, Place):
             self.places[index] = decision
@@ -138,7 +143,7 @@ class _Walk:
         return Wrap() if decision is True else decision or None
 
     def _numel(self, indices: Iterable[int]) -> int:
-        return sum(math.prod(self.leaves[index].shape) for index in indices)
+        return sum(map(self.sizes.__getitem__, indices))
 
 
 def _first_leaf(subtree: _Subtree) -> int:
@@ -149,8 +154,7 @@ def _name(path: str) -> str:
     return path or 'the root ("")'
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(NamedTuple):
     """What a parameter asks of its segment."""
 
     leaf: Leaf
@@ -164,7 +168,7 @@ class Need:
 def find_slots(
     needs: Mapping[int, Need], mirrors: Mapping[int, Mirror], arrivals: Sequence[Slot | None], mesh: MeshShape
 ) -> dict[int, Slot]:
-    """A slot for each parameter. No two get the same one."""
+    """Returns a slot of its own for each parameter: the one it arrives in, where that suits its need."""
     slots: dict[int, Slot] = {}
     taken: set[Segment] = set()
 
@@ -175,8 +179,12 @@ def find_slots(
         slots.update({index: Slot(segment, position) for index, position in positions.items()})
 
     for segment, positions in _adoptable(needs, mirrors, arrivals, mesh):
-        loose = {index: need for index, need in needs.items() if not arrivals[index] and index not in slots}
-        claim(segment, positions | _neighbours(segment, positions, needs[min(positions)], loose))
+        if segment.kind == "rows":
+            loose = {
+                index: need for index, need in needs.items() if not arrivals[index] and index not in slots
+            }
+            positions.update(_neighbours(segment, positions, needs[min(positions)], loose))
+        claim(segment, positions)
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for index, need in needs.items():
         if index not in slots:
@@ -193,19 +201,19 @@ def find_slots(
 
 
 def _alignment(dtype: torch.dtype) -> int:
-    """Elements in 16 bytes. float32 may be gathered in a dtype of half its width."""
+    """Returns the number of elements in 16 bytes. float32 may be gathered in a dtype of half its width."""
     return 8 if dtype == torch.float32 else max(16 // dtype.itemsize, 1)
 
 
 def _renamed(segment: Segment, arg: int | str) -> Segment:
-    """The same geometry as another value, for a second model whose names are the first one's."""
+    """Returns an unequal segment of the same geometry, for a second model with the first one's names."""
     return replace(segment, members=tuple(replace(m, path=f"{arg}:{m.path}") for m in segment.members))
 
 
 def _adoptable(
     needs: Mapping[int, Need], mirrors: Mapping[int, Mirror], arrivals: Sequence[Slot | None], mesh: MeshShape
 ) -> Iterator[tuple[Segment, dict[int, int]]]:
-    """The segments to keep, each with the positions of the parameters that stay in it."""
+    """Yields the segments to keep, each with the positions of the parameters that stay in it."""
     mixed = {
         slot.segment
         for index, mirror in mirrors.items()
@@ -221,7 +229,7 @@ def _adoptable(
 def _copies(
     needs: Mapping[int, Need], arrivals: Sequence[Slot | None]
 ) -> Iterator[tuple[Segment, dict[int, int]]]:
-    """The parameters by the segment they arrive in. Two models that share its slots are kept apart."""
+    """Groups the parameters by the segment they arrive in. Two models that share its slots stay apart."""
     parts: dict[tuple[Segment, int | str, int], dict[int, int]] = defaultdict(dict)
     seen: Counter[tuple[Slot, int | str]] = Counter()
     for index, need in needs.items():
@@ -242,9 +250,7 @@ def _copies(
 def _neighbours(
     segment: Segment, positions: Mapping[int, int], resident: Need, loose: Mapping[int, Need]
 ) -> dict[int, int]:
-    """The other members of a "rows" segment. Users hold most of them as DTensors, which name no slot."""
-    if segment.kind != "rows":
-        return {}
+    """Returns the other members of a "rows" segment, which users hold as DTensors that name no slot."""
     free = {member.path: i for i, member in enumerate(segment.members) if i not in positions.values()}
     kind = resident.unit, resident.leaf.arg, resident.leaf.dtype
     return {
