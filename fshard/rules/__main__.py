@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from fshard.capture import is_replaced
-from fshard.compat.ops import Target, aten_ops, find_op
+from fshard.compat.ops import Target, aten_ops, find_op, torch_decomposition
+from fshard.rules.decompositions import DECOMPOSITIONS
 from fshard.rules.library import FAMILIES, RULES
-from fshard.rules.registry import decomposition_for, rewrite_for, rule_for
-from fshard.rules.rewrites import REWRITES
+from fshard.rules.registry import own_decomposition, rule_for
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for family, rules in FAMILIES.items():
             _show(family, rules)
         _show("tagged pointwise", (op for op in aten_ops() if op not in RULES and rule_for(op)))
-        _show("rewritten where their rule can't take a split", REWRITES)
+        _show("rewritten where their rule can't take a split", DECOMPOSITIONS)
         _show("traced as other ops", filter(is_replaced, aten_ops()))
         print("Other ops are decomposed if torch can do so. The rest run replicated: see plan.fallbacks.")
 
@@ -32,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _support(op: Target) -> str:
     if is_replaced(op):
         return "traced as other ops"
-    own = [name for name, find in (("rule", rule_for), ("rewrite", rewrite_for)) if find(op)]
-    return ", ".join(own) or ("decomposition" if decomposition_for(op) else "none, so it runs replicated")
+    own = [name for name, find in (("rule", rule_for), ("rewrite", own_decomposition)) if find(op)]
+    return ", ".join(own) or ("decomposition" if torch_decomposition(op) else "none, so it runs replicated")
 
 
 def _show(title: str, ops: Iterable[Target]) -> None:

@@ -33,7 +33,7 @@ class Spec:
         return tuple(sum(stop - start for start, stop in spans) for spans in self.held)
 
     def offset(self, dim: int) -> int:
-        """The global index at which this rank's piece starts on `dim`."""
+        """Returns the global index at which this rank's piece starts on `dim`."""
         return self.held[dim][0][0] if self.held and self.held[dim] else 0
 
 
@@ -81,9 +81,9 @@ class Strategy:
 
 Rule = Callable[[OpInfo], Iterable[Strategy]]
 
-
 Call = tuple[Target, tuple[Any, ...], dict[str, Any]]
 Lowering = Callable[[OpInfo], Call]
+"""Gives the call that a rank makes in place of the op, as when its arguments hold global sizes."""
 
 _TENSORS = cast(type, (Value, Tensor, Spec))
 
@@ -96,14 +96,14 @@ def describe(
     outputs: Sequence[Spec | None],
     local: Sequence[Tensor] | None = None,
 ) -> OpInfo:
-    """The call with its tensors or graph values replaced, in order, by `inputs`, and by `local`."""
+    """Returns the call with its tensors or graph values replaced, in order, by `inputs`, and by `local`."""
     spec_args, spec_kwargs = substitute(args, kwargs, _TENSORS, inputs)
     local_args, local_kwargs = ((), {}) if local is None else substitute(args, kwargs, _TENSORS, local)
     return OpInfo(op, spec_args, spec_kwargs, tuple(inputs), tuple(outputs), local_args, local_kwargs)
 
 
 def unwrap(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> OpInfo:
-    """Take apart a call on plain tensors, `DTensor`s and `FlatShard`s, without running it.
+    """Takes apart a call on plain tensors, `DTensor`s and `FlatShard`s, without running it.
 
     >>> import torch
     >>> info = unwrap(torch.ops.aten.sum.dim_IntList, (torch.ones(2, 3), [1]), {})
@@ -124,7 +124,7 @@ def unwrap(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any] | None = N
 
 
 def tensors_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    return list(find_in_call(args, kwargs, Tensor))
+    return find_in_call(args, kwargs, Tensor)
 
 
 def spec_of(x: Tensor) -> Spec:
@@ -137,7 +137,7 @@ def spec_of(x: Tensor) -> Spec:
 
 
 def leaves(result: object) -> list[Tensor | None]:
-    """The parts of an op's result in order, with None for each that is no tensor."""
+    """Returns the parts of an op's result in order, with None for each that is no tensor."""
     return [part if isinstance(part, Tensor) else None for part in leaves_of(result)]
 
 
@@ -146,17 +146,17 @@ def output_specs(result: object) -> list[Spec | None]:
 
 
 def results(info: OpInfo) -> list[Spec]:
-    """The tensors that the op returns."""
+    """Returns the specs of the tensors that the op returns."""
     return [spec for spec in info.outputs if spec is not None]
 
 
 def named(info: OpInfo) -> dict[str, Any]:
-    """Every argument by its name in the op's schema, defaults included."""
+    """Returns every argument by its name in the op's schema, defaults included."""
     return by_name(info.op, info.args, info.kwargs)
 
 
 def named_local(info: OpInfo) -> dict[str, Any]:
-    """Like `named`, with this rank's pieces for the tensors."""
+    """Returns what `named` does, with this rank's pieces for the tensors."""
     return by_name(info.op, info.local_args, info.local_kwargs)
 
 
@@ -166,7 +166,7 @@ def by_name(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[
 
 
 def amend(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any], /, **changes: Any) -> Call:
-    """The call with some arguments, named as in the schema, changed."""
+    """Returns the call with some arguments, named as in the schema, changed."""
     positional = tuple(changes.pop(name, value) for name, value in zip(parameters(op), args, strict=False))
     return op, positional, {**kwargs, **changes}
 
@@ -176,7 +176,7 @@ def changed(info: OpInfo, /, **changes: Any) -> Call:
 
 
 def run_changed(info: OpInfo, /, **changes: Any) -> Any:
-    """Run the op on this rank's pieces, with some arguments changed."""
+    """Runs the op on this rank's pieces, with some arguments changed."""
     op, args, kwargs = amend(info.op, info.local_args, info.local_kwargs, **changes)
     return op(*args, **kwargs)
 

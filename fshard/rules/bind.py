@@ -1,4 +1,4 @@
-"""From a rule's strategies to concrete options on one axis, and which of those can go together on a mesh."""
+"""Cuts a rule's strategies into concrete options on one axis, and says which can go together on a mesh."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Template:
+class CheckedStrategy:
     """A valid strategy. Every split entry is a `Factor` of one index, which has `size` values."""
 
     strategy: Strategy
@@ -39,7 +39,7 @@ class Template:
         return Option(states[:count], states[count:], self.strategy.handler, fresh)
 
     def cuts(self, splits: Sequence[Sequence[Split]]) -> Iterator[Cut]:
-        """The cuts of the index that would give some tensor one of its `splits`."""
+        """Yields the cuts of the index that would give some tensor one of its `splits`."""
         for entry, candidates in zip(self.entries, splits, strict=False):
             if isinstance(entry, Factor):
                 for split in candidates:
@@ -50,27 +50,27 @@ class Template:
 def options(
     info: OpInfo, rule: Rule, ranks: int, cuts: Sequence[Sequence[Split]], *, contiguous: bool
 ) -> list[Option]:
-    """The ways to run the op on an axis of `ranks` ranks, all-replicated first.
+    """Returns the ways to run the op on an axis of `ranks` ranks, all-replicated first.
 
     `cuts` has the splits on hand for each input, then optionally those wanted for each output. An
     index with one value is never cut afresh, since that would share no work.
     """
     found = [Option((WHOLE,) * len(info.inputs), (WHOLE,) * len(results(info)))]
-    for template in templates(info, rule):
-        even = Cut.even(template.size or 0, ranks)
-        if template.size is None:
-            found.append(template.bind(even))
+    for checked in checked_strategies(info, rule):
+        even = Cut.even(checked.size or 0, ranks)
+        if checked.size is None:
+            found.append(checked.bind(even))
             continue
-        any_cut = not contiguous and template.strategy.handler is None
-        known = [cut for cut in dict.fromkeys(template.cuts(cuts)) if any_cut or cut.contiguous]
-        found += [template.bind(cut) for cut in known]
-        if template.size > 1 and even not in known:
-            found.append(template.bind(even, fresh=True))
+        any_cut = not contiguous and checked.strategy.handler is None
+        known = [cut for cut in dict.fromkeys(checked.cuts(cuts)) if any_cut or cut.contiguous]
+        found += [checked.bind(cut) for cut in known]
+        if checked.size > 1 and even not in known:
+            found.append(checked.bind(even, fresh=True))
     return list(dict.fromkeys(found))
 
 
 def compatible(options: Sequence[Option]) -> bool:
-    """Whether the op can run with these options at once, one on each axis.
+    """Returns whether the op can run with these options at once, one on each axis.
 
     At most one has a handler, and no other axis splits a dimension that the handler's axis splits.
     The reductions pending on any one tensor are of one kind.
@@ -88,8 +88,8 @@ def compatible(options: Sequence[Option]) -> bool:
     return True
 
 
-def templates(info: OpInfo, rule: Rule) -> list[Template]:
-    """The rule's strategies, validated, without those that split an empty dimension."""
+def checked_strategies(info: OpInfo, rule: Rule) -> list[CheckedStrategy]:
+    """Returns the rule's strategies, validated, without those that split an empty dimension."""
     try:
         strategies = list(rule(info))
     except RuleError:
@@ -99,11 +99,10 @@ def templates(info: OpInfo, rule: Rule) -> list[Template]:
             f"The rule for {spell_call(info)} raised {error!r}. "
             "A rule takes an OpInfo and returns or yields Strategy objects."
         ) from error
-    checked = [_template(info, strategy) for strategy in strategies]
-    return [template for template in checked if template.size != 0]
+    return [checked for strategy in strategies if (checked := _checked(info, strategy)).size != 0]
 
 
-def _template(info: OpInfo, strategy: object) -> Template:
+def _checked(info: OpInfo, strategy: object) -> CheckedStrategy:
     def malformed(problem: str) -> RuleError:
         return RuleError(f"The rule for {spell_call(info)} gave {strategy!r}. {problem}")
 
@@ -126,13 +125,13 @@ def _template(info: OpInfo, strategy: object) -> Template:
                 sizes[len(entries)] = spec.shape[entry.dim] // (entry.outer * entry.inner)
             entries.append(entry)
     if not sizes or not all(sizes.values()):
-        return Template(strategy, tuple(entries), 0 if sizes else None)
+        return CheckedStrategy(strategy, tuple(entries), 0 if sizes else None)
     size = math.gcd(*sizes.values())
     widened = (
         Factor(e.dim, e.outer, e.inner * sizes[k] // size) if isinstance(e, Factor) else e
         for k, e in enumerate(entries)
     )
-    return Template(strategy, tuple(widened), size)
+    return CheckedStrategy(strategy, tuple(widened), size)
 
 
 def _entry(placement: object, spec: Spec) -> State | Factor:

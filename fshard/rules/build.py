@@ -16,6 +16,7 @@ from fshard.rules.base import (
     Call,
     Entry,
     Handler,
+    Lowering,
     OpInfo,
     Rule,
     Spec,
@@ -26,22 +27,38 @@ from fshard.rules.base import (
     spell_call,
 )
 
-
-def widened(x: Tensor) -> Tensor:
-    """Half-precision values as float32, and others as they are."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
-
-
 T = TypeVar("T")
 Strategies = Iterator[Strategy]
 
 REPLICATED = Replicate()
 SUM, MAX, MIN = Partial(), Partial("max"), Partial("min")
 
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
-def table(entries: Mapping[str, T]) -> dict[Target, T]:
-    """A table by op, from one by space-separated ATen names. Ops that this torch lacks are left out."""
-    return {op: value for names, value in entries.items() for name in names.split() if (op := find_op(name))}
+
+def aten_set(names: str) -> frozenset[Target]:
+    """Returns the ATen ops with these space-separated names. Those that this torch lacks are left out."""
+    return frozenset(table({names: None}))
+
+
+def table(entries: Mapping[Any, T]) -> dict[Target, T]:
+    """Returns a table by op, from one whose keys are ops, or names as `aten_set` takes them."""
+    return {
+        op: value
+        for key, value in entries.items()
+        for op in (map(find_op, key.split()) if isinstance(key, str) else [key])
+        if op is not None
+    }
+
+
+class Family:
+    """The rules of some related ops, and the lowerings of those that a rank can't call as they were traced.
+
+    Both are given as `table` takes them.
+    """
+
+    def __init__(self, rules: Mapping[Any, Rule], lowerings: Mapping[Any, Lowering] | None = None) -> None:
+        self.rules, self.lowerings = table(rules), table(lowerings or {})
 
 
 def strategy(
@@ -51,7 +68,7 @@ def strategy(
     /,
     **inputs: Entry | Sequence[Entry],
 ) -> Strategy:
-    """A strategy from entries by argument name. Other tensors are replicated; absent ones are skipped.
+    """Returns a strategy from entries by argument name. Other tensors are replicated, absent ones skipped.
 
     One entry stands for all the tensors of a list, or for all the outputs.
     """
@@ -65,7 +82,7 @@ def strategy(
 
 
 def uniform(info: OpInfo, inputs: Entry, outputs: Entry | None = None) -> Strategy:
-    """The same entry for every input, and the same (by default, that one) for every output."""
+    """Returns a strategy with one entry for every input, and one (by default, the same) for every output."""
     return Strategy((inputs,) * len(info.inputs), (outputs or inputs,) * len(results(info)))
 
 
@@ -74,7 +91,7 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
 
 
 def aligned(spec: Spec | None, shape: Shape, dim: int) -> Entry:
-    """The entry of a tensor that is broadcast to `shape`, when that is split on `dim`."""
+    """Returns the entry of a tensor that is broadcast to `shape`, when that is split on `dim`."""
     if spec is None:
         return REPLICATED
     own = dim - len(shape) + spec.ndim
@@ -82,27 +99,32 @@ def aligned(spec: Spec | None, shape: Shape, dim: int) -> Entry:
 
 
 def wrap(dims: int | Sequence[int], ndim: int) -> list[int]:
-    """Dimensions counted from the front."""
+    """Returns the dimensions counted from the front."""
     return [dim % max(ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims)]
 
 
 def other_dims(info: OpInfo, used: Collection[int]) -> Strategies:
-    """Split all the tensors alike, on any dimension that the op doesn't use."""
+    """Splits all the tensors alike, on any dimension that the op doesn't use."""
     return (uniform(info, Shard(dim)) for dim in range(info.inputs[0].ndim) if dim not in used)
 
 
 def along(argument: str) -> Rule:
-    """The rule of an op that works along the dimensions that this argument names."""
+    """Returns the rule of an op that works along the dimensions that this argument names."""
     return lambda info: other_dims(info, wrap(named(info)[argument], info.inputs[0].ndim))
 
 
 def batched(trailing: int) -> Rule:
-    """The rule of an op that works on the last `trailing` dimensions."""
+    """Returns the rule of an op that works on the last `trailing` dimensions."""
     return lambda info: (uniform(info, Shard(dim)) for dim in range(info.inputs[0].ndim - trailing))
 
 
+def widened(x: Tensor) -> Tensor:
+    """Returns half-precision values as float32, and others as they are."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
 def keeps_sums(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether converting addends, and then summing them, is as good as converting their sum."""
+    """Returns whether converting addends, and then summing them, is as good as converting their sum."""
     if source == target:
         return source != torch.bool
     inexact = all(dtype.is_floating_point or dtype.is_complex for dtype in (source, target))
@@ -110,12 +132,12 @@ def keeps_sums(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def linear(info: OpInfo, *names: str) -> Strategies:
-    """Pass on a pending sum that is in all the named arguments (by default, in all) at once."""
+    """Passes on a pending sum that is in all the named arguments (by default, in all) at once."""
     return _passing(info, SUM, names, keeps_sums)
 
 
 def moves(info: OpInfo, *names: str) -> Strategies:
-    """Pass any pending reduction through an op that only moves the named arguments' elements."""
+    """Passes any pending reduction through an op that only moves the named arguments' elements."""
     yield from linear(info, *names)
     for kind in (MAX, MIN):
         yield from _passing(info, kind, names, lambda old, new: old == new and not new.is_complex)
@@ -131,7 +153,7 @@ def _passing(
 
 
 def local_shape(info: OpInfo) -> list[int]:
-    """The shape of this rank's piece of the first result."""
+    """Returns the shape of this rank's piece of the first result."""
     return list(results(info)[0].local_shape)
 
 
@@ -140,7 +162,7 @@ def is_whole(spec: Spec) -> bool:
 
 
 def sized(info: OpInfo) -> Call:
-    """The lowering of an op that is told the shape of its result."""
+    """Lowers an op that is told the shape of its result."""
     name = next(name for name in ("input_sizes", "input_size", "size") if name in parameters(info.op))
     return changed(info, **{name: local_shape(info)})
 
@@ -155,15 +177,12 @@ def contiguous(call: Call) -> Call:
 
 
 def unstrided(info: OpInfo) -> Call:
-    """The lowering of a kernel that refuses strided tensors, or reads them as if they were not."""
+    """Lowers an op whose kernel refuses strided tensors, or reads them as if they were not."""
     return contiguous(changed(info))
 
 
-_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
-
-
 def einsum_rule(formula: str) -> Rule:
-    """The rule of an op that computes this einsum of its tensors, so is linear in each of them.
+    """Returns the rule of an op that computes this einsum of its tensors, so is linear in each of them.
 
     Any index may be split. One that the result lacks leaves a pending sum.
 
@@ -199,7 +218,7 @@ def einsum_rule(formula: str) -> Rule:
 def contraction(
     terms: Sequence[Sequence[str]], operands: Sequence[Spec], result: Sequence[str], output: Spec
 ) -> Strategies:
-    """The strategies of a product of `operands`, whose dimensions are labelled by `terms`."""
+    """Yields the strategies of a product of `operands`, whose dimensions are labelled by `terms`."""
     pairs = list(zip(terms, operands, strict=True))
     for label in dict.fromkeys(label for term in terms for label in term):
         if any(term.count(label) > 1 for term in terms):
@@ -218,7 +237,7 @@ def contraction(
 
 
 def _labels(term: str, spec: Spec) -> list[str] | None:
-    """A label for each dimension. Those under an ellipsis are numbered from the right."""
+    """Returns a label for each dimension. Those under an ellipsis are numbered from the right."""
     before, ellipsis, after = term.partition("...")
     hidden = spec.ndim - len(before) - len(after)
     if hidden < 0 or (hidden and not ellipsis):

@@ -1,12 +1,10 @@
-"""Tests a rule against its op, on a mesh of threads."""
+"""Tests a rule against its op: splits the inputs, runs each rank's call, and compares with the whole."""
 
 import itertools
 import math
 import random
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +13,6 @@ from fshard.compat.ops import Target
 from fshard.errors import RuleError
 from fshard.ir import Coords, Cut, Pending, Shape, States, spell
 from fshard.ir.graph import map_call, substitute
-from fshard.ir.groups import bind_axes, reduce_stacked
 from fshard.ir.layout import take_spans
 from fshard.ir.mesh import held_spans
 from fshard.rules.base import (
@@ -33,107 +30,130 @@ from fshard.rules.base import (
     spell_call,
     tensors_of,
 )
-from fshard.rules.bind import Option, Template, compatible, templates
-from fshard.rules.build import table
+from fshard.rules.bind import CheckedStrategy, Option, checked_strategies, compatible
+from fshard.rules.build import aten_set
 from fshard.rules.library.layers import is_opaque
 from fshard.rules.registry import localize, vacant
+from fshard.rules.threads import AXIS, reduce, run_ranks
 
-T = TypeVar("T")
-AXIS = "axis"
+_DIM_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension", "axis", "axes")
+_NO_NEGATIVE_DIMS = aten_set("_fft_c2c _fft_r2c _fft_c2r")  # these kernels crash on them
+_MAX_PAIRS = 24
 
-
-def reduce(parts: Sequence[Tensor], kind: str) -> Tensor:
-    return reduce_stacked(torch.stack(list(parts)), kind)
-
-
-class _AbandonedError(RuntimeError):
-    """A peer ended without joining a collective."""
+_Trial = Sequence[tuple[CheckedStrategy, Cut]]  # one strategy and cut for each axis
 
 
-class _Group:
-    """The collectives that each rank along one axis has joined so far."""
+def check_rule(op: Target, rule: Rule, /, *args: Any, **kwargs: Any) -> None:
+    """Raises `RuleError` unless every strategy that `rule` gives for this call reproduces `op`.
 
-    def __init__(self, size: int) -> None:
-        self.posts: list[list[tuple[str, Tensor]]] = [[] for _ in range(size)]
-        self.ended = [False] * size
-        self.changed = threading.Condition()
+    Ranks are simulated in this process. Splits are even, uneven and empty, pending inputs are made
+    of random terms, and arguments that name dimensions are also tried counted from the other end.
 
-    def exchange(self, index: int, name: str, x: Tensor) -> list[Tensor]:
-        with self.changed:
-            turn = len(self.posts[index])
-            self.posts[index].append((f"{name} of {spell(tuple(x.shape), x.dtype)}", x.clone()))
-            self.changed.notify_all()
-            self.changed.wait_for(
-                lambda: all(len(posts) > turn or self.ended[k] for k, posts in enumerate(self.posts))
-            )
-            if any(len(posts) <= turn for posts in self.posts):
-                raise _AbandonedError(f"only some ranks called {name}, so the others would hang")
-            calls = {posts[turn][0] for posts in self.posts}
-            if len(calls) > 1:
-                raise RuntimeError(f"the ranks called different collectives: {', '.join(sorted(calls))}")
-            return [posts[turn][1] for posts in self.posts]
-
-    def end(self, index: int) -> None:
-        with self.changed:
-            self.ended[index] = True
-            self.changed.notify_all()
+    >>> from fshard.rules import einsum_rule
+    >>> check_rule(torch.ops.aten.mm.default, einsum_rule("mk,kn->mn"), torch.rand(3, 4), torch.rand(4, 5))
+    """
+    _check(op, rule, args, kwargs, any_cut=False)
 
 
-@dataclass(frozen=True)
-class _ThreadAxis:
-    group: _Group
-    size: int
-    index: int
-
-    def all_reduce(self, x: Tensor, kind: str) -> Tensor:
-        return reduce(self.group.exchange(self.index, f"all_reduce ({kind})", x), kind)
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        return torch.stack(self.group.exchange(self.index, "all_gather", x))
-
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        return reduce(self.group.exchange(self.index, "reduce_scatter", x), "sum")[self.index]
-
-    def all_to_all(self, x: Tensor) -> Tensor:
-        return torch.stack([part[self.index] for part in self.group.exchange(self.index, "all_to_all", x)])
-
-    def permute(self, x: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
-        parts = self.group.exchange(self.index, "permute", x)
-        return next((parts[source].clone() for source, to in pairs if to == self.index), torch.zeros_like(x))
+def check_builtin(op: Target, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Does `check_rule`, and what more is asked of a built-in rule: strided cuts, and two axes at once."""
+    _check(op, rule, args, kwargs, any_cut=True)
 
 
-def run_ranks(body: Callable[[Coords], T], ranks: Sequence[Coords], axis: int) -> dict[Coords, T]:
-    """Run `body` for all ranks at once, with mesh axis `axis` bound to the name `AXIS`."""
-    size = 1 + max(coords[axis] for coords in ranks)
-    groups = {coords: _Group(size) for coords in ranks if coords[axis] == 0}
-    done: dict[Coords, T] = {}
-    errors: list[BaseException] = []
-
-    def main(coords: Coords) -> None:
-        group = groups[(*coords[:axis], 0, *coords[axis + 1 :])]
-        try:
-            with bind_axes({AXIS: _ThreadAxis(group, size, coords[axis])}), torch.no_grad():
-                done[coords] = body(coords)
-        except BaseException as error:
-            errors.append(error)
-        finally:
-            group.end(coords[axis])
-
-    threads = [threading.Thread(target=main, args=(coords,), daemon=True) for coords in ranks]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise min(errors, key=lambda error: isinstance(error, _AbandonedError))
-    return done
+@torch.no_grad()
+def _check(op: Target, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], any_cut: bool) -> None:
+    if not callable(op) or not callable(rule):
+        raise RuleError("check_rule takes an op, its rule, and then the op's arguments.")
+    tensors = tensors_of(args, kwargs)
+    if any(x.is_meta or hasattr(x, "to_local") for x in tensors):
+        raise RuleError("check_rule compares values, so it needs whole, plain tensors that hold data.")
+    result = op(*args, **kwargs)
+    expected = [x for x in leaves(result) if x is not None]
+    given = describe(op, args, kwargs, [spec_of(x) for x in tensors], output_specs(result))
+    for info in (given, *_respellings(given, tensors, expected)):
+        found = checked_strategies(info, rule)
+        trials: list[_Trial] = [[(checked, cut)] for checked in found for cut in _cuts(checked, any_cut)]
+        if any_cut and info is given:
+            trials += _pairs(found)
+        for trial in trials:
+            _try(info, tensors, expected, trial)
 
 
-def on_threads(fn: Callable[[Tensor], Tensor], values: Sequence[object]) -> list[object]:
-    """What `fn` gives on each rank of `AXIS`, for its own one of `values`. For examples."""
-    ranks = [(rank,) for rank in range(len(values))]
-    results = run_ranks(lambda coords: fn(torch.tensor(values[coords[0]])), ranks, 0)
-    return [results[coords].tolist() for coords in ranks]
+def _try(info: OpInfo, tensors: Sequence[Tensor], expected: Sequence[Tensor], trial: _Trial) -> None:
+    chosen = [checked.bind(cut) for checked, cut in trial]
+    if not compatible(chosen):
+        return
+    try:
+        simulate(info, tensors, expected, chosen, tuple(cut.ranks for _, cut in trial))
+    except Exception as error:
+        tried = " together with ".join(
+            f"{checked.strategy} on {cut.ranks} ranks"
+            + (f", its index cut into pieces of {list(cut.sizes) * cut.outer}" if checked.size else "")
+            for checked, cut in trial
+        )
+        problem = str(error) if isinstance(error, MismatchError) else f"a rank raised {error!r}"
+        raise RuleError(
+            f"The rule for {spell_call(info)} is unsound. With {tried}, {problem}\n"
+            "Drop that strategy for such calls, or give it a handler that computes the local result."
+        ) from error
+
+
+def _cuts(checked: CheckedStrategy, any_cut: bool) -> list[Cut]:
+    size = checked.size
+    if size is None:
+        return [Cut.even(0, 2), Cut.even(0, 3)]
+    cuts = [Cut.even(size, 2), Cut.even(size, 3), Cut(4, (0, 1, 0, size - 1))]
+    if any_cut and checked.strategy.handler is None:
+        cuts.append(_dealt(size, 1))
+    return list(dict.fromkeys(cuts))
+
+
+def _dealt(size: int, run: int) -> Cut:
+    """Returns a cut in which two ranks take turns, the second one first."""
+    return Cut.of(2, (((1 + index // run) % 2, 1) for index in range(size)))
+
+
+def _pairs(found: Sequence[CheckedStrategy]) -> Iterator[_Trial]:
+    pairs = list(itertools.combinations_with_replacement(found, 2))
+    for first, second in random.Random(0).sample(pairs, min(len(pairs), _MAX_PAIRS)):
+        size, other = first.size or 0, second.size or 0
+        one = Cut(2, (1, size - 1)) if size else Cut.even(0, 2)
+        two = Cut.even(other, 2) if second.strategy.handler else _dealt(other, 2)
+        yield [(first, one), (second, two)]
+
+
+def _respellings(info: OpInfo, tensors: Sequence[Tensor], expected: Sequence[Tensor]) -> Iterator[OpInfo]:
+    """Yields the call with its dimensions counted from the other end, if the result is then the same."""
+    if info.op in _NO_NEGATIVE_DIMS:
+        return
+    dims = {name: value for name, value in named(info).items() if name in _DIM_ARGUMENTS}
+    for ndim in dict.fromkeys(spec.ndim for spec in (*info.inputs[:1], *info.outputs[:1]) if spec):
+        changes = {name: _respell(value, ndim) for name, value in dims.items()}
+        if changes != dims and _gives(call := changed(info, **changes), tensors, expected):
+            yield describe(*call, info.inputs, info.outputs)
+            return
+
+
+def _respell(value: object, ndim: int) -> object:
+    if isinstance(value, (list, tuple)):
+        return [_respell(dim, ndim) for dim in value]
+    if isinstance(value, int):
+        return value + ndim if value < 0 else value - ndim
+    return value
+
+
+def _gives(call: Call, tensors: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    op, args, kwargs = call
+    args, kwargs = substitute(args, kwargs, Spec, tensors)
+    try:
+        got = [x for x in leaves(op(*args, **kwargs)) if x is not None]
+        torch.testing.assert_close(got, list(expected), equal_nan=True)
+    except Exception:  # an op may refuse negative dimensions in any way that it likes
+        return False
+    return True
+
+
+# One trial
 
 
 class MismatchError(Exception):
@@ -147,7 +167,7 @@ def simulate(
     chosen: Sequence[Option],
     sizes: Shape,
 ) -> None:
-    """Raise unless running the op on a mesh of `sizes`, with an option on each axis, gives `expected`."""
+    """Raises unless running the op on a mesh of `sizes`, with an option on each axis, gives `expected`."""
     ranks = list(itertools.product(*map(range, sizes)))
     inputs = list(zip(*(option.inputs for option in chosen), strict=True))
     outputs = list(zip(*(option.outputs for option in chosen), strict=True))
@@ -224,7 +244,7 @@ def _deal(x: Tensor, states: States, sizes: Shape, generator: torch.Generator) -
 
 
 def _terms(x: Tensor, kind: str, count: int, generator: torch.Generator) -> list[Tensor]:
-    """Random tensors whose reduction is `x`."""
+    """Returns random tensors whose reduction is `x`."""
 
     def draw(low: int, high: int) -> Tensor:
         return torch.randint(low, high, x.shape, generator=generator).to(x.device)
@@ -265,127 +285,10 @@ def _compare(
 
 
 def _tolerance(precision: float, values: Sequence[Tensor]) -> float:
-    """Room for rounding in sums taken in another order, relative to the largest finite value."""
+    """Returns the room for rounding in sums taken in another order, from the largest finite value."""
     if not (values[0].is_floating_point() or values[0].is_complex()):
         return 0.0
     magnitudes = [
         (x if x.is_complex() else x.double()).abs().nan_to_num(0.0, 0.0).max().item() for x in values
     ]
     return math.pow(precision, 0.6) * max(math.pow(precision, 0.2), *magnitudes)
-
-
-_DIM_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension", "axis", "axes")
-_NO_NEGATIVE_DIMS = table({"_fft_c2c _fft_r2c _fft_c2r": None})  # these kernels crash on them
-_MAX_PAIRS = 24
-
-Trial = Sequence[tuple[Template, Cut]]  # one strategy and cut for each axis
-
-
-def check_rule(op: Target, rule: Rule, /, *args: Any, **kwargs: Any) -> None:
-    """Raise `RuleError` unless every strategy that `rule` gives for this call reproduces `op`.
-
-    Ranks are simulated in this process. Splits are even, uneven and empty, pending inputs are made
-    of random terms, and arguments that name dimensions are also tried counted from the other end.
-
-    >>> from fshard.rules import einsum_rule
-    >>> check_rule(torch.ops.aten.mm.default, einsum_rule("mk,kn->mn"), torch.rand(3, 4), torch.rand(4, 5))
-    """
-    _check(op, rule, args, kwargs, any_cut=False)
-
-
-def check_builtin(op: Target, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """`check_rule`, and what more is asked of a built-in rule: strided cuts, and two axes at once."""
-    _check(op, rule, args, kwargs, any_cut=True)
-
-
-@torch.no_grad()
-def _check(op: Target, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], any_cut: bool) -> None:
-    if not callable(op) or not callable(rule):
-        raise RuleError("check_rule takes an op, its rule, and then the op's arguments.")
-    tensors = tensors_of(args, kwargs)
-    if any(x.is_meta or hasattr(x, "to_local") for x in tensors):
-        raise RuleError("check_rule compares values, so it needs whole, plain tensors that hold data.")
-    result = op(*args, **kwargs)
-    expected = [x for x in leaves(result) if x is not None]
-    given = describe(op, args, kwargs, [spec_of(x) for x in tensors], output_specs(result))
-    for info in (given, *_respellings(given, tensors, expected)):
-        found = templates(info, rule)
-        trials: list[Trial] = [[(template, cut)] for template in found for cut in _cuts(template, any_cut)]
-        if any_cut and info is given:
-            trials += _pairs(found)
-        for trial in trials:
-            _try(info, tensors, expected, trial)
-
-
-def _try(info: OpInfo, tensors: Sequence[Tensor], expected: Sequence[Tensor], trial: Trial) -> None:
-    chosen = [template.bind(cut) for template, cut in trial]
-    if not compatible(chosen):
-        return
-    try:
-        simulate(info, tensors, expected, chosen, tuple(cut.ranks for _, cut in trial))
-    except Exception as error:
-        tried = " together with ".join(
-            f"{template.strategy} on {cut.ranks} ranks"
-            + (f", its index cut into pieces of {list(cut.sizes) * cut.outer}" if template.size else "")
-            for template, cut in trial
-        )
-        problem = str(error) if isinstance(error, MismatchError) else f"a rank raised {error!r}"
-        raise RuleError(
-            f"The rule for {spell_call(info)} is unsound. With {tried}, {problem}\n"
-            "Drop that strategy for such calls, or give it a handler that computes the local result."
-        ) from error
-
-
-def _cuts(template: Template, any_cut: bool) -> list[Cut]:
-    size = template.size
-    if size is None:
-        return [Cut.even(0, 2), Cut.even(0, 3)]
-    cuts = [Cut.even(size, 2), Cut.even(size, 3), Cut(4, (0, 1, 0, size - 1))]
-    if any_cut and template.strategy.handler is None:
-        cuts.append(_dealt(size, 1))
-    return list(dict.fromkeys(cuts))
-
-
-def _dealt(size: int, run: int) -> Cut:
-    """Two ranks take turns, the second one first."""
-    return Cut.of(2, (((1 + index // run) % 2, 1) for index in range(size)))
-
-
-def _pairs(found: Sequence[Template]) -> Iterator[Trial]:
-    pairs = list(itertools.combinations_with_replacement(found, 2))
-    for first, second in random.Random(0).sample(pairs, min(len(pairs), _MAX_PAIRS)):
-        size, other = first.size or 0, second.size or 0
-        one = Cut(2, (1, size - 1)) if size else Cut.even(0, 2)
-        two = Cut.even(other, 2) if second.strategy.handler else _dealt(other, 2)
-        yield [(first, one), (second, two)]
-
-
-def _respellings(info: OpInfo, tensors: Sequence[Tensor], expected: Sequence[Tensor]) -> Iterator[OpInfo]:
-    """The call with its dimensions counted from the other end, if the op then gives the same result."""
-    if info.op in _NO_NEGATIVE_DIMS:
-        return
-    dims = {name: value for name, value in named(info).items() if name in _DIM_ARGUMENTS}
-    for ndim in dict.fromkeys(spec.ndim for spec in (*info.inputs[:1], *info.outputs[:1]) if spec):
-        changes = {name: _respell(value, ndim) for name, value in dims.items()}
-        if changes != dims and _gives(call := changed(info, **changes), tensors, expected):
-            yield describe(*call, info.inputs, info.outputs)
-            return
-
-
-def _respell(value: object, ndim: int) -> object:
-    if isinstance(value, (list, tuple)):
-        return [_respell(dim, ndim) for dim in value]
-    if isinstance(value, int):
-        return value + ndim if value < 0 else value - ndim
-    return value
-
-
-def _gives(call: Call, tensors: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    op, args, kwargs = call
-    args, kwargs = substitute(args, kwargs, Spec, tensors)
-    try:
-        got = [x for x in leaves(op(*args, **kwargs)) if x is not None]
-        torch.testing.assert_close(got, list(expected), equal_nan=True)
-    except Exception:  # an op may refuse negative dimensions in any way that it likes
-        return False
-    return True

@@ -1,49 +1,43 @@
-"""Looks up an op's rule, its rewrite and its decomposition, and what one rank then calls."""
+"""Looks up an op's rule and its decomposition, and what one rank then calls."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 
-from fshard.compat.ops import Target, torch_decomposition
+from fshard.compat.ops import Target
 from fshard.ir import Pending, Split
 from fshard.rules.base import Call, OpInfo, Rule, results
 from fshard.rules.bind import Option
+from fshard.rules.decompositions import DECOMPOSITIONS
 from fshard.rules.library import LOWERINGS, RULES
 from fshard.rules.library.layers import is_opaque
 from fshard.rules.library.pointwise import is_elementwise, pointwise
-from fshard.rules.rewrites import REWRITES
-
-
-def rule_for(op: Target) -> Rule | None:
-    """The built-in rule. Any op that is tagged pointwise has one, custom ops included."""
-    return RULES.get(op) or (pointwise if is_elementwise(op) else None)
-
-
-def rewrite_for(op: Target) -> Target | None:
-    """A function to trace in place of the op when its rule can't take the inputs as they are split.
-
-    It has the op's signature, and returns `NotImplemented` for calls that it can't help.
-    """
-    return REWRITES.get(op)
-
-
-def decomposition_for(op: Target) -> Target | None:
-    """torch's formula for the op, to trace if it has no rule. It may return `NotImplemented`."""
-    return torch_decomposition(op)
-
 
 Fill = float | int | bool
 
 
+def rule_for(op: Target) -> Rule | None:
+    """Returns the built-in rule. Any op that is tagged pointwise has one, custom ops included."""
+    return RULES.get(op) or (pointwise if is_elementwise(op) else None)
+
+
+def own_decomposition(op: Target) -> Target | None:
+    """Returns a function to trace in place of the op where its rule can't take the inputs' splits.
+
+    It has the op's signature, and returns `NotImplemented` for calls that it can't help.
+    """
+    return DECOMPOSITIONS.get(op)
+
+
 def localize(info: OpInfo) -> Call:
-    """The call that computes this rank's piece, with the same specs standing for its tensors."""
+    """Returns the call that computes this rank's piece, with the same specs standing for its tensors."""
     lowering = LOWERINGS.get(info.op)
     return lowering(info) if lowering else (info.op, info.args, dict(info.kwargs))
 
 
 def vacant(info: OpInfo, chosen: Sequence[Option]) -> list[Fill] | None:
-    """What to fill each result with if this rank has no share in the op; None if the op must run.
+    """Returns what to fill each result with if this rank has no share in the op; None if the op must run.
 
     Many kernels refuse empty input. A handler always runs, since its peers wait for it.
     """
@@ -67,7 +61,7 @@ def vacant(info: OpInfo, chosen: Sequence[Option]) -> list[Fill] | None:
 
 
 def identity_of(kind: str, dtype: torch.dtype) -> Fill:
-    """The value that leaves a reduction of this kind unchanged."""
+    """Returns the value that leaves a reduction of this kind unchanged."""
     if kind not in ("max", "min"):
         return 1 if kind == "product" else 0
     if dtype == torch.bool:

@@ -24,6 +24,8 @@ class Execution(enum.Enum):
 
 @dataclass(frozen=True)
 class Choice:
+    """How an op runs, and the layouts in which it reads its inputs and makes its results."""
+
     execution: Execution
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]  # one for each of `Op.results`
@@ -57,7 +59,7 @@ class Placed:
     fallbacks: tuple[Fallback, ...]
 
     def layouts(self) -> dict[Value, Layout]:
-        """The layout in which each value is made."""
+        """Returns the layout in which each value is made."""
         layouts = dict(zip(self.graph.inputs, self.inputs, strict=True))
         for op in self.graph.ops:
             layouts.update(zip(op.results, self.choices[op].outputs, strict=True))
@@ -65,7 +67,7 @@ class Placed:
 
 
 def op_signature(op: Op) -> tuple[Any, ...]:
-    """Equal for ops that differ only in which values they read, such as one layer's and the next's."""
+    """Returns a key that is equal for ops that differ only in which values they read."""
     arguments = map_arguments((op.args, tuple(op.kwargs.items())), Value, lambda v: (v.shape, v.dtype))
     return op.target, freeze(arguments), tuple(value is None for value in op.outputs)
 
@@ -92,6 +94,8 @@ def with_option(choice: Choice, axis: int, option: Option) -> Choice:
 
 @dataclass
 class RuleChooser:
+    """Chooses among the options of ops' rules. Ops that are alike share one answer."""
+
     mesh: MeshShape
     user_rules: Mapping[Target, Rule]
     _cache: dict[Any, Choice | None] = field(default_factory=dict)
@@ -113,7 +117,7 @@ class RuleChooser:
         reductions: tuple[tuple[int, ...], ...],
         goals: tuple[tuple[Split | None, ...], ...] = (),
     ) -> Choice:
-        """The cheapest feasible options. The arguments are those of `rank`, with an entry for each axis."""
+        """Returns the cheapest feasible options. The arguments are those of `rank`, for each axis."""
         key = (op_signature(op), operands, reductions, goals)
         choice = self._cache.get(key)
         if choice is None:
@@ -132,7 +136,7 @@ class RuleChooser:
         return choice
 
     def producing(self, op: Op, choice: Choice, axis: int, wanted: tuple[State | None, ...]) -> Choice | None:
-        """`choice`, changed on `axis` to make its results as `wanted` from plain slices of the inputs."""
+        """Returns `choice`, changed on `axis` to make its results as `wanted` from slices of the inputs."""
         key = (op_signature(op), choice, axis, wanted)
         if key not in self._cache:
             cuts = [_splits([state]) for state in (*(None for _ in op.inputs), *wanted)]
@@ -149,7 +153,7 @@ class RuleChooser:
         return self._cache[key]
 
     def replaying(self, op: Op, forward: Choice) -> Choice:
-        """A fused attention's backward op, on the pieces for which `forward` drew its dropout mask."""
+        """Runs a fused attention's backward op on the pieces for which `forward` drew its dropout mask."""
         chosen = []
         for axis, state in enumerate(forward.outputs[0].states):
             found = self._options(op, axis, [_splits([state])])
@@ -163,6 +167,7 @@ class RuleChooser:
         return options(info_of(op), rule, self.mesh.sizes[axis], cuts, contiguous=False)
 
     def _feasible(self, op: Op, chosen: Sequence[Option], axis: int, option: Option) -> bool:
+        """Returns whether `option` on `axis` goes together with those chosen for the other axes."""
         together = [*chosen[:axis], option, *chosen[axis + 1 :]]
         if not compatible(together):
             return False
@@ -184,7 +189,7 @@ def _splits(states: Sequence[State | None]) -> list[Split]:
 
 
 def _nested(splits: Sequence[Split]) -> bool:
-    """Whether each axis cuts the last one's pieces contiguously, so that a rank holds one range."""
+    """Returns whether each axis cuts the last one's pieces contiguously, so that a rank holds one range."""
     if not splits[0].cut.contiguous:
         return False
     first, rest = splits[0].cut, splits[1:]

@@ -1,4 +1,8 @@
-"""What later ops will do with each value, and so which ops can run on flat ranges of a unit's buffer."""
+"""Finds the ops that run on flat ranges of a unit's buffer: the optimizer, and what else needs no gather.
+
+`Usage` says what later ops will do with each value. With that look-ahead, `FlatChooser` can choose well in
+one forward walk.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +14,7 @@ from fshard.compat.ops import is_view, packet_of
 from fshard.ir import WHOLE, Layout, Pending, Split, States
 from fshard.ir.graph import Graph, Op, Value
 from fshard.passes.propagate.choices import Choice, Execution
-from fshard.rules import is_elementwise, rewrite_for
+from fshard.rules import is_elementwise, own_decomposition
 
 aten = torch.ops.aten
 
@@ -29,7 +33,7 @@ _DIVISIONS = (aten.div, aten.floor_divide, aten.fmod, aten.remainder)
 
 
 def aligned_inputs(op: Op) -> list[Value]:
-    """The inputs of the result's shape, if `op` can run on a flat range of them and on single values."""
+    """Returns the inputs of the result's shape, if `op` can run on a flat range of them; else none."""
     if len(op.outputs) != 1 or (out := op.outputs[0]) is None or not is_elementwise(op.target):
         return []
     if not out.dtype.is_floating_point and packet_of(op.target) in _DIVISIONS:
@@ -42,14 +46,16 @@ def aligned_inputs(op: Op) -> list[Value]:
 
 
 def reduces_fully(op: Op) -> bool:
-    """Whether `op` reduces all of one tensor, in a way that each rank can start on its own range."""
+    """Returns whether `op` reduces all of one tensor, in a way that a rank can start on its own range."""
     if len(op.inputs) != 1 or op.inputs[0].numel <= 1 or any(value.numel != 1 for value in op.results):
         return False
-    return op.target in FULL_REDUCTIONS or rewrite_for(op.target) is not None
+    return op.target in FULL_REDUCTIONS or own_decomposition(op.target) is not None
 
 
 @dataclass
 class Usage:
+    """What the rest of the graph does with each value."""
+
     uses: Counter[Value] = field(default_factory=Counter)
     home: dict[Value, Layout] = field(default_factory=dict)  # the slot of the state that it meets or becomes
     read_whole: set[Value] = field(default_factory=set)  # by an op that can't run on a flat range
@@ -61,11 +67,11 @@ class Usage:
     _gradients: set[Value] = field(default_factory=set)  # made by a backward pass, or elementwise from that
 
     def bound_for_slot(self, value: Value) -> bool:
-        """Whether a sum that is pending in `value` can wait for its unit's reduction."""
+        """Returns whether a sum that is pending in `value` can wait for its unit's reduction."""
         return value in self._viewed or (value in self.home and value not in self.statistics)
 
     def follow(self, ops: Sequence[Op]) -> None:
-        """Count the reads of `ops`, and carry each slot forwards through the elementwise ones."""
+        """Counts the reads of `ops`, and carries each slot forwards through the elementwise ones."""
         for op in ops:
             self.uses.update(set(op.inputs))
             aligned = aligned_inputs(op)
@@ -79,7 +85,7 @@ class Usage:
                     self._updates.add(op.results[0])
 
     def look_back(self, ops: Sequence[Op]) -> None:
-        """Carry what is known of the results of `ops` back to their inputs."""
+        """Carries what is known of the results of `ops` back to their inputs."""
         for op in reversed(ops):
             for value in op.results:
                 if value in self.home and self.home[value].split_axes:
@@ -131,19 +137,21 @@ def _transposed(states: States, ndim: int) -> States:
 
 @dataclass(frozen=True)
 class FlatChooser:
+    """Chooses flat layouts for elementwise ops and full reductions. `layouts` grows as the walk goes on."""
+
     usage: Usage
     layouts: Mapping[Value, Layout]
     parameters: Collection[Value]
     data_axes: tuple[int, ...]
 
     def is_gradient(self, value: Value) -> bool:
-        """Whether it is a sum over the batch that would best be reduced straight into a slot."""
+        """Returns whether it is a sum over the batch that would best be reduced straight into a slot."""
         states = self.layouts[value].states
         pending = any(states[axis] == Pending() for axis in self.data_axes)
         return pending and value not in self.usage.read_whole and value not in self.usage.statistics
 
     def reduction_layout(self, op: Op) -> Layout | None:
-        """The flat layout in which a full reduction should read its input, if any."""
+        """Returns the flat layout in which a full reduction should read its input, if any."""
         if not reduces_fully(op):
             return None
         (value,) = op.inputs
@@ -163,7 +171,7 @@ class FlatChooser:
         return Choice(Execution.FLAT_REDUCE, (layout,), (Layout(states),))
 
     def elementwise(self, op: Op, stays_pending: bool) -> Choice | None:
-        """A flat choice where it is the better one. `stays_pending`: a rule can put off the reduction."""
+        """Returns a flat choice where that is better. `stays_pending`: a rule can put off the reduction."""
         aligned, usage = aligned_inputs(op), self.usage
         if not aligned:
             return None
@@ -191,7 +199,7 @@ class FlatChooser:
         return None if layout is None else self.in_layout(op, layout)
 
     def in_layout(self, op: Op, layout: Layout) -> Choice | None:
-        """The elementwise `op` in a flat `layout`, unless that would take its inputs off their ranks."""
+        """Runs the elementwise `op` in a flat `layout`, unless that would take its inputs off their ranks."""
         assert layout.slot is not None
         aligned = aligned_inputs(op)
         if any(isinstance(self.layouts[v].states[axis], Split) for v in aligned for axis in self.data_axes):

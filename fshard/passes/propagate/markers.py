@@ -1,4 +1,4 @@
-"""The ops that speak to propagation itself: `constrain`, and the edges and collectives of `shard_map`."""
+"""Chooses layouts for the markers, such as `constrain` and the edges of `shard_map`, and inside its body."""
 
 from collections.abc import Sequence
 
@@ -38,12 +38,12 @@ def _axis(op: Op, name: str, size: int, mesh: MeshShape) -> int:
 
 
 def _local(layout: Layout) -> Layout:
-    """How `shard_map`'s body reads a value: as it is if it varies, else whole."""
+    """Returns the layout in which `shard_map`'s body reads a value: as it is if it varies, else whole."""
     return Layout(tuple(VARYING if state is VARYING else WHOLE for state in layout.states))
 
 
 def _edge(op: Op, mesh: MeshShape) -> dict[int, int]:
-    """For each axis of an `enter` or `leave`, the dimension that it splits, or -1."""
+    """Returns, for each axis of an `enter` or `leave`, the dimension that it splits, or -1."""
     return {_axis(op, name, size, mesh): dim for name, dim, size in zip(*op.args[1:4], strict=True)}
 
 
@@ -52,7 +52,7 @@ def _placements(dims: dict[int, int], mesh: MeshShape) -> tuple[Placement, ...]:
 
 
 def replicas_summed(op: Op, have: Sequence[Layout], mesh: MeshShape) -> int:
-    """How many equal copies a `psum`, or a `leave` that sums, adds up. It is a multiplication."""
+    """Returns how many equal copies a `leave` that sums adds up, which takes only a multiplication."""
     if op.target is ops.leave and op.args[4]:
         return mesh.count(
             a for a, dim in _edge(op, mesh).items() if dim < 0 and have[0].states[a] is not VARYING
@@ -61,17 +61,17 @@ def replicas_summed(op: Op, have: Sequence[Layout], mesh: MeshShape) -> int:
 
 
 def needs_no_exchange(op: Op, have: Sequence[Layout], mesh: MeshShape) -> bool:
-    """Whether `op` reduces a value that is the same on all the ranks of its axis."""
+    """Returns whether `op` reduces a value that is the same on all the ranks of its axis."""
     return op.target is ops.all_reduce and have[0].states[collective_axis(op, mesh)] is not VARYING
 
 
 def reduce_replicas(x: torch.Tensor, axis: str, size: int, kind: str) -> torch.Tensor:
-    """The all-reduce of a value that all `size` ranks share."""
+    """Computes the all-reduce of a value that all `size` ranks share."""
     return x * size if kind == "sum" else x**size if kind == "product" else x
 
 
 def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Sequence[int]) -> Choice | None:
-    """The choice for a marker, or for any op inside `shard_map`. None for other ops."""
+    """Returns the choice for a marker, or for any op inside `shard_map`. None for other ops."""
     if op.target is ops.enter:
         return _enter(op, have[0], mesh)
     if op.target is ops.leave:
@@ -92,7 +92,7 @@ def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Se
 
 
 def _spread(op: Op, mesh: MeshShape) -> Layout:
-    """Dimension 0, dealt out over all the ranks."""
+    """Returns the layout that splits dimension 0 over all the ranks."""
     shape = op.inputs[0].shape
     return from_placements(shape, (Shard(0),) * mesh.ndim, mesh) if shape else Layout.whole(mesh)
 

@@ -1,4 +1,12 @@
-"""Chooses each op's layouts, in a forward walk over the graph and then a backward one."""
+"""Chooses each op's layouts, in a forward walk over the graph and then a backward one.
+
+The forward walk gives each op, in order, the choice that is cheapest for its inputs as they lie. An op whose
+rule can't take them is replaced by its decomposition, whose ops keep its origin.
+
+The backward walk makes values directly in the layout that all their readers want. A replicated op whose
+readers only slice its result runs on slices itself. That reaches back to the factories, which are then made
+already split, and to pending sums, whose all-reduce becomes a reduce-scatter.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +15,7 @@ from dataclasses import replace
 import torch
 
 from fshard.capture import expand
-from fshard.compat.ops import Target, is_view
+from fshard.compat.ops import Target, is_view, torch_decomposition
 from fshard.errors import PolicyError
 from fshard.ir import VARYING, WHOLE, Layout, MeshShape, Split, State, from_placements, to_placements
 from fshard.ir.builder import draws
@@ -28,14 +36,17 @@ from fshard.passes.propagate.costs import Operand
 from fshard.passes.propagate.flat import FULL_REDUCTIONS, FlatChooser, aligned_inputs, analyse
 from fshard.passes.propagate.markers import choose_marked, needs_no_exchange, reduce_replicas, replicas_summed
 from fshard.policy import Assignment
-from fshard.rules import Rule, decomposition_for, rewrite_for
+from fshard.rules import Rule, own_decomposition
 
 aten = torch.ops.aten
 
-_DEEPEST_EXPANSION = 12
+_DEEPEST_DECOMPOSITION = 12
+
+_Demands = Mapping[Value, Sequence[Layout]]  # the layouts in which each value is read
 
 
 def propagate(trace: Trace, assignment: Assignment, mesh: MeshShape, rules: Mapping[Target, Rule]) -> Placed:
+    """Returns the trace's graph with a choice for each op. `rules` are the user's own."""
     graph = trace.graph
     inputs = (*assignment.inputs, *[Layout.whole(mesh)] * (len(graph.inputs) - len(assignment.inputs)))
     wanted = (*assignment.outputs, *(inputs[position] for position in trace.written))
@@ -48,10 +59,12 @@ def propagate(trace: Trace, assignment: Assignment, mesh: MeshShape, rules: Mapp
     placed = Placed(
         replace(graph, ops=tuple(state.choices)), inputs, state.choices, outputs, tuple(state.fallbacks)
     )
-    return refine(placed, state.rules, state.flat)
+    return _refine(placed, state.rules, state.flat)
 
 
 class _Forward:
+    """The forward walk, and what it has decided so far."""
+
     def __init__(
         self,
         graph: Graph,
@@ -93,7 +106,7 @@ class _Forward:
             self._inherit(op)
 
     def _inherit(self, op: Op) -> None:
-        """A view of a weight is a weight, and a view of a gathered value costs no second gather."""
+        """Notes that a view of a weight is a weight, and that one of a gathered value needs no gather."""
         (source,) = op.inputs
         if source in self.weights:
             self.weights.update(op.results)
@@ -103,11 +116,12 @@ class _Forward:
                     self.moved[value].add(self.layouts[value].on(axis, WHOLE))
 
     def _choose(self, op: Op, depth: int) -> Choice | None:
+        """Returns the op's choice, or None if it has visited other ops in its place."""
         have = [self.layouts[value] for value in op.inputs]
         if op.target is SETTLE:
             return self._settle(op, have[0])
         if needs_no_exchange(op, have, self.mesh):
-            self._expand(op, reduce_replicas, depth)
+            self._decompose(op, reduce_replicas, depth)
             return None
         if (choice := choose_marked(op, have, self.mesh, self.data_axes)) is not None:
             if (copies := replicas_summed(op, have, self.mesh)) == 1:
@@ -121,7 +135,7 @@ class _Forward:
         if (layout := self.flat.reduction_layout(op)) is not None:
             if op.target in FULL_REDUCTIONS:
                 return self.flat.reduction(op, layout)
-            if self._expand(op, rewrite_for(op.target), depth):
+            if self._decompose(op, own_decomposition(op.target), depth):
                 return None
         if all(state is WHOLE for layout in have for state in layout.states):
             return self.flat.elementwise(op, stays_pending=False) or self.rules.replicated(op)
@@ -139,13 +153,13 @@ class _Forward:
         if (
             unsplit
             and op.target not in self.rules.user_rules
-            and self._expand(op, rewrite_for(op.target), depth)
+            and self._decompose(op, own_decomposition(op.target), depth)
         ):
             return None
         return choice
 
     def _settle(self, op: Op, have: Layout) -> Choice:
-        """A microbatch's gradient: reduced now under full_shard, else left for one reduction at the end."""
+        """Reduces a microbatch's gradient now under full_shard, else leaves it to be reduced at the end."""
         home = self.usage.home.get(op.inputs[0])
         now = home and home.slot and home.slot.segment in self.full_shard and home.slot.segment.ranks > 1
         layout = home if home and now and VARYING not in have.states else have
@@ -171,7 +185,7 @@ class _Forward:
         return self.rules.best(op, operands, reductions, goals)
 
     def _reduction_bytes(self, value: Value, axis: int) -> int:
-        """A gradient adds nothing: it has a place in its unit's reduction in any case."""
+        """Returns the bytes to reduce a value later: none for a gradient, which its unit reduces."""
         return 0 if axis in self.data_axes and self.usage.bound_for_slot(value) else 2 * value.nbytes
 
     def _goal(self, value: Value, axis: int) -> Split | None:
@@ -181,16 +195,15 @@ class _Forward:
 
     def _without_rule(self, op: Op, have: Sequence[Layout], depth: int) -> Choice | None:
         if any(layout.split_axes for layout in have):
-            if self._expand(op, rewrite_for(op.target), depth) or self._expand(
-                op, decomposition_for(op.target), depth
-            ):
-                return None
+            for lookup in (own_decomposition, torch_decomposition):
+                if self._decompose(op, lookup(op.target), depth):
+                    return None
             self.fallbacks[Fallback(op.target, op.origin.source)] = None
         return self.rules.replicated(op)
 
-    def _expand(self, op: Op, fn: Target | None, depth: int) -> bool:
-        """Visit the ops of `fn` in place of `op`, with `op`'s own values as their results."""
-        expansion = expand(op, fn) if fn is not None and depth < _DEEPEST_EXPANSION else None
+    def _decompose(self, op: Op, fn: Target | None, depth: int) -> bool:
+        """Visits the ops of `fn` in place of `op`, writing `op`'s results. Returns whether it could."""
+        expansion = expand(op, fn) if fn is not None and depth < _DEEPEST_DECOMPOSITION else None
         if expansion is None:
             return False
         ops = _spliced(op, *expansion, used=self.usage.uses)
@@ -202,7 +215,7 @@ class _Forward:
         return True
 
     def result_layout(self, value: Value) -> Layout:
-        """For a result that matches no argument: as it lies, but summed, and cut as DTensor would."""
+        """Lays out a result that replaces no leaf: as it lies, but summed, and cut as DTensor would."""
         layout = self.layouts[value]
         if VARYING in layout.states:
             raise PolicyError(
@@ -214,7 +227,7 @@ class _Forward:
 
 
 def _spliced(op: Op, ops: list[Op], results: Sequence[Value | None], used: Mapping[Value, int]) -> list[Op]:
-    """`ops`, made to write the outputs of `op` that are used, without the ops that only the others need."""
+    """Returns `ops`, made to write the used outputs of `op`, without those that only the others need."""
     made = {value for new in ops for value in new.results}
     renamed: dict[Value, Value] = {}
     copies = []
@@ -228,18 +241,16 @@ def _spliced(op: Op, ops: list[Op], results: Sequence[Value | None], used: Mappi
             copies.append(Op(aten.view.default, (new, list(old.shape)), {}, (old,), op.origin))
     live = {value for value in op.results if used[value]}
     kept = []
-    for step in reversed([*ops, *copies]):
-        outputs = tuple(value and renamed.get(value, value) for value in step.outputs)
-        if live.intersection(outputs) or not step.results:
-            kept.append(step.with_inputs(renamed.get(v, v) for v in step.inputs).but(outputs=outputs))
+    for part in reversed([*ops, *copies]):
+        outputs = tuple(value and renamed.get(value, value) for value in part.outputs)
+        if live.intersection(outputs) or not part.results:
+            kept.append(part.with_inputs(renamed.get(v, v) for v in part.inputs).but(outputs=outputs))
             live.update(kept[-1].inputs)
     return kept[::-1]
 
 
-Demands = Mapping[Value, Sequence[Layout]]
-
-
-def refine(placed: Placed, rules: RuleChooser, flat: FlatChooser) -> Placed:
+def _refine(placed: Placed, rules: RuleChooser, flat: FlatChooser) -> Placed:
+    """Walks backwards: drops the ops that nothing reads, and narrows the others to what is read."""
     layouts = flat.layouts
     gathered = {
         (value, axis)
@@ -269,15 +280,15 @@ def refine(placed: Placed, rules: RuleChooser, flat: FlatChooser) -> Placed:
     return replace(placed, graph=replace(placed.graph, ops=tuple(reversed(choices))), choices=choices)
 
 
-def _flattened(op: Op, demands: Demands, flat: FlatChooser) -> Choice | None:
-    """`op` on a flat range, if that is all that is read of it and no reduction is added or narrowed."""
+def _flattened(op: Op, demands: _Demands, flat: FlatChooser) -> Choice | None:
+    """Runs `op` on a flat range, if that is all that is read of it and no reduction is added or narrowed."""
     wanted = {layout for value in op.results for layout in demands.get(value, ())}
     if len(wanted) != 1 or (layout := wanted.pop()).slot is None:
         return None
     if op.target is POSITIONS:
         return Choice(Execution.AS_TRACED, (), (layout,))
     aligned = aligned_inputs(op)
-    if not aligned or op.target is torch.ops.aten._to_copy.default:
+    if not aligned or op.target is aten._to_copy.default:
         return None
     if sum(bool(flat.layouts[value].pending_axes) for value in aligned) > 1:
         return None  # sum the gradients first, then reduce once
@@ -285,8 +296,9 @@ def _flattened(op: Op, demands: Demands, flat: FlatChooser) -> Choice | None:
 
 
 def _narrowed(
-    op: Op, choice: Choice, demands: Demands, gathered: set[tuple[Value, int]], rules: RuleChooser
+    op: Op, choice: Choice, demands: _Demands, gathered: set[tuple[Value, int]], rules: RuleChooser
 ) -> Choice:
+    """Returns `choice`, changed on each axis on which all the readers want the results another way."""
     for axis, ranks in enumerate(rules.mesh.sizes):
         asked = [{layout.states[axis] for layout in demands.get(value, ())} for value in op.results]
         if ranks == 1 or any(len(states) > 1 for states in asked):
@@ -302,7 +314,7 @@ def _narrowed(
 
 
 def _positions(op: Op, choice: Choice, axis: int, wanted: tuple[State | None, ...]) -> Choice:
-    """The counters of a random op need no rule: a rank can make any piece of them."""
+    """Makes only the wanted piece of a random op's counters, which need no rule."""
     if op.target is not POSITIONS or wanted[0] is None:
         return choice
     return with_option(choice, axis, replace(whole_option(op), outputs=(wanted[0],)))

@@ -5,14 +5,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fshard.capture import expand
-from fshard.compat.ops import Target
+from fshard.compat.ops import Target, torch_decomposition
 from fshard.ir import WHOLE, Cut, Layout, Slot, Split, State
 from fshard.ir.graph import Op, Value
 from fshard.manual.linear import SETTLE
 from fshard.passes.propagate import Choice, Execution, Placed
 from fshard.passes.propagate.choices import info_of, op_signature, whole_option
 from fshard.planner.formatting import pattern
-from fshard.rules import Option, Rule, compatible, decomposition_for, options, rewrite_for, rule_for
+from fshard.rules import Option, Rule, compatible, options, own_decomposition, rule_for
 
 _DEEPEST_EXPANSION = 6
 
@@ -114,7 +114,7 @@ class Classes:
         """Visit the op's parts instead, where propagation would take it apart to keep a split."""
         if op.target in self._rules:
             return False
-        fn = rewrite_for(op.target) or (None if rule_for(op.target) else decomposition_for(op.target))
+        fn = own_decomposition(op.target) or (None if rule_for(op.target) else torch_decomposition(op.target))
         expansion = expand(op, fn) if fn else None
         if expansion is None:
             return False

@@ -1,72 +1,53 @@
-"""The built-in rules, a family to a module.
+"""The built-in rules, in families of related ops.
 
-Each module has a table of `RULES` and, for ops that take sizes as arguments, one of `LOWERINGS`.
-A strategy without a handler must hold for any subset of its index, and together with any other
-strategy of the same op on another axis.
+To add a rule, add a line to a family's `rules`, such as `"mv": einsum_rule("mk,k->m")`. If the op's arguments
+hold global sizes, add one to its `lowerings` that makes them local.
+
+A strategy without a handler must hold for any subset of its index, and together with any other strategy of
+the same op on another axis. May import: `rules.base`, `rules.build` and the folders before `rules`.
 """
 
 from collections.abc import Mapping
 
 from fshard.compat.ops import Target
 from fshard.rules.base import Lowering, Rule
-from fshard.rules.library.embedding import (
-    EMBEDDING_BAG_LOWERINGS,
-    EMBEDDING_BAG_RULES,
-    EMBEDDING_RULES,
-    SEGMENTS_LOWERINGS,
-    SEGMENTS_RULES,
+from fshard.rules.library import (
+    embedding,
+    indexing,
+    layers,
+    losses,
+    matmul,
+    pointwise,
+    reductions,
+    slicing,
+    views,
 )
-from fshard.rules.library.indexing import INDEXING_RULES, SCATTER_RULES
-from fshard.rules.library.layers import (
-    ATTENTION_RULES,
-    CONVOLUTION_LOWERINGS,
-    CONVOLUTION_RULES,
-    NORMS_LOWERINGS,
-    NORMS_RULES,
-    RECURRENT_RULES,
-)
-from fshard.rules.library.losses import LOSSES_LOWERINGS, LOSSES_RULES
-from fshard.rules.library.matmul import MATMUL_LOWERINGS, MATMUL_RULES
-from fshard.rules.library.pointwise import CHECKS_RULES, FACTORIES_LOWERINGS, FACTORIES_RULES, POINTWISE_RULES
-from fshard.rules.library.reductions import REDUCTIONS_RULES, SCANS_LOWERINGS, SCANS_RULES, SOFTMAX_RULES
-from fshard.rules.library.slicing import JOINING_LOWERINGS, JOINING_RULES, SLICING_LOWERINGS, SLICING_RULES
-from fshard.rules.library.views import VIEWS_LOWERINGS, VIEWS_RULES
 
-FAMILIES: Mapping[str, Mapping[Target, Rule]] = {
-    "pointwise": POINTWISE_RULES,
-    "reductions": REDUCTIONS_RULES,
-    "scans": SCANS_RULES,
-    "matmul": MATMUL_RULES,
-    "views": VIEWS_RULES,
-    "factories": FACTORIES_RULES,
-    "slicing": SLICING_RULES,
-    "joining": JOINING_RULES,
-    "indexing": INDEXING_RULES,
-    "scatter": SCATTER_RULES,
-    "embedding": EMBEDDING_RULES,
-    "embedding_bag": EMBEDDING_BAG_RULES,
-    "segments": SEGMENTS_RULES,
-    "softmax": SOFTMAX_RULES,
-    "norms": NORMS_RULES,
-    "losses": LOSSES_RULES,
-    "convolution": CONVOLUTION_RULES,
-    "attention": ATTENTION_RULES,
-    "recurrent": RECURRENT_RULES,
-    "checks": CHECKS_RULES,
+_FAMILIES = {
+    "pointwise": pointwise.POINTWISE,
+    "reductions": reductions.REDUCTIONS,
+    "scans": reductions.SCANS,
+    "matmul": matmul.MATMULS,
+    "views": views.VIEWS,
+    "factories": pointwise.FACTORIES,
+    "slicing": slicing.SLICING,
+    "joining": slicing.JOINING,
+    "indexing": indexing.INDEXING,
+    "scatter": indexing.SCATTERS,
+    "embedding": embedding.EMBEDDINGS,
+    "embedding_bag": embedding.BAGS,
+    "segments": embedding.SEGMENTS,
+    "softmax": reductions.SOFTMAX,
+    "norms": layers.NORMS,
+    "losses": losses.LOSSES,
+    "convolution": layers.CONVOLUTIONS,
+    "attention": layers.ATTENTION_KERNELS,
+    "recurrent": layers.RECURRENT,
+    "checks": pointwise.CHECKS,
 }
 
-RULES: Mapping[Target, Rule] = {op: rule for family in FAMILIES.values() for op, rule in family.items()}
-
+FAMILIES: Mapping[str, Mapping[Target, Rule]] = {name: family.rules for name, family in _FAMILIES.items()}
+RULES: Mapping[Target, Rule] = {op: rule for rules in FAMILIES.values() for op, rule in rules.items()}
 LOWERINGS: Mapping[Target, Lowering] = {
-    **SCANS_LOWERINGS,
-    **MATMUL_LOWERINGS,
-    **LOSSES_LOWERINGS,
-    **VIEWS_LOWERINGS,
-    **FACTORIES_LOWERINGS,
-    **SLICING_LOWERINGS,
-    **JOINING_LOWERINGS,
-    **EMBEDDING_BAG_LOWERINGS,
-    **SEGMENTS_LOWERINGS,
-    **NORMS_LOWERINGS,
-    **CONVOLUTION_LOWERINGS,
+    op: lower for family in _FAMILIES.values() for op, lower in family.lowerings.items()
 }

@@ -1,4 +1,9 @@
-"""Rules for embedding tables, bags of embeddings and `segment_reduce`."""
+"""Rules for embedding tables, bags of embeddings and `segment_reduce`.
+
+Bags and segments are runs of elements that offsets delimit. Where that dimension is split, every rank has all
+the offsets, and reduces its own part of each run. So the result is pending, no shape depends on the data, and
+the ranks have equal work however long the runs are.
+"""
 
 from typing import Any
 
@@ -20,7 +25,6 @@ from fshard.ir.layout import take_spans
 from fshard.manual import pmax
 from fshard.rules.base import (
     Call,
-    Lowering,
     OpInfo,
     by_name,
     changed,
@@ -29,12 +33,27 @@ from fshard.rules.base import (
     results,
     run_changed,
 )
-from fshard.rules.build import MAX, MIN, REPLICATED, SUM, Strategies, linear, strategy, table, uniform, wrap
+from fshard.rules.build import (
+    MAX,
+    MIN,
+    REPLICATED,
+    SUM,
+    Family,
+    Strategies,
+    linear,
+    strategy,
+    uniform,
+    wrap,
+)
 from fshard.rules.library.indexing import one_of, positions, readable
 
+_ROWS, _COLUMNS = Shard(0), Shard(1)
+EXTREMES = {"max": MAX, "amax": MAX, "min": MIN, "amin": MIN}
+_ACCUMULATED = {"sum": SUM, "prod": Partial("product")}
 
-def local_offsets(offsets: Tensor, held: Spans) -> Tensor:
-    """For each offset, how many of the elements `held` lie before it."""
+
+def _local_offsets(offsets: Tensor, held: Spans) -> Tensor:
+    """Returns, for each offset, how many of the elements `held` lie before it."""
     start, stop = (held[0][0], held[-1][1]) if held else (0, 0)
     if len(held) <= 1:
         return offsets.clamp(start, stop) - start
@@ -42,8 +61,8 @@ def local_offsets(offsets: Tensor, held: Spans) -> Tensor:
     return torch.searchsorted(places, offsets.contiguous()).to(offsets.dtype)
 
 
-def require(holds: Tensor, message: str) -> None:
-    """A kernel's check of the global offsets, which the local ones would pass in any case."""
+def _require(holds: Tensor, message: str) -> None:
+    """Makes a kernel's check on the global offsets, since the local ones would pass in any case."""
     aten_op("_assert_async.msg")(holds.all(), message)
 
 
@@ -74,7 +93,7 @@ def _embedding_backward(info: OpInfo) -> Strategies:
 
 
 def _own_row_gradients(info: OpInfo, axis: str) -> Tensor:
-    """Tokens that other ranks hold count as padding, in one spare row."""
+    """Computes the gradient of this rank's rows. Other ranks' tokens count as padding, in a spare row."""
     args, (output,) = named_local(info), results(info)
     if 0 in output.local_shape or not args["indices"].numel():
         zeros: Tensor = args["grad_output"].new_zeros(output.local_shape)
@@ -85,56 +104,53 @@ def _own_row_gradients(info: OpInfo, axis: str) -> Tensor:
     return rows[:held]
 
 
-EMBEDDING_RULES = table({"embedding": _embedding, "embedding_dense_backward": _embedding_backward})
-
-
-ROWS, COLUMNS = Shard(0), Shard(1)
+EMBEDDINGS = Family(rules={"embedding": _embedding, "embedding_dense_backward": _embedding_backward})
 
 
 def _inside_bags(info: OpInfo) -> dict[str, Shard]:
-    """The entries that cut through the bags."""
+    """Returns the entries that cut through the bags."""
     return dict.fromkeys(("indices", "per_sample_weights"), Shard(named(info)["indices"].ndim - 1))
 
 
 def _bag_forward(info: OpInfo) -> Strategies:
-    """A mean of part of a bag has no strategy: it is rewritten as a sum."""
+    """Yields a bag's strategies. A mean of part of a bag has none: it is decomposed into a sum."""
     args = named(info)
     if args["offsets"] is None:
-        yield strategy(info, ROWS, indices=ROWS, per_sample_weights=ROWS)
-    yield strategy(info, COLUMNS, weight=COLUMNS)
+        yield strategy(info, _ROWS, indices=_ROWS, per_sample_weights=_ROWS)
+    yield strategy(info, _COLUMNS, weight=_COLUMNS)
     if args["mode"] == SUM_MODE:
         yield strategy(info, SUM, **_inside_bags(info))
-        yield strategy(info, SUM, _sum_of_own_rows, weight=ROWS)
+        yield strategy(info, SUM, _sum_of_own_rows, weight=_ROWS)
     if args["mode"] == MAX_MODE:
         yield strategy(info, REPLICATED, _max_of_own_indices, **_inside_bags(info))
-        yield strategy(info, REPLICATED, _max_of_own_rows, weight=ROWS)
+        yield strategy(info, REPLICATED, _max_of_own_rows, weight=_ROWS)
     else:
         yield from linear(info, "weight")
 
 
 def _bag_backward(info: OpInfo) -> Strategies:
-    """A row's frequency is counted over all the indices."""
+    """Yields the gradient's strategies. Scaling by frequency needs all the indices."""
     args = named(info)
-    yield strategy(info, COLUMNS, grad=COLUMNS)
+    yield strategy(info, _COLUMNS, grad=_COLUMNS)
     yield from linear(info, "grad")
     if not args["scale_grad_by_freq"]:
         if args["offsets"] is None:
-            yield strategy(info, SUM, grad=ROWS, indices=ROWS, per_sample_weights=ROWS)
+            yield strategy(info, SUM, grad=_ROWS, indices=_ROWS, per_sample_weights=_ROWS)
         yield strategy(info, SUM, **_inside_bags(info))
-        yield strategy(info, ROWS, _own_bag_row_gradients)
+        yield strategy(info, _ROWS, _own_bag_row_gradients)
 
 
 def _per_sample_weights_backward(info: OpInfo) -> Strategies:
     if named(info)["offsets"] is None:
-        yield strategy(info, ROWS, grad=ROWS, indices=ROWS)
+        yield strategy(info, _ROWS, grad=_ROWS, indices=_ROWS)
     inside = _inside_bags(info)["indices"]
     yield strategy(info, inside, indices=inside)
-    yield strategy(info, SUM, grad=COLUMNS, weight=COLUMNS)
-    yield strategy(info, SUM, _products_with_own_rows, weight=ROWS)
+    yield strategy(info, SUM, grad=_COLUMNS, weight=_COLUMNS)
+    yield strategy(info, SUM, _products_with_own_rows, weight=_ROWS)
 
 
 def _held(info: OpInfo) -> tuple[Spans, int] | None:
-    """This rank's indices and the number of them all, if the offsets must be made local."""
+    """Returns this rank's indices and the number of them all, if the offsets must be made local."""
     indices = named(info)["indices"]
     if named(info)["offsets"] is None or indices.local_shape == indices.shape:
         return None
@@ -144,8 +160,8 @@ def _held(info: OpInfo) -> tuple[Spans, int] | None:
 def _with_local_offsets(args: dict[str, Any], held: Spans, count: int) -> dict[str, Any]:
     offsets = args["offsets"]
     valid = (offsets[:1] == 0) & (offsets[-1:] <= count)
-    require(valid, "embedding_bag's offsets must start at 0, and not exceed the number of indices.")
-    return args | {"offsets": local_offsets(offsets, held)}
+    _require(valid, "embedding_bag's offsets must start at 0, and not exceed the number of indices.")
+    return args | {"offsets": _local_offsets(offsets, held)}
 
 
 def on_own_indices(op: Target, held: Spans, count: int, *args: Any) -> Any:
@@ -158,21 +174,22 @@ def _bag_lowered(info: OpInfo) -> Call:
 
 
 def _local(info: OpInfo) -> dict[str, Any]:
-    """A handler's arguments. Another axis may split the indices."""
+    """Returns a handler's arguments, with local offsets if another axis splits the indices."""
     held = _held(info)
     return named_local(info) if held is None else _with_local_offsets(named_local(info), *held)
 
 
 def _own_bag_rows(info: OpInfo, args: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
-    """The table's piece, the indices into it, and where those are padding or another rank's."""
+    """Returns the table's piece, the indices into it, and where those are padding or another rank's."""
     slots = positions(args["indices"], named(info)["weight"], 0).to(args["indices"].dtype)
     weight, slots, elsewhere = readable(args["weight"], 0, slots)
     return weight, slots, elsewhere | (args["indices"] == args["padding_idx"])
 
 
 def _sum_of_own_rows(info: OpInfo, axis: str) -> tuple[Tensor, None]:
-    """The kernel skips one row of the table. Row 0 is that one, and is then added from a table of its own.
+    """Sums this rank's rows of each bag.
 
+    The kernel skips one row of the table. Row 0 is that one, and is then added from a table of its own.
     A spare row would take a copy of the table.
     """
     args = _local(info)
@@ -190,7 +207,7 @@ def _max_of_own_indices(info: OpInfo, axis: str) -> tuple[Tensor, Tensor]:
 
 
 def _max_of_own_rows(info: OpInfo, axis: str) -> tuple[Tensor, Tensor]:
-    """The kernel runs on a table with a row for each index, so that it tells where each maximum lies."""
+    """Runs the kernel on a table with a row for each index, so that it tells where each maximum lies."""
     args = _local(info)
     weight, slots, skipped = _own_bag_rows(info, args)
     count = slots.numel()
@@ -206,7 +223,7 @@ def _max_of_own_rows(info: OpInfo, axis: str) -> tuple[Tensor, Tensor]:
 def _first_maximum(
     info: OpInfo, axis: str, values: Tensor, rows: Tensor, order: Tensor | int
 ) -> tuple[Tensor, Tensor]:
-    """The greatest of the ranks' values, and its row. Of those that tie, the first in `order` wins."""
+    """Returns the greatest of the ranks' values, and its row. Of ties, the first in `order` wins."""
     count, none = max(named(info)["weight"].shape[0], 1), torch.iinfo(torch.int64).max
     best = pmax(values.masked_fill(rows < 0, -torch.inf), axis)
     wins = (rows >= 0) & ((values == best) | values.isnan())
@@ -215,7 +232,7 @@ def _first_maximum(
 
 
 def _own_bag_row_gradients(info: OpInfo, axis: str) -> Tensor:
-    """Indices that other ranks hold count as padding, in one spare row."""
+    """Computes the gradient of this rank's rows. Other ranks' indices count as padding, in a spare row."""
     args, (output,) = _local(info), results(info)
     indices, held = args["indices"], output.local_shape[0]
     slots = positions(indices, output, 0).masked_fill(indices == args["padding_idx"], held)
@@ -231,17 +248,16 @@ def _products_with_own_rows(info: OpInfo, axis: str) -> Tensor:
     return products.masked_fill_(skipped, 0)
 
 
-EMBEDDING_BAG_RULES = {
-    EMBEDDING_BAG: _bag_forward,
-    EMBEDDING_BAG_BACKWARD: _bag_backward,
-    PER_SAMPLE_WEIGHTS_BACKWARD: _per_sample_weights_backward,
-}
-
-EMBEDDING_BAG_LOWERINGS: dict[Target, Lowering] = dict.fromkeys(EMBEDDING_BAG_RULES, _bag_lowered)
-
-
-EXTREMES = {"max": MAX, "amax": MAX, "min": MIN, "amin": MIN}
-_ACCUMULATED = {"sum": SUM, "prod": Partial("product")}
+BAGS = Family(
+    rules={
+        EMBEDDING_BAG: _bag_forward,
+        EMBEDDING_BAG_BACKWARD: _bag_backward,
+        PER_SAMPLE_WEIGHTS_BACKWARD: _per_sample_weights_backward,
+    },
+    lowerings=dict.fromkeys(
+        (EMBEDDING_BAG, EMBEDDING_BAG_BACKWARD, PER_SAMPLE_WEIGHTS_BACKWARD), _bag_lowered
+    ),
+)
 
 
 def _axis(info: OpInfo) -> int:
@@ -249,7 +265,7 @@ def _axis(info: OpInfo) -> int:
     return wrap(args["axis"], args["data"].ndim)[0]
 
 
-def _other_dims(info: OpInfo) -> Strategies:
+def _beside_segments(info: OpInfo) -> Strategies:
     axis = _axis(info)
     yield from (uniform(info, Shard(dim)) for dim in range(axis))
     for entry in map(Shard, range(axis + 1, named(info)["data"].ndim)):
@@ -257,16 +273,16 @@ def _other_dims(info: OpInfo) -> Strategies:
 
 
 def _segment_forward(info: OpInfo) -> Strategies:
-    """A mean, and an `initial` value that must count only once, are rewritten."""
+    """Yields the strategies. A mean, and an `initial` value that must count only once, are decomposed."""
     args = named(info)
-    yield from _other_dims(info)
+    yield from _beside_segments(info)
     kinds = EXTREMES | (_ACCUMULATED if args["initial"] is None else {})
     if args["reduce"] in kinds:
         yield strategy(info, kinds[args["reduce"]], data=Shard(_axis(info)))
 
 
 def _segment_backward(info: OpInfo) -> Strategies:
-    yield from _other_dims(info)
+    yield from _beside_segments(info)
     if named(info)["reduce"] == "sum":
         yield strategy(info, Shard(_axis(info)), data=Shard(_axis(info)))
 
@@ -279,8 +295,8 @@ def on_own_elements(op: Target, held: Spans, count: int, *args: Any, **kwargs: A
         offsets = F.pad(lengths.cumsum(-1), (1, 0))
         if len(args) == 2 and not kwargs.get("unsafe"):  # only the forward op checks
             valid = (lengths >= 0) & (offsets[..., -1:] == count)
-            require(valid, "segment_reduce's lengths must not be negative, and must sum to data.size(axis).")
-    return op(*args, offsets=local_offsets(offsets, held), **kwargs)
+            _require(valid, "segment_reduce's lengths must not be negative, and must sum to data.size(axis).")
+    return op(*args, offsets=_local_offsets(offsets, held), **kwargs)
 
 
 def _segment_lowered(info: OpInfo) -> Call:
@@ -291,6 +307,7 @@ def _segment_lowered(info: OpInfo) -> Call:
     return on_own_elements, (op, data.held[axis], data.shape[axis], *args), kwargs
 
 
-SEGMENTS_RULES = table({"segment_reduce": _segment_forward, "_segment_reduce_backward": _segment_backward})
-
-SEGMENTS_LOWERINGS: dict[Target, Lowering] = dict.fromkeys(SEGMENTS_RULES, _segment_lowered)
+SEGMENTS = Family(
+    rules={"segment_reduce": _segment_forward, "_segment_reduce_backward": _segment_backward},
+    lowerings={"segment_reduce _segment_reduce_backward": _segment_lowered},
+)

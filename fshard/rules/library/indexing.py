@@ -1,4 +1,9 @@
-"""Rules for reading and writing by index: advanced indexing, gathers and scatters."""
+"""Rules for reading and writing by index: advanced indexing, gathers and scatters.
+
+A dimension that is indexed may be split, with no communication. A rank reads the entries that it holds and
+leaves zeros for the rest, so the result is a pending sum. It writes the entries that it holds, and sends the
+rest to a spare slot that it then drops.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,20 +19,23 @@ from fshard.rules.build import (
     MAX,
     REPLICATED,
     SUM,
+    Family,
     Strategies,
     aligned,
+    aten_set,
     broadcast,
     linear,
     moves,
     strategy,
-    table,
     uniform,
     wrap,
 )
 
+_NEGATIVE_INDICES = aten_set("index_fill.int_Scalar index_fill.int_Tensor")
+
 
 def positions(index: Tensor, spec: Spec, dim: int, *, wraps: bool = False) -> Tensor:
-    """Where each global index is in this rank's piece of `spec`, or the piece's size if elsewhere.
+    """Returns where each global index is in this rank's piece of `spec`, or the piece's size if elsewhere.
 
     An index that is out of range raises on every rank, as a negative one does unless it `wraps`.
     """
@@ -39,21 +47,21 @@ def positions(index: Tensor, spec: Spec, dim: int, *, wraps: bool = False) -> Te
 
 
 def readable(x: Tensor, dim: int, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The piece and the positions, both safe to read with, and where what is read must be zeroed."""
+    """Returns the piece and the positions, both safe to read with, and where what is read must be zeroed."""
     elsewhere = slots == x.shape[dim]
-    return x if x.shape[dim] else with_spare(x, dim), slots.masked_fill(elsewhere, 0), elsewhere
+    return x if x.shape[dim] else _with_spare(x, dim), slots.masked_fill(elsewhere, 0), elsewhere
 
 
-def with_spare(x: Tensor, dim: int) -> Tensor:
+def _with_spare(x: Tensor, dim: int) -> Tensor:
     return torch.cat([x, x.new_zeros((*x.shape[:dim], 1, *x.shape[dim + 1 :]))], dim)
 
 
-def without_spare(x: Tensor, dim: int) -> Tensor:
+def _without_spare(x: Tensor, dim: int) -> Tensor:
     return x.narrow(dim, 0, x.shape[dim] - 1)
 
 
 def one_of(spec: Spec) -> Partial:
-    """The reduction that picks the one rank's value from the others' zeros."""
+    """Returns the reduction that picks the one rank's value from the others' zeros."""
     return MAX if spec.dtype == torch.bool else SUM
 
 
@@ -72,7 +80,7 @@ class _Selection:
 
 
 def _selection(info: OpInfo) -> _Selection | None:
-    """None if an index is a mask."""
+    """Returns how the op's indices select, or None if one is a mask."""
     args = named(info)
     shape = args["self"].shape
     indices = {dim: spec for dim, spec in enumerate(args["indices"]) if spec is not None}
@@ -131,7 +139,7 @@ def _index_put(info: OpInfo) -> Strategies:
 
 
 def _fill_by_mask(info: OpInfo) -> Strategies:
-    """`x[mask] = value`, for one value."""
+    """Yields the strategies of `x[mask] = value`, for one value."""
     args = named(info)
     if len(args["indices"]) == 1 and math.prod(args["values"].shape) == 1:
         for dim in range(args["self"].ndim):
@@ -145,17 +153,14 @@ def _writer(dim: int) -> Handler:
         args = named_local(info)
         indices = list(args["indices"])
         indices[dim] = positions(indices[dim], named(info)["self"], dim, wraps=True)
-        return without_spare(run_changed(info, self=with_spare(args["self"], dim), indices=indices), dim)
+        return _without_spare(run_changed(info, self=_with_spare(args["self"], dim), indices=indices), dim)
 
     return write_own
 
 
-INDEXING_RULES = table(
-    {"index.Tensor _unsafe_index.Tensor": _index, "index_put _unsafe_index_put": _index_put}
+INDEXING = Family(
+    rules={"index.Tensor _unsafe_index.Tensor": _index, "index_put _unsafe_index_put": _index_put}
 )
-
-
-_NEGATIVE_INDICES = table({"index_fill.int_Scalar index_fill.int_Tensor": None})
 
 
 def _dim(info: OpInfo) -> int:
@@ -167,7 +172,7 @@ def _same_rank(info: OpInfo) -> bool:
 
 
 def _matching_dims(info: OpInfo) -> Strategies:
-    """The index may be smaller than the tensors. Pieces line up only where it isn't."""
+    """Splits the dimensions on which the index is no smaller than the tensors, so that pieces line up."""
     for dim, size in enumerate(info.inputs[0].shape):
         if dim != _dim(info) and all(spec.shape[dim] == size for spec in info.inputs):
             yield uniform(info, Shard(dim))
@@ -200,7 +205,7 @@ def _summable(info: OpInfo) -> bool:
 
 
 def _whole_slices(info: OpInfo) -> Strategies:
-    """A 1-D index picks slices, so every other dimension is free."""
+    """Splits any dimension but the one from which a 1-D index picks slices."""
     for dim in range(info.inputs[0].ndim):
         if dim != _dim(info):
             yield strategy(info, Shard(dim), self=Shard(dim), source=Shard(dim))
@@ -239,11 +244,11 @@ def _read_own(info: OpInfo, axis: str) -> Tensor:
 def _write_own(info: OpInfo, axis: str) -> Tensor:
     args, dim = named_local(info), _dim(info)
     index = positions(args["index"], info.inputs[0], dim, wraps=info.op in _NEGATIVE_INDICES)
-    return without_spare(run_changed(info, self=with_spare(args["self"], dim), index=index), dim)
+    return _without_spare(run_changed(info, self=_with_spare(args["self"], dim), index=index), dim)
 
 
-SCATTER_RULES = table(
-    {
+SCATTERS = Family(
+    rules={
         "gather": _gather,
         "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two": _scatter,
         "scatter_add": _scatter_add,

@@ -11,9 +11,7 @@ from fshard.rules.base import (
     Call,
     Entry,
     Factor,
-    Lowering,
     OpInfo,
-    Rule,
     Spec,
     Strategy,
     changed,
@@ -23,26 +21,29 @@ from fshard.rules.base import (
 from fshard.rules.build import (
     REPLICATED,
     SUM,
+    Family,
     Strategies,
     aligned,
     batched,
     contiguous,
     sized,
     strategy,
-    table,
     uniform,
     unstrided,
 )
 from fshard.rules.library.pointwise import pointwise
 
+_BACKWARD_OF: dict[Target, Target] = dict([*KERNELS.values(), (ATTENTION, ATTENTION_BACKWARD)])
+_LIKE_QUERY = ("query", "out", "logsumexp", "grad_out", "grad_out_")
+
 
 def _weight_channels(info: OpInfo) -> tuple[Shard, Shard]:
-    """The weight's dimensions of input and output channels."""
+    """Returns the weight's dimensions of input and output channels."""
     return (Shard(0), Shard(1)) if named(info)["transposed"] else (Shard(1), Shard(0))
 
 
 def _whole_groups(info: OpInfo) -> Factor:
-    """The input's channels, a group at a time. Other tensors' channels are cut in proportion."""
+    """Splits the input's channels a group at a time. Other tensors' channels are cut in proportion."""
     args = named(info)
     return Factor(1, inner=max(1, args["input"].shape[1] // args["groups"]))
 
@@ -87,7 +88,7 @@ def _by_sample(info: OpInfo) -> Strategies:
 
 
 def _patches(info: OpInfo) -> Strategies:
-    """The batch dimension is optional."""
+    """Splits the batch dimension, if the call has one."""
     if max(spec.ndim for spec in (*info.inputs, *results(info))) == 4:
         yield uniform(info, Shard(0))
 
@@ -105,8 +106,8 @@ _UPSAMPLE = {
 _POOL = "avg_pool{0}d _adaptive_avg_pool{0}d max_pool{0}d_with_indices adaptive_max_pool{0}d"
 _PAD = "reflection_pad{0}d replication_pad{0}d"
 
-CONVOLUTION_RULES = table(
-    {
+CONVOLUTIONS = Family(
+    rules={
         "convolution": _convolution,
         "convolution_backward": _convolution_backward,
         **{_with_backward(_POOL.format(n)): batched(n) for n in (2, 3)},
@@ -115,15 +116,12 @@ CONVOLUTION_RULES = table(
         "max_unpool3d pixel_shuffle pixel_unshuffle": batched(3),
         _with_backward("grid_sampler_2d grid_sampler_3d"): _by_sample,
         "im2col col2im": _patches,
-    }
-)
-
-CONVOLUTION_LOWERINGS: dict[Target, Lowering] = table(
-    {
+    },
+    lowerings={
         "convolution convolution_backward": _local_convolution,
         "adaptive_max_pool2d_backward adaptive_max_pool3d_backward": unstrided,
         **{f"{name}_backward": sized for names in _UPSAMPLE.values() for name in names.split()},
-    }
+    },
 )
 
 
@@ -142,7 +140,7 @@ def _layer_norm_backward(info: OpInfo) -> Strategies:
 
 
 def _group_norm(info: OpInfo) -> Strategies:
-    """The statistics are [batch, groups], so splitting them with the channels keeps groups whole."""
+    """Splits the batch, or whole groups of channels: the statistics are [batch, groups]."""
     yield strategy(info, Shard(0), input=Shard(0))
     yield strategy(info, Shard(1), input=Shard(1), weight=Shard(0), bias=Shard(0))
 
@@ -161,7 +159,7 @@ def _local_group_norm(info: OpInfo) -> Call:
 
 
 def _batch_norm_backward(info: OpInfo) -> Strategies:
-    """Tensors with one dimension are per channel, unless they are unused and so empty."""
+    """Splits the channels or, in eval mode, any dimension. 1-D tensors are per channel, or empty."""
     args, outputs = named(info), results(info)
 
     def entries(specs: Sequence[Spec], data: Entry, per_channel: Entry) -> tuple[Entry, ...]:
@@ -173,21 +171,18 @@ def _batch_norm_backward(info: OpInfo) -> Strategies:
             yield Strategy(entries(info.inputs, Shard(dim), REPLICATED), entries(outputs, Shard(dim), SUM))
 
 
-NORMS_RULES = table(
-    {
+NORMS = Family(
+    rules={
         "native_layer_norm _fused_rms_norm": _layer_norm,
         "native_layer_norm_backward _fused_rms_norm_backward": _layer_norm_backward,
         "native_group_norm": _group_norm,
         "native_group_norm_backward": _group_norm_backward,
         "native_batch_norm_backward": _batch_norm_backward,
-    }
-)
-
-NORMS_LOWERINGS: dict[Target, Lowering] = table(
-    {
+    },
+    lowerings={
         "native_group_norm native_group_norm_backward": _local_group_norm,
         "native_layer_norm_backward _fused_rms_norm_backward": unstrided,
-    }
+    },
 )
 
 
@@ -198,19 +193,16 @@ def _cell(info: OpInfo) -> Strategies:
     )
 
 
-RECURRENT_RULES = table(
-    {
+RECURRENT = Family(
+    rules={
         "_thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl": _cell,
         "_thnn_fused_gru_cell _thnn_fused_gru_cell_backward": _cell,
     }
 )
 
 
-_LIKE_QUERY = ("query", "out", "logsumexp", "grad_out", "grad_out_")
-
-
 def _splits(info: OpInfo) -> Iterator[tuple[Shard, Entry, dict[str, Entry]]]:
-    """The entry of the query, that of the keys and values, and those of all the arguments.
+    """Yields the entry of the query, that of the keys and values, and those of all the arguments.
 
     Grouped queries have more heads than their keys, and are cut in proportion. One key head is shared.
     """
@@ -232,32 +224,36 @@ def _splits(info: OpInfo) -> Iterator[tuple[Shard, Entry, dict[str, Entry]]]:
         )
 
 
-def _forward(info: OpInfo) -> Strategies:
+def _attention(info: OpInfo) -> Strategies:
     if not named(info).get("return_debug_mask"):
         for query, _, inputs in _splits(info):
             outputs = [query if k < 2 else REPLICATED for k in range(len(info.outputs))]
             yield strategy(info, outputs, **inputs)
 
 
-def _backward(info: OpInfo) -> Strategies:
+def _attention_backward(info: OpInfo) -> Strategies:
     for query, keys, inputs in _splits(info):
         grads = [SUM if entry is REPLICATED else entry for entry in (keys, keys, inputs["attn_bias"])]
         yield strategy(info, (query, *grads), **inputs)
 
 
-def _bias(info: OpInfo) -> Strategies:
-    """Whether a mask hides anything is a question about whole rows and columns."""
+def _attention_bias(info: OpInfo) -> Strategies:
+    """Splits only the batch and the heads: what a mask hides depends on whole rows and columns."""
     return (s for s in pointwise(info) if s.outputs[0] in (Shard(0), Shard(1)))
 
 
-_PAIRS = (*KERNELS.values(), (ATTENTION, ATTENTION_BACKWARD))
-_FORWARD: dict[Target, Rule] = {forward: _forward for forward, _ in _PAIRS}
-ATTENTION_RULES = _FORWARD | {backward: _backward for _, backward in _PAIRS} | {ATTENTION_BIAS: _bias}
+ATTENTION_KERNELS = Family(
+    rules={
+        **dict.fromkeys(_BACKWARD_OF, _attention),
+        **dict.fromkeys(_BACKWARD_OF.values(), _attention_backward),
+        ATTENTION_BIAS: _attention_bias,
+    }
+)
 
 
 def is_opaque(info: OpInfo, output: Spec) -> bool:
-    """Whether this result is a kernel's note to its own backward op, such as a dropout seed.
+    """Returns whether this result is a kernel's note to its own backward op, such as a dropout seed.
 
     Each rank has its own. It is called replicated so that nothing ever moves it.
     """
-    return info.op in _FORWARD and output in info.outputs[2:]
+    return info.op in _BACKWARD_OF and output in info.outputs[2:]

@@ -1,4 +1,4 @@
-"""Losses. A mean over a split dimension has no strategy: it is rewritten as a sum."""
+"""Rules for losses. A mean over a split dimension has no strategy: it is decomposed into a sum."""
 
 from typing import Any
 
@@ -7,17 +7,16 @@ from torch import Tensor
 from torch.distributed.tensor import Shard
 
 from fshard.capture.decompositions.layers import CTC_LOSS, CTC_LOSS_BACKWARD
-from fshard.compat.ops import Target
 from fshard.kernels.cross_entropy import LINEAR_CROSS_ENTROPY, HeadSplit, linear_cross_entropy
-from fshard.rules.base import Lowering, OpInfo, Strategy, named, named_local, run_changed
+from fshard.rules.base import OpInfo, Strategy, named, named_local, run_changed
 from fshard.rules.build import (
     REPLICATED,
     SUM,
+    Family,
     Strategies,
     aligned,
     broadcast,
     strategy,
-    table,
     unstrided,
     widened,
 )
@@ -52,7 +51,7 @@ def _elementwise_backward(info: OpInfo) -> Strategies:
 
 
 def _samples(info: OpInfo) -> list[tuple[Shard, Shard]]:
-    """Each dimension of the scores other than the classes, with the same dimension of the targets."""
+    """Returns each dimension of the scores but the classes, with the same dimension of the targets."""
     args = named(info)
     return [(Shard(dim + (dim > 0)), Shard(dim)) for dim in range(args["self"].ndim - 1)]
 
@@ -68,7 +67,7 @@ def _nll(info: OpInfo) -> Strategies:
 
 
 def _nll_backward(info: OpInfo) -> Strategies:
-    """A mean is divided by the `total_weight` that is passed in, which is already global."""
+    """Splits samples or classes. A mean is divided by the given `total_weight`, which is already global."""
     for scores, target in _samples(info):
         grad = target if named(info)["reduction"] == NO_REDUCTION else REPLICATED
         yield strategy(info, scores, grad_output=grad, self=scores, target=target)
@@ -77,7 +76,7 @@ def _nll_backward(info: OpInfo) -> Strategies:
 
 
 def _own_classes(info: OpInfo) -> dict[str, Any]:
-    """The arguments under which the op ignores the targets that other ranks hold."""
+    """Returns the arguments under which the op ignores the targets that other ranks hold."""
     args, scores = named_local(info), named(info)["self"]
     start, held = scores.offset(1), scores.local_shape[1]
     ignored = args["target"].long() == args["ignore_index"]
@@ -107,13 +106,13 @@ def _nll_backward_of_own_classes(info: OpInfo, axis: str) -> Tensor:
 
 
 def _ctc(info: OpInfo) -> Strategies:
-    """The batch is dimension 1 of the scores and of their gradient, and dimension 0 of all else."""
+    """Splits the batch: dimension 1 of the scores and of their gradient, and dimension 0 of all else."""
     entries = dict.fromkeys(named(info), Shard(0)) | {"log_probs": Shard(1)}
     yield strategy(info, Shard(0 if info.op is CTC_LOSS else 1), **entries)
 
 
 def _linear_cross_entropy(info: OpInfo) -> Strategies:
-    """The outputs are two numbers for each row, then the gradients of the input, the weight and the bias."""
+    """Splits rows, classes or features. It returns two numbers a row, then the three gradients."""
     rows, columns = Shard(0), Shard(1)
     by_row = dict.fromkeys(("input", "target", "picked_grad", "totals_grad"), rows)
     yield strategy(info, (rows, rows, rows, SUM, SUM), **by_row)
@@ -133,13 +132,15 @@ def _of_own_features(info: OpInfo, axis: str) -> tuple[Tensor | None, ...]:
     return linear_cross_entropy(**named_local(info), split=HeadSplit(axis, "features"))
 
 
-LOSSES_RULES = table(
-    {
+LOSSES = Family(
+    rules={
         ELEMENTWISE: _elementwise,
         ELEMENTWISE_BACKWARD: _elementwise_backward,
         "nll_loss_forward nll_loss2d_forward": _nll,
         "nll_loss_backward nll_loss2d_backward": _nll_backward,
-    }
-) | {CTC_LOSS: _ctc, CTC_LOSS_BACKWARD: _ctc, LINEAR_CROSS_ENTROPY: _linear_cross_entropy}
-
-LOSSES_LOWERINGS: dict[Target, Lowering] = table({"nll_loss2d_backward": unstrided})
+        CTC_LOSS: _ctc,
+        CTC_LOSS_BACKWARD: _ctc,
+        LINEAR_CROSS_ENTROPY: _linear_cross_entropy,
+    },
+    lowerings={"nll_loss2d_backward": unstrided},
+)

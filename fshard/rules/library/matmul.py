@@ -1,24 +1,23 @@
-"""Matrix products, and linear algebra over batch dimensions."""
+"""Rules for matrix products, and for linear algebra over batch dimensions."""
 
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target
-from fshard.rules.base import Lowering, OpInfo, Rule, Strategy, named, results
+from fshard.rules.base import OpInfo, Rule, Strategy, named, results
 from fshard.rules.build import (
     REPLICATED,
     SUM,
+    Family,
     Strategies,
     aligned,
     contraction,
     einsum_rule,
-    table,
     unstrided,
     wrap,
 )
 
 
 def _with_bias(formula: str) -> Rule:
-    """A product that is added to the op's first tensor. Where the product is pending, so is that."""
+    """Returns the rule of a product plus the op's first tensor, which is pending where the product is."""
     *terms, result = formula.replace("->", ",").split(",")
 
     def rule(info: OpInfo) -> Strategies:
@@ -32,7 +31,7 @@ def _with_bias(formula: str) -> Rule:
 
 
 def _matrices(info: OpInfo) -> Strategies:
-    """The first input is a batch of matrices. An output that wasn't asked for is empty, with no batch."""
+    """Splits a batch of matrices. An output that wasn't asked for is empty, with no batch."""
     batch = info.inputs[0].shape[:-2]
     args = named(info)
     trailing = {args.get("LU_pivots"): 1, args.get("pivots"): 1, args.get("tau"): 1}
@@ -51,8 +50,8 @@ def _cross(info: OpInfo) -> Strategies:
             yield Strategy(tuple(aligned(spec, shape, dim) for spec in info.inputs), (Shard(dim),))
 
 
-MATMUL_RULES = table(
-    {
+MATMULS = Family(
+    rules={
         "mm": einsum_rule("mk,kn->mn"),
         "bmm": einsum_rule("bmk,bkn->bmn"),
         "mv": einsum_rule("mk,k->m"),
@@ -67,7 +66,6 @@ MATMUL_RULES = table(
         "linalg_cholesky_ex linalg_inv_ex linalg_qr linalg_lu linalg_lu_factor_ex linalg_eig": _matrices,
         "_linalg_det _linalg_slogdet _linalg_svd _linalg_eigh _linalg_solve_ex linalg_matrix_exp": _matrices,
         "linalg_solve_triangular triangular_solve cholesky_solve cholesky_inverse _cdist_forward": _matrices,
-    }
+    },
+    lowerings={"_linalg_check_errors _cdist_backward": unstrided},
 )
-
-MATMUL_LOWERINGS: dict[Target, Lowering] = table({"_linalg_check_errors _cdist_backward": unstrided})

@@ -1,4 +1,7 @@
-"""Rules for ops that treat each element alone: pointwise ops, factories and assertions."""
+"""Rules for ops that treat each element alone: pointwise ops, factories and assertions.
+
+A rank makes only its own piece of a factory's result. The trace spells `zeros`, `ones` and `empty` as `full`.
+"""
 
 from typing import Any
 
@@ -8,8 +11,21 @@ from torch.distributed.tensor import Shard
 
 from fshard.compat.ops import Target, aten_op, has_tag
 from fshard.ir import Spans
-from fshard.rules.base import Call, Lowering, OpInfo, Rule, Strategy, changed, named, results
-from fshard.rules.build import MIN, Strategies, aligned, is_whole, linear, moves, sized, table
+from fshard.rules.base import Call, OpInfo, Rule, Strategy, changed, named, results
+from fshard.rules.build import (
+    MIN,
+    Family,
+    Strategies,
+    aligned,
+    aten_set,
+    is_whole,
+    linear,
+    moves,
+    sized,
+)
+
+_NOT_ELEMENTWISE = (torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output)
+_SCRATCH_BUFFER = aten_set("log_sigmoid_forward log_sigmoid_backward")  # which is empty on CUDA
 
 
 def pointwise(info: OpInfo) -> Strategies:
@@ -22,7 +38,7 @@ def pointwise(info: OpInfo) -> Strategies:
 
 
 def _linear_in(*choices: str) -> Rule:
-    """A pointwise op that is linear in each choice: the space-separated names of tensors, together."""
+    """Returns a pointwise rule that is linear in each choice: space-separated names of tensors, together."""
 
     def rule(info: OpInfo) -> Strategies:
         yield from pointwise(info)
@@ -45,8 +61,8 @@ def _masked_fill(info: OpInfo) -> Strategies:
         yield from linear(info, "self")
 
 
-POINTWISE_RULES = table(
-    {
+POINTWISE = Family(
+    rules={
         "clone _to_copy": _identity,
         "add.Tensor sub.Tensor rsub.Tensor": _linear_in("self other"),
         "mul.Tensor": _linear_in("self", "other"),
@@ -62,13 +78,10 @@ POINTWISE_RULES = table(
     }
 )
 
-_NOT_ELEMENTWISE = (torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output)
-_SCRATCH_BUFFER = table({"log_sigmoid_forward log_sigmoid_backward": None})  # which is empty on CUDA
-
 
 def is_elementwise(op: Target) -> bool:
-    """Whether the op gives the same values when it is run on any one range of its flattened inputs."""
-    if op in POINTWISE_RULES:
+    """Returns whether the op gives the same values when it runs on any range of its flattened inputs."""
+    if op in POINTWISE.rules:
         return op not in _SCRATCH_BUFFER
     return has_tag(op, torch.Tag.pointwise) and not any(has_tag(op, tag) for tag in _NOT_ELEMENTWISE)
 
@@ -78,7 +91,7 @@ def _any_piece(info: OpInfo) -> Strategies:
 
 
 def arange_piece(spans: Spans, *args: Any, **kwargs: Any) -> Tensor:
-    """Parts of a whole range, which round as it does."""
+    """Returns parts of a whole range, which round as it does."""
     whole = torch.arange(*args, **kwargs)
     return torch.cat([whole[:0], *(whole[start:stop] for start, stop in spans)])
 
@@ -97,14 +110,13 @@ def _arange(info: OpInfo) -> Call:
 
 _RANGES = "arange arange.start arange.start_step"
 
-FACTORIES_RULES = table({f"full {_RANGES}": _any_piece})
-FACTORIES_LOWERINGS: dict[Target, Lowering] = table({"full": sized, _RANGES: _arange})
+FACTORIES = Family(rules={f"full {_RANGES}": _any_piece}, lowerings={"full": sized, _RANGES: _arange})
 
 
 def _assertion(info: OpInfo) -> Strategies:
-    """A pending `all` is true if every rank's share is, so each rank checks its own."""
+    """Lets each rank check its own share of a pending `all`, which is true if every share is."""
     if info.inputs[0].dtype == torch.bool:
         yield Strategy((MIN,), ())
 
 
-CHECKS_RULES = table({"_assert_async _assert_async.msg": _assertion})
+CHECKS = Family(rules={"_assert_async _assert_async.msg": _assertion})

@@ -6,25 +6,25 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
-from fshard.compat.ops import Target
 from fshard.manual import pmax, psum
-from fshard.rules.base import Handler, Lowering, OpInfo, Rule, Strategy, named, named_local, results
+from fshard.rules.base import Handler, OpInfo, Rule, Strategy, named, named_local, results
 from fshard.rules.build import (
     MAX,
     MIN,
     SUM,
+    Family,
     Strategies,
     along,
+    aten_set,
     linear,
     strategy,
-    table,
     uniform,
     unstrided,
     widened,
     wrap,
 )
 
-_EMPTY_MEANS_NONE = table({"any.dims all.dims": None})
+_EMPTY_MEANS_NONE = aten_set("any.dims all.dims")
 
 
 def _reduced(info: OpInfo) -> list[int]:
@@ -42,7 +42,7 @@ def _kept_dims(info: OpInfo) -> Strategies:
 
 
 def _leaving(*pending: Partial) -> Rule:
-    """A reduction whose outputs are these reductions of the results for the pieces."""
+    """Returns the rule of a reduction whose outputs are these reductions of the pieces' results."""
 
     def rule(info: OpInfo) -> Strategies:
         yield from _kept_dims(info)
@@ -76,14 +76,14 @@ def _all(info: OpInfo) -> Strategies:
 
 
 def _histogram(info: OpInfo) -> Strategies:
-    """With equal bounds, the bins depend on all the data."""
+    """Splits any dimension, unless the bounds are equal: then the bins depend on all the data."""
     args = named(info)
     if args["min"] != args["max"]:
         yield from (uniform(info, Shard(dim), SUM) for dim in range(info.inputs[0].ndim))
 
 
-REDUCTIONS_RULES = table(
-    {
+REDUCTIONS = Family(
+    rules={
         "histc": _histogram,
         "sum sum.dim_IntList": _sum,
         "mean mean.dim": _mean,
@@ -107,26 +107,25 @@ def _cumsum(info: OpInfo) -> Strategies:
 
 
 def _search(info: OpInfo) -> Strategies:
-    """Each value is looked up alone, in one sequence or in the one that shares its leading dimensions."""
+    """Splits the values, and with them the leading dimensions that the sorted sequence shares."""
     args = named(info)
     shared = args["sorted_sequence"].ndim - 1 if "sorted_sequence" in args else 0
     for dim in range(results(info)[0].ndim):
         yield uniform(info, Shard(dim)) if dim < shared else strategy(info, Shard(dim), self=Shard(dim))
 
 
-SCANS_RULES = table(
-    {
+SCANS = Family(
+    rules={
         "cumsum": _cumsum,
         "cumprod cummax cummin logcumsumexp sort sort.stable topk glu glu_backward": along("dim"),
         "_fft_c2c _fft_r2c _fft_c2r": along("dim"),
         "searchsorted.Tensor bucketize.Tensor": _search,
-    }
+    },
+    lowerings={"searchsorted.Tensor bucketize.Tensor": unstrided},
 )
 
-SCANS_LOWERINGS: dict[Target, Lowering] = table({"searchsorted.Tensor bucketize.Tensor": unstrided})
 
-
-def _rule(handler: Handler) -> Rule:
+def _softmax_rule(handler: Handler) -> Rule:
     def rule(info: OpInfo) -> Strategies:
         yield from along("dim")(info)
         if ndim := info.inputs[0].ndim:
@@ -141,7 +140,7 @@ def _row_sums(x: Tensor, info: OpInfo, axis: str) -> Tensor:
 
 
 def _shifted(info: OpInfo, axis: str) -> Tensor:
-    """This rank's logits, less the largest of each whole row."""
+    """Returns this rank's logits, less the largest of each whole row."""
     x, dim = widened(named_local(info)["self"]), named(info)["dim"]
     peak = x.amax(dim, keepdim=True) if x.shape[dim] else x.sum(dim, keepdim=True) - math.inf
     return x - pmax(peak, axis)
@@ -169,12 +168,12 @@ def _log_softmax_backward(info: OpInfo, axis: str) -> Tensor:
     return torch.addcmul(grad, output.exp(), _row_sums(grad, info, axis), value=-1).to(results(info)[0].dtype)
 
 
-SOFTMAX_RULES = table(
-    {
-        "_softmax": _rule(_softmax),
-        "_log_softmax": _rule(_log_softmax),
-        "_softmax_backward_data": _rule(_softmax_backward),
-        "_log_softmax_backward_data": _rule(_log_softmax_backward),
+SOFTMAX = Family(
+    rules={
+        "_softmax": _softmax_rule(_softmax),
+        "_log_softmax": _softmax_rule(_log_softmax),
+        "_softmax_backward_data": _softmax_rule(_softmax_backward),
+        "_log_softmax_backward_data": _softmax_rule(_log_softmax_backward),
         "_safe_softmax": along("dim"),
     }
 )

@@ -5,30 +5,31 @@ from collections.abc import Sequence
 
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target, aten_op
-from fshard.rules.base import Call, Entry, Factor, Lowering, OpInfo, Spec, Strategy, changed, named, results
+from fshard.compat.ops import aten_op
+from fshard.rules.base import Call, Entry, Factor, OpInfo, Spec, Strategy, changed, named, results
 from fshard.rules.build import (
     REPLICATED,
+    Family,
     Strategies,
     along,
+    aten_set,
     batched,
     local_shape,
     moves,
     other_dims,
     sized,
-    table,
     uniform,
     wrap,
 )
 
-MAX_BLOCKS = 16
+_MAX_BLOCKS = 16
 """Blocks of a dimension are each split alike only if they are few: more would scatter the pieces."""
 
-_TAKES = table({"slice.Tensor select.int": None})
+_TAKES = aten_set("slice.Tensor select.int")
 
 
 def _sides(info: OpInfo) -> tuple[Spec, Spec]:
-    """The whole tensor and the part of it."""
+    """Returns the whole tensor and the part of it."""
     (output,) = results(info)
     return (info.inputs[0], output) if info.op in _TAKES else (output, info.inputs[-1])
 
@@ -40,7 +41,7 @@ def _relating(info: OpInfo, whole: Entry, part: Entry) -> Strategy:
 
 
 def _window(info: OpInfo) -> tuple[int, range]:
-    """The dimension that is sliced, and the indices of it that are taken."""
+    """Returns the dimension that is sliced, and the indices of it that are taken."""
     args, (whole, _) = named(info), _sides(info)
     (dim,) = wrap(args["dim"], whole.ndim)
     return dim, range(whole.shape[dim])[args["start"] : args["end"] : args["step"]]
@@ -54,7 +55,7 @@ def _slice(info: OpInfo) -> Strategies:
     size = whole.shape[dim]
     if taken and taken.step == 1:
         block = math.gcd(size, taken.start, len(taken))
-        if size <= block * MAX_BLOCKS:
+        if size <= block * _MAX_BLOCKS:
             yield _relating(info, Factor(dim, outer=size // block), Factor(dim, outer=len(taken) // block))
     elif taken and len(taken) * taken.step == size:
         yield _relating(info, Factor(dim, inner=taken.step), Shard(dim))
@@ -83,13 +84,14 @@ def _select(info: OpInfo) -> Strategies:
 
 _SLICES = "slice.Tensor slice_backward slice_scatter"
 
-SLICING_RULES = table({_SLICES: _slice, "select.int select_backward select_scatter": _select})
-
-SLICING_LOWERINGS: dict[Target, Lowering] = table({_SLICES: _local_slice, "select_backward": sized})
+SLICING = Family(
+    rules={_SLICES: _slice, "select.int select_backward select_scatter": _select},
+    lowerings={_SLICES: _local_slice, "select_backward": sized},
+)
 
 
 def _end_to_end(whole: Spec, parts: Sequence[Spec], joined: int) -> list[tuple[Entry, tuple[Entry, ...]]]:
-    """The entries of a tensor and of its parts. `cat` allows an empty 1-D part among any others."""
+    """Returns the entries of a tensor and of its parts. `cat` allows an empty 1-D part among any others."""
     found: list[tuple[Entry, tuple[Entry, ...]]] = [
         (Shard(dim), tuple(Shard(dim) if part.ndim == whole.ndim else REPLICATED for part in parts))
         for dim in range(whole.ndim)
@@ -97,7 +99,7 @@ def _end_to_end(whole: Spec, parts: Sequence[Spec], joined: int) -> list[tuple[E
     ]
     sizes = [part.shape[joined] if part.ndim == whole.ndim else 0 for part in parts]
     block = math.gcd(*sizes)
-    if block and sum(sizes) <= block * max(MAX_BLOCKS, len(parts)):
+    if block and sum(sizes) <= block * max(_MAX_BLOCKS, len(parts)):
         entries = tuple(Factor(joined, outer=size // block) if size else REPLICATED for size in sizes)
         found.append((Factor(joined, outer=sum(sizes) // block), entries))
     return found
@@ -150,7 +152,7 @@ def _flip(info: OpInfo) -> Strategies:
 
 
 def _roll(info: OpInfo) -> Strategies:
-    """Without dimensions, it rolls the flattened tensor."""
+    """Splits the dimensions that aren't rolled. If none is named, the flattened tensor is."""
     return _flip(info) if named(info)["dims"] else moves(info)
 
 
@@ -170,8 +172,8 @@ def _triangle(info: OpInfo) -> Strategies:
 
 _SPLITS = "split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes"
 
-JOINING_RULES = table(
-    {
+JOINING = Family(
+    rules={
         "cat": _cat,
         _SPLITS: _split,
         "stack": _stack,
@@ -181,7 +183,6 @@ JOINING_RULES = table(
         "roll": _roll,
         "repeat": _repeat,
         "tril triu": _triangle,
-    }
+    },
+    lowerings={_SPLITS: _local_split},
 )
-
-JOINING_LOWERINGS: dict[Target, Lowering] = table({_SPLITS: _local_split})

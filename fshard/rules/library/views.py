@@ -1,4 +1,4 @@
-"""Ops that rearrange dimensions."""
+"""Rules for ops that rearrange dimensions."""
 
 import math
 from collections.abc import Iterable
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target, aten_op
+from fshard.compat.ops import aten_op
 from fshard.ir import Shape
-from fshard.rules.base import Call, Factor, Lowering, OpInfo, Strategy, named, results
+from fshard.rules.base import Call, Factor, OpInfo, Strategy, named, results
 from fshard.rules.build import (
+    Family,
     Strategies,
     aligned,
     linear,
@@ -18,14 +19,13 @@ from fshard.rules.build import (
     moves,
     other_dims,
     sized,
-    table,
     uniform,
     wrap,
 )
 
 
 def _reshape(info: OpInfo) -> Strategies:
-    """A dimension is a digit of the flat index. Where two digits overlap, the overlap can be split."""
+    """Splits where an old and a new dimension overlap, each seen as a digit of the flat index."""
     source, target = info.inputs[0].shape, results(info)[0].shape
     if 0 not in source:
         for dim, (low, high) in enumerate(_digits(source)):
@@ -38,12 +38,12 @@ def _reshape(info: OpInfo) -> Strategies:
 
 
 def _digits(shape: Shape) -> list[tuple[int, int]]:
-    """For each dimension, how far the flat index goes in one step of it, and in all its steps."""
+    """Returns, for each dimension, how far the flat index goes in one move along it, and in all of them."""
     return [(math.prod(shape[dim + 1 :]), math.prod(shape[dim:])) for dim in range(len(shape))]
 
 
 def _rearranged(info: OpInfo, origins: Iterable[int | None]) -> Strategies:
-    """Each dimension of the result, in turn, is this one of the input, or None if it can't be split."""
+    """Splits each dimension of the result with its origin in the input, unless that is None."""
     for new, dim in enumerate(origins):
         if dim is not None:
             yield uniform(info, Shard(dim), Shard(new))
@@ -88,7 +88,7 @@ def _diagonal(info: OpInfo) -> Strategies:
 
 
 def _onto_diagonal(info: OpInfo) -> Strategies:
-    """The last input is the diagonal, and any before it has the shape of the result."""
+    """Splits the other dimensions. The last input is the diagonal, and any before it is like the result."""
     for own, dim in enumerate(_off_diagonal(info, results(info)[0].ndim)):
         yield Strategy((*(Shard(dim) for _ in info.inputs[1:]), Shard(own)), (Shard(dim),))
     yield from moves(info)
@@ -102,7 +102,7 @@ def _expand(info: OpInfo) -> Strategies:
 
 
 def _reinterpret(info: OpInfo) -> Strategies:
-    """The elements change type, and the dimensions that keep their size keep their meaning."""
+    """Splits the dimensions that keep their size as the elements change type."""
     sizes = zip(info.inputs[0].shape, results(info)[0].shape, strict=False)
     return (uniform(info, Shard(dim)) for dim, (old, new) in enumerate(sizes) if old == new)
 
@@ -112,7 +112,7 @@ def _as_reshape(info: OpInfo) -> Call:
 
 
 def view_as_complex(x: Tensor) -> Tensor:
-    """`torch.view_as_complex`, whatever the strides."""
+    """Does `torch.view_as_complex`, whatever the strides."""
     if x.stride(-1) != 1 or any(step % 2 for step in (*x.stride()[:-1], x.storage_offset())):
         x = x.clone(memory_format=torch.contiguous_format)
     return torch.view_as_complex(x)
@@ -130,8 +130,8 @@ def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 _RESHAPES = "view _unsafe_view view_copy squeeze squeeze.dim squeeze.dims"
 
-VIEWS_RULES = table(
-    {
+VIEWS = Family(
+    rules={
         _RESHAPES: _reshape,
         "permute": _permute,
         "t transpose.int": _transpose,
@@ -142,15 +142,12 @@ VIEWS_RULES = table(
         "diagonal": _diagonal,
         "diag_embed diagonal_backward diagonal_scatter": _onto_diagonal,
         "view_as_real view_as_complex view.dtype": _reinterpret,
-    }
-)
-
-VIEWS_LOWERINGS: dict[Target, Lowering] = table(
-    {
+    },
+    lowerings={
         _RESHAPES: _as_reshape,
         "expand unfold_backward diagonal_backward": sized,
         "view_as_complex": lambda info: (view_as_complex, info.inputs, {}),
         "view_as_real": lambda info: (view_as_real, info.inputs, {}),
         "view.dtype": lambda info: (view_as_dtype, (info.inputs[0], results(info)[0].dtype), {}),
-    }
+    },
 )

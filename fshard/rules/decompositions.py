@@ -1,6 +1,7 @@
 """Ops restated as other ops, for inputs that are split in a way that the op itself can't take.
 
-A rewrite is traced at global shapes, so its counts are global and any number of axes may split it.
+A decomposition is traced at global shapes, so its counts are global and any number of axes may split it.
+`python -m fshard.rules` lists these as "rewritten", to tell them from torch's own decompositions.
 """
 
 import math
@@ -17,7 +18,7 @@ from fshard.compat.ops import Target, aten_op, torch_decomposition
 from fshard.ir.graph import map_arguments
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD
 from fshard.rules.base import amend, by_name
-from fshard.rules.build import table, widened
+from fshard.rules.build import aten_set, table, widened
 from fshard.rules.library.embedding import EXTREMES
 from fshard.rules.library.losses import (
     ELEMENTWISE,
@@ -27,10 +28,15 @@ from fshard.rules.library.losses import (
     SUM_REDUCTION,
 )
 
-Dims = Sequence[int] | int | None
+_Dims = Sequence[int] | int | None
+
+_REDUCE, _BACKWARD = aten_op("segment_reduce"), aten_op("_segment_reduce_backward")
 
 
-def _dims(x: Tensor, dim: Dims) -> list[int]:
+# Reductions
+
+
+def _dims(x: Tensor, dim: _Dims) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
 
 
@@ -38,14 +44,14 @@ def _count(x: Tensor, dims: Sequence[int]) -> int:
     return math.prod(x.shape[dim] for dim in dims) if x.ndim else 1
 
 
-def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+def _mean(x: Tensor, dim: _Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     dims, dtype = _dims(x, dim), dtype or x.dtype
     total = x.sum(dims, keepdim, dtype=torch.promote_types(dtype, torch.float32))
     return (total / _count(x, dims)).to(dtype)
 
 
-def _moments(x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """The variance and the mean, in two passes: a sum of squares would cancel."""
+def _moments(x: Tensor, dim: _Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """Returns the variance and the mean, in two passes: a sum of squares would cancel."""
     x, dims = widened(x), _dims(x, dim)
     mean = _mean(x, dims, keepdim=True)
     freedom = max(0, _count(x, dims) - (1 if correction is None else correction))
@@ -58,19 +64,19 @@ def _squares(x: Tensor) -> Tensor:
     return x * x
 
 
-def _spread(*, root: bool, with_mean: bool) -> Target:
-    def rewrite(
-        x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+def _variance(*, root: bool, with_mean: bool) -> Target:
+    def decomposition(
+        x: Tensor, dim: _Dims = None, *, correction: float | None = None, keepdim: bool = False
     ) -> Any:
         variance, mean = _moments(x, dim, correction, keepdim)
         spread = (variance.sqrt() if root else variance).to(x.dtype.to_real())
         return (spread, mean.to(x.dtype)) if with_mean else spread
 
-    return rewrite
+    return decomposition
 
 
 def _vector_norm(
-    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    x: Tensor, ord: float = 2, dim: _Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Any:
     if not x.numel():
         return NotImplemented
@@ -89,7 +95,7 @@ def _vector_norm(
     return norm.to(dtype.to_real())
 
 
-def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Any:
+def _logsumexp(x: Tensor, dim: _Dims, keepdim: bool = False) -> Any:
     if not x.numel() or not x.is_floating_point():
         return NotImplemented
     dims, wide = _dims(x, dim), widened(x)
@@ -100,7 +106,7 @@ def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Any:
 
 
 def _extreme(largest: bool, x: Tensor, dim: int, keepdim: bool = False) -> Any:
-    """The extreme values and the first index of each. NaN beats every number."""
+    """Returns the extreme values and the first index of each. NaN beats every number."""
     if not x.numel() or not x.ndim:
         return NotImplemented
     best = x.amax(dim, keepdim=True) if largest else x.amin(dim, keepdim=True)
@@ -118,21 +124,7 @@ def _arg_extreme(largest: bool, x: Tensor, dim: int | None = None, keepdim: bool
     return _extreme(largest, x, dim, keepdim)[1]
 
 
-_REDUCTIONS: dict[Target, Target] = table(
-    {
-        "mean mean.dim": _mean,
-        "var.correction": _spread(root=False, with_mean=False),
-        "std.correction": _spread(root=True, with_mean=False),
-        "var_mean.correction": _spread(root=False, with_mean=True),
-        "std_mean.correction": _spread(root=True, with_mean=True),
-        "linalg_vector_norm": _vector_norm,
-        "logsumexp": _logsumexp,
-        "max.dim": partial(_extreme, True),
-        "min.dim": partial(_extreme, False),
-        "argmax": partial(_arg_extreme, True),
-        "argmin": partial(_arg_extreme, False),
-    }
-)
+# Losses
 
 
 def _elementwise(op: Target, *args: Any, **kwargs: Any) -> Any:
@@ -154,7 +146,7 @@ def _elementwise_backward(op: Target, *args: Any, **kwargs: Any) -> Any:
 
 
 def _nll(op: Target, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    """The count is of the targets that aren't ignored, each with its class's weight."""
+    """Takes the mean as a sum over the weight of the targets that aren't ignored."""
     if reduction != MEAN_REDUCTION or x.ndim < 2:
         return NotImplemented
     if x.dtype in (torch.float32, torch.float64):
@@ -166,19 +158,11 @@ def _nll(op: Target, x: Tensor, target: Tensor, weight: Tensor | None, reduction
     return (loss / total).to(x.dtype), total.to(x.dtype)
 
 
-_BY_OP: dict[Target, Target] = table(
-    {
-        ELEMENTWISE: _elementwise,
-        ELEMENTWISE_BACKWARD: _elementwise_backward,
-        "nll_loss_forward nll_loss2d_forward": _nll,
-    }
-)
-
-_LOSSES: dict[Target, Target] = {op: partial(rewrite, op) for op, rewrite in _BY_OP.items()}
+# Layers
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
-    """With split input channels the product is pending, and the bias must be added only once."""
+    """Adds the bias apart, and so only once: with split input channels the product is pending."""
     if bias is None:
         return NotImplemented
     by_channel = bias.reshape(len(bias), *(1,) * (weight.ndim - 2))
@@ -198,7 +182,7 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: A
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
-    """Query heads can be cut inside a group, if each has a key head of its own."""
+    """Gives each query head a key head of its own, so that the heads can be cut inside a group."""
     if (heads := query.shape[1]) == key.shape[1]:
         return NotImplemented
     return ATTENTION(query, repeat_heads(key, heads), repeat_heads(value, heads), *rest)
@@ -213,26 +197,12 @@ def _attention_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor,
     return of_query, *(sum_heads(x, key.shape[1]) for x in others)
 
 
-def _decomposed(op: Target, *args: Any, **kwargs: Any) -> Any:
+def _as_torch_does(op: Target, *args: Any, **kwargs: Any) -> Any:
     formula = torch_decomposition(op)
     return formula(*args, **kwargs) if formula else NotImplemented
 
 
-_NORMS = (
-    "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward "
-    "native_batch_norm_backward"
-)
-
-_LAYERS: dict[Target, Target] = {
-    aten_op("convolution"): _convolution,
-    aten_op("convolution_backward"): _convolution_backward,
-    ATTENTION: _attention,
-    ATTENTION_BACKWARD: _attention_backward,
-    **{op: partial(_decomposed, op) for op in table({_NORMS: None})},
-}
-
-
-_REDUCE, _BACKWARD = aten_op("segment_reduce"), aten_op("_segment_reduce_backward")
+# Bags and segments
 
 
 def _embedding_bag(
@@ -245,14 +215,14 @@ def _embedding_bag(
 
 
 def _lengths(segments: dict[str, Any], ndim: int) -> Tensor:
-    """The segments' lengths, in a shape that broadcasts against the result."""
+    """Returns the segments' lengths, in a shape that broadcasts against the result."""
     offsets = segments.get("offsets")
     lengths: Tensor = segments["lengths"] if offsets is None else offsets[..., 1:] - offsets[..., :-1]
     return lengths.reshape(*lengths.shape, *(1,) * (ndim - lengths.ndim))
 
 
 def _segment_reduce(data: Tensor, reduce: str, *, initial: Any = None, **segments: Any) -> Any:
-    """The mean of no elements is NaN, or `initial` if there is one."""
+    """Applies a mean's count, or `initial`, once. The mean of no elements is NaN, or `initial`."""
     if reduce == "mean":
         sums, lengths = _REDUCE(widened(data), "sum", **segments), _lengths(segments, data.ndim)
         return (sums / lengths if initial is None else (sums + initial) / lengths.clamp(min=1)).to(data.dtype)
@@ -263,7 +233,7 @@ def _segment_reduce(data: Tensor, reduce: str, *, initial: Any = None, **segment
 
 
 def _segment_reduce_backward(grad: Tensor, output: Tensor, data: Tensor, reduce: str, **segments: Any) -> Any:
-    """As in torch's kernels, elements that tie share a positive gradient, and each get all of any other."""
+    """Spreads the gradient as torch does: ties share a positive one, and each get all of any other."""
     segments.pop("initial", None)
 
     def spread(x: Tensor) -> Any:
@@ -278,16 +248,34 @@ def _segment_reduce_backward(grad: Tensor, output: Tensor, data: Tensor, reduce:
     return spread(torch.where(grad > 0, grad / ties, grad).to(grad.dtype)).masked_fill(~extreme, 0)
 
 
-_SEGMENTS: dict[Target, Target] = {
-    EMBEDDING_BAG: _embedding_bag,
-    _REDUCE: _segment_reduce,
-    _BACKWARD: _segment_reduce_backward,
-}
+def _given_the_op(fn: Target, names: str) -> dict[Target, Target]:
+    return {op: partial(fn, op) for op in aten_set(names)}
 
 
-REWRITES: Mapping[Target, Target] = {
-    **_REDUCTIONS,
-    **_LOSSES,
-    **_LAYERS,
-    **_SEGMENTS,
-}
+DECOMPOSITIONS: Mapping[Target, Target] = table(
+    {
+        "mean mean.dim": _mean,
+        "var.correction": _variance(root=False, with_mean=False),
+        "std.correction": _variance(root=True, with_mean=False),
+        "var_mean.correction": _variance(root=False, with_mean=True),
+        "std_mean.correction": _variance(root=True, with_mean=True),
+        "linalg_vector_norm": _vector_norm,
+        "logsumexp": _logsumexp,
+        "max.dim": partial(_extreme, True),
+        "min.dim": partial(_extreme, False),
+        "argmax": partial(_arg_extreme, True),
+        "argmin": partial(_arg_extreme, False),
+        **_given_the_op(_elementwise, ELEMENTWISE),
+        **_given_the_op(_elementwise_backward, ELEMENTWISE_BACKWARD),
+        **_given_the_op(_nll, "nll_loss_forward nll_loss2d_forward"),
+        "convolution": _convolution,
+        "convolution_backward": _convolution_backward,
+        ATTENTION: _attention,
+        ATTENTION_BACKWARD: _attention_backward,
+        **_given_the_op(_as_torch_does, "native_layer_norm _fused_rms_norm native_batch_norm_backward"),
+        **_given_the_op(_as_torch_does, "native_layer_norm_backward _fused_rms_norm_backward"),
+        EMBEDDING_BAG: _embedding_bag,
+        "segment_reduce": _segment_reduce,
+        "_segment_reduce_backward": _segment_reduce_backward,
+    }
+)

@@ -9,7 +9,7 @@ from fshard.errors import RuleError
 from fshard.ir import Cut
 from fshard.rules import rule_for, unwrap
 from fshard.rules.base import results, tensors_of
-from fshard.rules.bind import templates
+from fshard.rules.bind import checked_strategies
 from fshard.rules.check import simulate
 
 aten = torch.ops.aten
@@ -61,7 +61,7 @@ def test_a_dtensor_gives_its_global_shape_and_local_piece(ranks):
 def test_an_index_outside_a_split_dimension_raises(call, bad):
     op, *args = call(torch.ones(6, 6), torch.tensor([1, bad]))
     info = unwrap(op, args, {})
-    (handled,) = (template for template in templates(info, rule_for(op)) if template.strategy.handler)
+    (handled,) = (checked for checked in checked_strategies(info, rule_for(op)) if checked.strategy.handler)
     expected = [torch.empty(spec.shape) for spec in results(info)]
     with pytest.raises(IndexError):
         simulate(info, tensors_of(args, {}), expected, [handled.bind(Cut.even(6, 2))], (2,))

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from fshard.capture import is_replaced
-from fshard.rules import decomposition_for, rewrite_for, rule_for
+from fshard.compat.ops import torch_decomposition
+from fshard.rules import own_decomposition, rule_for
 from fshard.rules.base import leaves
-from fshard.rules.rewrites import REWRITES
+from fshard.rules.decompositions import DECOMPOSITIONS
 from rules.recording import Sample, record
 from rules.samples import samples
 
@@ -15,7 +16,7 @@ NAN, INF = float("nan"), float("inf")
 
 
 def assert_rewritten(sample: Sample, **tolerance) -> None:
-    pairs = zip(leaves(sample.run(rewrite_for(sample.op))), leaves(sample.run()), strict=True)
+    pairs = zip(leaves(sample.run(own_decomposition(sample.op))), leaves(sample.run()), strict=True)
     compared = [
         (got, want) for got, want in pairs if got is not None
     ]  # a kernel may return what wasn't asked
@@ -24,22 +25,22 @@ def assert_rewritten(sample: Sample, **tolerance) -> None:
         torch.testing.assert_close(got, want, equal_nan=True, **tolerance)
 
 
-@pytest.mark.parametrize("op", [op for op in REWRITES if "rms" not in str(op)], ids=str)
+@pytest.mark.parametrize("op", [op for op in DECOMPOSITIONS if "rms" not in str(op)], ids=str)
 def test_rewrite_matches_its_op(op):
-    applicable = [sample for sample in samples()[op] if sample.run(REWRITES[op]) is not NotImplemented]
+    applicable = [sample for sample in samples()[op] if sample.run(DECOMPOSITIONS[op]) is not NotImplemented]
     assert applicable
     for sample in applicable:
         assert_rewritten(sample)
-        made = record(REWRITES[op], *sample.args, **sample.kwargs)
-        assert all(rule_for(call.op) or decomposition_for(call.op) or is_replaced(call.op) for call in made)
+        made = record(DECOMPOSITIONS[op], *sample.args, **sample.kwargs)
+        assert all(rule_for(call.op) or torch_decomposition(call.op) or is_replaced(call.op) for call in made)
         assert sample.signature() not in [call.signature() for call in made if call.op is op]
 
 
 def test_rms_norm_rewrites_match_autograd():
     x, weight, grad = (torch.randn(shape, dtype=torch.float64) for shape in ((3, 4), (4,), (3, 4)))
     want, pull = torch.func.vjp(lambda x, w: torch.nn.functional.rms_norm(x, (4,), w, 1e-6), x, weight)
-    got, rstd = rewrite_for(aten._fused_rms_norm.default)(x, [4], weight, 1e-6)
-    grads = rewrite_for(aten._fused_rms_norm_backward.default)(grad, x, [4], rstd, weight, [True, True])
+    got, rstd = own_decomposition(aten._fused_rms_norm.default)(x, [4], weight, 1e-6)
+    grads = own_decomposition(aten._fused_rms_norm_backward.default)(grad, x, [4], rstd, weight, [True, True])
     torch.testing.assert_close((got, *grads), (want, *pull(grad)))
 
 
@@ -48,7 +49,7 @@ def test_half_precision_sums_do_not_overflow():
     assert_rewritten(Sample(aten.mean.default, (x,), {}))
     assert_rewritten(Sample(aten.linalg_vector_norm.default, (x,), {}))
     assert_rewritten(Sample(aten.mse_loss.default, (x, x * 0), {}))
-    loss, count = rewrite_for(aten.nll_loss_forward.default)(x, torch.arange(4096) % 2, None, 1, 0)
+    loss, count = own_decomposition(aten.nll_loss_forward.default)(x, torch.arange(4096) % 2, None, 1, 0)
     assert (loss.item(), count.item(), loss.dtype) == (-100, 2048, torch.float16)
 
 
@@ -75,6 +76,6 @@ def test_decompositions_lead_back_to_ops_with_rules():
     while pending:
         sample = pending.pop()
         if not rule_for(sample.op):
-            formula = decomposition_for(sample.op)
+            formula = torch_decomposition(sample.op)
             torch.testing.assert_close(sample.run(formula), sample.run())
             pending += record(formula, *sample.args, **sample.kwargs)
