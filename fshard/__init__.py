@@ -55,9 +55,9 @@ from fshard.runtime.calls.sharded import Sharded, shard
 from fshard.runtime.ranks.calibrate import calibrate
 from fshard.runtime.ranks.launch import launch
 from fshard.runtime.ranks.mesh import make_mesh
-from fshard.runtime.tensors.buffers import as_dtensors, gather, to_local
 from fshard.runtime.tensors.flat_shard import FlatShard
 from fshard.runtime.tensors.from_local import from_local
+from fshard.runtime.tensors.values import as_dtensors, gather, to_local
 from fshard.trees import combine, partition
 
 __all__ = [

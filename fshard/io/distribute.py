@@ -23,10 +23,10 @@ from fshard.ir.trace import Leaf, Modules
 from fshard.policy import Policy, assign_parameters, modules_of
 from fshard.runtime.ranks.comm import Communicator, communicator
 from fshard.runtime.ranks.control import all_or_none
-from fshard.runtime.tensors.buffers import local_in, zeroed_buffer
+from fshard.runtime.tensors.buffers import zeroed_buffer
 from fshard.runtime.tensors.flat_shard import TensorSpec, make_spec
 from fshard.runtime.tensors.relayout import relayout
-from fshard.runtime.tensors.values import local_held, spec_held, wrap, wrap_member
+from fshard.runtime.tensors.values import local_held, local_in, spec_held, wrap, wrap_member
 from fshard.trees import flatten, refuse_opaque
 
 _WHAT = "distribute()"

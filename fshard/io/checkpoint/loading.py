@@ -2,101 +2,22 @@
 
 import difflib
 import os
-from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from fshard.compat.tensors import like_dtensor, storage_id
 from fshard.errors import CheckpointError
 from fshard.io.checkpoint.folder import as_path
 from fshard.io.checkpoint.index import Box, Index, Item, NamedLeaf, Record, boxes_held, describe, files_of
 from fshard.io.checkpoint.metadata import read_index
 from fshard.io.checkpoint.ranks import RankGroup, settle
 from fshard.io.checkpoint.records import DamageError, read_box, read_value
-from fshard.ir import Run
-from fshard.runtime.tensors.buffers import VIEWED
-from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, member_of
-from fshard.runtime.tensors.values import local_held
+from fshard.runtime.tensors.buffers import empty_like_all
 from fshard.trees import Structure
-
-
-def blanks_like(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """No two of them overlap, even where those given do. Their values are unset."""
-    shards = iter(_flat_shards([x for x in tensors if isinstance(x, FlatShard)]))
-    views = _Views()
-    return [
-        next(shards) if isinstance(x, FlatShard) else _wrapped(views.like(local_held(x)), x) for x in tensors
-    ]
-
-
-def _flat_shards(shards: Sequence[FlatShard]) -> list[FlatShard]:
-    """Neighbours share a buffer. A slot that comes again, as for an optimizer's moment, starts another."""
-    seen: Counter[Hashable] = Counter()
-    groups: defaultdict[Hashable, dict[int, int]] = defaultdict(dict)
-    for position, x in enumerate(shards):
-        slot = x.spec.layout.slot
-        assert slot is not None
-        key = (x.buffer, slot.segment, x.dtype, x.spec.comm)
-        seen[key, slot.index] += 1
-        groups[key, seen[key, slot.index]][slot.index] = position
-    blanks: dict[int, FlatShard] = {}
-    for members in groups.values():
-        specs = [shards[position].spec for position in members.values()]
-        buffer = _block(dict(zip(members, specs, strict=True)))
-        for position, spec in zip(members.values(), specs, strict=True):
-            blanks[position] = FlatShard.within(buffer, spec, shards[position].requires_grad)
-    return [blanks[position] for position in range(len(shards))]
-
-
-def _block(members: Mapping[int, TensorSpec]) -> FlatBuffer:
-    """A buffer for these slots. Steps compute on the padding too, so that is zeroed."""
-    first = members[min(members)]
-    assert first.layout.slot is not None
-    comm, run = first.comm, Run(first.layout.slot.segment, min(members), max(members) + 1)
-    size = run.size(run.segment.rank(comm.coords))
-    buffer, end = FlatBuffer(torch.empty(size, dtype=first.dtype, device=comm.device), run), 0
-    for index in sorted(members):
-        member = member_of(buffer, members[index])
-        buffer.data[end : member.storage_offset()].zero_()
-        end = int(member.storage_offset()) + len(member)
-    buffer.data[end:].zero_()
-    return buffer
-
-
-class _Views:
-    """Under `no_shard` and "rows", leaves are plain views of a unit's buffer, and so are their blanks."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[Hashable, tuple[Tensor, list[range]]] = {}
-
-    def like(self, local: Tensor) -> Tensor:
-        storage = local.untyped_storage()
-        run = None if local.is_meta else VIEWED.get(storage)
-        if run is None or not local.is_contiguous():
-            return torch.empty_like(local, device="cpu" if local.is_meta else local.device)
-        start, key = int(local.storage_offset()), (storage_id(local), local.dtype)
-        stop = start + local.numel()
-        if key not in self._buffers or any(start < r.stop and r.start < stop for r in self._buffers[key][1]):
-            self._buffers[key] = local.new_zeros(storage.nbytes() // local.itemsize), []
-            VIEWED[self._buffers[key][0].untyped_storage()] = run
-        buffer, taken = self._buffers[key]
-        taken.append(range(start, stop))
-        return buffer[start:stop].view(local.shape)
-
-
-def _wrapped(local: Tensor, like: Tensor) -> Tensor:
-    if isinstance(like, DTensor):
-        return like_dtensor(local, like, like.requires_grad)
-    if isinstance(like, torch.nn.Parameter):
-        return torch.nn.Parameter(local, like.requires_grad)
-    return local.detach().requires_grad_(like.requires_grad)
-
 
 T = TypeVar("T")
 
@@ -143,7 +64,7 @@ def load(path: str | os.PathLike[str], like: T) -> T:
 def _read_all(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> list[Any]:
     _check_leaves(folder, index, leaves)
     tensors = {leaf.name: leaf.value for leaf in leaves if isinstance(leaf.value, Tensor)}
-    values: dict[str, Any] = dict(zip(tensors, blanks_like(list(tensors.values())), strict=True))
+    values: dict[str, Any] = dict(zip(tensors, empty_like_all(list(tensors.values())), strict=True))
     by_file: defaultdict[str, list[_RecordRead]] = defaultdict(list)
     for leaf in leaves:
         for read in _reads(folder, leaf.name, index[leaf.name], values.get(leaf.name)):
@@ -204,10 +125,10 @@ def _check_leaves(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> No
             )
 
 
-def _reads(folder: Path, name: str, item: Item, blank: Tensor | None) -> list[_RecordRead]:
-    if blank is None:
+def _reads(folder: Path, name: str, item: Item, out: Tensor | None) -> list[_RecordRead]:
+    if out is None:
         return [_RecordRead(name, item.records[0])]
-    held, reads = boxes_held(blank), []
+    held, reads = boxes_held(out), []
     for record in item.records:
         assert record.box is not None
         targets = [(part, box.select(data, part)) for box, data in held if (part := box.overlap(record.box))]

@@ -11,12 +11,12 @@ from fshard.capture.call import Traced
 from fshard.capture.inputs import allowing_meta
 from fshard.capture.signature import Signature
 from fshard.errors import warn
+from fshard.passes.diagnostics import Retraces
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled, assign_call, capture_call, schedule_call
 from fshard.planner import AbstractMesh, Hardware
 from fshard.planner.search import Auto, Chosen, choose
 from fshard.policy import Assignment
-from fshard.runtime.calls.notices import Retraces
 from fshard.runtime.ranks.calibrate import calibrate, calibrated
 from fshard.runtime.ranks.comm import communicator
 from fshard.runtime.ranks.control import ControlPlane, all_or_none

@@ -11,16 +11,17 @@ from torch.distributed.tensor import DTensor
 
 from fshard.capture.signature import ambient_modes, snapshot, traced_strides
 from fshard.compat.tensors import is_ordinary
-from fshard.errors import TraceError
+from fshard.errors import TraceError, warn
+from fshard.passes.diagnostics import diagnose
 from fshard.passes.lower import lower
 from fshard.passes.lower.inductor import Cache
+from fshard.passes.lower.linking import link
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
 from fshard.runtime.calls import agreement
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.entry import Entry
 from fshard.runtime.calls.executable import Arena, Executable
-from fshard.runtime.calls.notices import give_notices
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import Fault, digest, report_instead_of_agreeing
 from fshard.runtime.tensors.checksums import checksum
@@ -169,14 +170,14 @@ class Dispatcher:
         self, comm: Communicator, scheduled: Scheduled, lines: list[str], tensors: Sequence[Tensor]
     ) -> _AgreedCall:
         if scheduled not in self._built:
-            give_notices(scheduled)
+            for warning in diagnose(scheduled):
+                warn(warning)
             program = lower(
                 scheduled.schedule, comm.coords, comm.device, functional=self._compiled is not None
             )
-            self._built[scheduled] = (
-                Executable(program, comm, self._arena, self._compiled, self._check_ranks),
-                agreement.plan_code(scheduled),
-            )
+            linked = link(program, comm.device, self._compiled)
+            executable = Executable(linked, comm, self._arena, self._check_ranks)
+            self._built[scheduled] = executable, agreement.plan_code(scheduled)
         executable, plan = self._built[scheduled]
         incoming = [spec_held(x) for x in tensors]
         watched = tuple(

@@ -1,34 +1,54 @@
-"""One cached way to make a call: from the caller's tensors to the program's buffers, and back."""
+"""Takes a call from the user's tensors to a program's buffers, and from its buffers back to tensors.
+
+A call's *inputs* are numbered as its trace's are: the tensors among the arguments, those that the step
+closes over, its literals, and its random key. Its *outputs* are the results that the program computes, then
+the final values of the inputs that the step changes in place. Those that a unit stores cross in *bundles*,
+one flat buffer each. The others are *loose*, and cross one by one.
+
+`Entry._run` shows the whole way. It runs on every call, so whatever can be known earlier is worked out
+in the constructors.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fshard.errors import TraceError
 from fshard.ir import Layout
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
+from fshard.passes.schedule import Schedule
+from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.instructions import LocalValue
-from fshard.runtime.calls.buffers import Claims, Edge, shared_write
+from fshard.runtime.calls.checks import InputChecks, MemoryRanges
 from fshard.runtime.calls.executable import Executable
-from fshard.runtime.calls.notices import GradGuard
 from fshard.runtime.calls.recovery import Reshards
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.tensors.buffers import as_buffer, lies_in, local_in, packed_buffer
+from fshard.runtime.tensors.buffers import BufferFinder, BufferSplitter, as_buffer, packed_buffer
 from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, make_spec
-from fshard.runtime.tensors.values import local_held, public_spec, spec_held, wrap, wrap_member
+from fshard.runtime.tensors.values import (
+    lies_in,
+    local_held,
+    local_in,
+    public_spec,
+    spec_held,
+    wrap,
+    wrap_member,
+)
 
 
-def _read_only(x: Tensor) -> bool:
-    return x.is_inference() and not torch.is_inference_mode_enabled()
+class _Write(NamedTuple):
+    """The final value of an input that the step changes in place."""
+
+    output: Tensor  # as the program left it
+    local: Tensor  # this rank's piece of it, laid out as the user's tensor is
 
 
 class Entry:
-    """For one signature, and one layout of each incoming tensor."""
+    """Makes the calls that have one signature, and whose tensors come in the layouts `incoming`."""
 
     def __init__(
         self,
@@ -38,195 +58,240 @@ class Entry:
         options: Options,
         comm: Communicator,
     ) -> None:
-        self.scheduled, self._executable, self._options, self._comm = scheduled, executable, options, comm
-        schedule, traced = scheduled.schedule, scheduled.traced
-        leaves = traced.signature.leaves
+        traced, schedule = scheduled.traced, scheduled.schedule
+        self.scheduled, self._trace, self._executable, self._comm = scheduled, traced.trace, executable, comm
+        self._checks = InputChecks(traced, options)
+        donated = {i for i, leaf in enumerate(traced.signature.leaves) if leaf.arg in options.donated}
+        self._donation = _Donation(donated, self._trace.written, incoming)
+        self._inputs = _Inputs(schedule, incoming, executable.overwrites, self._donation, comm)
+        self._outputs = _Outputs(scheduled, comm)
+        devices = self._inputs.devices[len(incoming) + len(self._trace.captured) :]
+        self._literals = [x.to(device) for x, device in zip(self._trace.literals, devices, strict=False)]
 
-        def spec(piece: LocalValue) -> TensorSpec:
-            return make_spec(piece.value.shape, piece.value.dtype, piece.layout, comm)
+        # Each tensor of the result is an output, or an input that is returned. Both go by their position
+        # among the result's leaves.
+        self._computed = [traced.positions[k] for k in scheduled.computed]
+        returned = dict(zip(traced.positions, traced.same, strict=True))
+        for position in self._computed:
+            del returned[position]
+        written = set(self._trace.written)
+        self._returned_as_given = [(p, i) for p, i in returned.items() if i is not None and i not in written]
+        self._returned_written = [(p, i) for p, i in returned.items() if i is not None and i in written]
 
-        self._specs, self._out_forms = [*map(spec, schedule.inputs)], [*map(spec, schedule.outputs)]
-        self._in_place = [lies_in(held, due) for held, due in zip(incoming, self._specs, strict=False)]
-        self._edges = [Edge(bundle, self._specs) for bundle in schedule.input_bundles]
-        self._ready = [all(self._in_place[i] for i in edge.positions) for edge in self._edges]
-        self._loose = [i for i, piece in enumerate(schedule.inputs) if piece.layout.slot is None]
-        self._out_loose = [i for i, piece in enumerate(schedule.outputs) if piece.layout.slot is None]
-        self._edge_of = {i: k for k, bundle in enumerate(schedule.input_bundles) for i in bundle.positions}
-        self._written = set(traced.trace.written)
-        self._grads = GradGuard(traced, options)
-        self._donated = {i for i, leaf in enumerate(leaves) if leaf.arg in options.donated}
-        self._marked = [i for i in self._donated if (held := incoming[i]) and held.layout.slot]  # FlatShards
-        self._kept = [i for i, leaf in enumerate(leaves) if leaf.arg not in options.donated and incoming[i]]
-        self._literals = [
-            literal.to(piece.value.device)
-            for literal, piece in zip(
-                traced.trace.literals,
-                schedule.inputs[len(leaves) + len(traced.trace.captured) :],
-                strict=False,
-            )
-        ]
-        remade = set(scheduled.computed)
-        self._passed = [
-            (i, leaf) for i, leaf in enumerate(traced.same) if i not in remade and leaf is not None
-        ]
-        successors = [scheduled.assignment.successors[i] for i in scheduled.computed]
-        self._labels = [
-            leaf is not None
-            and leaves[leaf].requires_grad
-            and (out.dtype.is_floating_point or out.dtype.is_complex)
-            for leaf, out in zip(successors, self._out_forms, strict=False)
-        ] + [False] * len(traced.trace.written)
-        self._out_edges = [Edge(bundle, self._out_forms, self._labels) for bundle in schedule.output_bundles]
-
-    def __call__(self, tensors: list[Tensor], seed: int) -> list[Any]:
-        """The leaves of the traced call's result."""
-        closed_over: list[Any] = [captured.read() for captured in self.scheduled.traced.trace.captured]
-        tensors = [*tensors, *closed_over, *self._literals]
-        results, finals, pieces = self._executable.together(
+    def __call__(self, arguments: list[Tensor], seed: int) -> list[Any]:
+        """Returns the leaves of the step's result, given the tensors among its arguments."""
+        closed_over: list[Any] = [captured.read() for captured in self._trace.captured]
+        tensors = [*arguments, *closed_over, *self._literals]
+        results, writes = self._executable.all_or_none(
             lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
         )
-        if finals:
-            self._write_back(tensors, finals, pieces, results)
+        if writes:  # only now that no rank has failed
+            self._write_back(tensors, writes, results)
         return results
 
-    def _run(self, tensors: list[Tensor], seed: int) -> tuple[list[Any], dict[int, Tensor], list[Tensor]]:
-        """The results, the final values of the inputs that it writes to, and this rank's pieces of those."""
-        traced, trace = self.scheduled.traced, self.scheduled.traced.trace
-        self._grads.check(tensors)
-        if trace.random:
-            tensors.append(
-                torch.full(
-                    (), seed, dtype=torch.int64, device=self.scheduled.schedule.inputs[-1].value.device
-                )
-            )
-        if trace.written:
-            self._refuse_shared_writes(tensors)
-        blocks, loose = self._place(tensors)
-        results = list(traced.template)
-        for i, leaf in self._passed:
-            if leaf not in self._written:
-                results[traced.positions[i]] = self._pass_through(tensors[leaf], leaf, blocks, loose)
-        inputs: list[Any] = [seed, *(buffer.data for buffer in blocks), *loose.values()]
-        del blocks, loose
-        if not trace.written:
-            self._give_up(tensors)
-        outputs = self._wrap(self._executable(inputs))
-        for i, output in zip(self.scheduled.computed, outputs, strict=False):
-            results[traced.positions[i]] = output
-        finals = dict(zip(trace.written, outputs[len(self.scheduled.computed) :], strict=True))
-        return results, finals, [local_in(x, self._written_form(tensors[i])) for i, x in finals.items()]
+    def _run(self, tensors: list[Tensor], seed: int) -> tuple[list[Any], dict[int, _Write]]:
+        """Returns the leaves of the result, and the writes by input. All that communicates is in here."""
+        self._checks.run(tensors)
+        if self._trace.random:
+            tensors.append(torch.full((), seed, dtype=torch.int64, device=self._inputs.devices[-1]))
+
+        buffers, loose = self._inputs.place(tensors)
+        results = list(self.scheduled.traced.template)
+        for position, i in self._returned_as_given:
+            results[position] = self._inputs.as_result(tensors[i], i, buffers, loose)
+
+        # The program frees each operand after its last use, provided that nothing else holds it.
+        operands: list[Any] = [seed, *(buffer.data for buffer in buffers), *loose.values()]
+        del buffers, loose
+        if not self._trace.written:  # or else `_write_back` still needs the tensors
+            self._donation.take_all(tensors)
+        outputs = self._outputs.wrap(self._executable(operands))
+
+        for position, output in zip(self._computed, outputs, strict=False):
+            results[position] = output
+        finals = zip(self._trace.written, outputs[len(self._computed) :], strict=True)
+        return results, {i: _Write(x, local_in(x, self._spec_of(tensors[i]))) for i, x in finals}
+
+    def _write_back(self, tensors: Sequence[Tensor], writes: dict[int, _Write], results: list[Any]) -> None:
+        """Leaves the inputs that the step changes in place as an eager call would leave them."""
+        for i, write in writes.items():
+            old = local_held(tensors[i])
+            if old.data_ptr() != write.local.data_ptr():
+                old.copy_(write.local)
+        for position, i in self._returned_written:
+            if self._inputs.laid_out[i] and i not in self._donation.inputs:
+                results[position] = tensors[i]
+            else:
+                results[position] = writes[i].output.requires_grad_(tensors[i].requires_grad)
+        self._donation.take_all(tensors)
 
     def _reshards(self, tensors: Sequence[Tensor]) -> tuple[Reshards, Reshards]:
-        """What `_run` passes to `local_in`, in order: before the program, and after it."""
-        placed = (*(i for edge in self._edges for i in edge.positions), *self._loose)
-        finals = zip(
-            self.scheduled.traced.trace.written, self._out_forms[len(self.scheduled.computed) :], strict=True
-        )
-        return (
-            [(spec_held(tensors[i]), self._specs[i]) for i in placed if i < len(tensors)],
-            [(public_spec(spec), self._written_form(tensors[i])) for i, spec in finals],
-        )
+        """Lists the moves that `_run` makes before the program and after it, for a rank that has failed."""
+        finals = zip(self._trace.written, self._outputs.specs[len(self._computed) :], strict=True)
+        after = [(public_spec(spec), self._spec_of(tensors[i])) for i, spec in finals]
+        return self._inputs.reshards(tensors), after
 
-    def _written_form(self, x: Tensor) -> TensorSpec:
+    def _spec_of(self, x: Tensor) -> TensorSpec:
+        """Returns the spec of `x`, counting a plain tensor as replicated on this mesh."""
         return spec_held(x) or make_spec(tuple(x.shape), x.dtype, Layout.whole(self._comm.shape), self._comm)
 
-    def _place(self, tensors: Sequence[Tensor]) -> tuple[list[FlatBuffer], dict[int, Tensor]]:
-        overwrites, claims = self._executable.program.overwrites, Claims()
-        blocks: list[FlatBuffer] = []
-        repeats: Counter[int] = Counter()
-        for edge, ready in zip(self._edges, self._ready, strict=True):
-            members = [tensors[i] for i in edge.positions]
-            buffer = edge.find(members) if ready else None
-            if buffer is None or (edge.bundle in overwrites and _read_only(buffer.data)):
-                buffer = packed_buffer(members, edge.specs, edge.run)
-                claims.read(members if overwrites else ())
-                self._release(tensors, edge.positions, repeats := repeats or Counter(map(id, tensors)))
-            elif overwrites:
-                claims.add(buffer.data, len(blocks) if edge.bundle in overwrites else None)
-            blocks.append(buffer)
-        loose = {i: self._loose_input(tensors[i], i) for i in self._loose}
-        if overwrites:
-            claims.read([tensors[i] for i in self._loose])
-            for i in claims.contested():
-                edge = self._edges[i]
-                blocks[i] = as_buffer(blocks[i].data.clone(), edge.run, edge.specs)
-        return blocks, loose
 
-    def _release(self, tensors: Sequence[Tensor], copied: Sequence[int], repeats: Counter[int]) -> None:
-        """Free donated shards as they are packed, or a first call would hold the optimizer's state twice."""
+class _Donation:
+    """Takes the memory of donated `FlatShard`s, after which any use of them raises."""
+
+    def __init__(
+        self, inputs: set[int], written: Sequence[int], incoming: Sequence[TensorSpec | None]
+    ) -> None:
+        self.inputs = inputs
+        self._unwritten = inputs.difference(written)
+        self._shards = [i for i in inputs if (spec := incoming[i]) and spec.layout.slot]
+        self._kept = [i for i, spec in enumerate(incoming) if spec and i not in inputs]
+
+    def take_copied(self, tensors: Sequence[Tensor], copied: Sequence[int], uses: Counter[int]) -> None:
+        """Frees the shards that have just been packed, or a first call would hold the state twice.
+
+        `uses` counts the inputs by `id`: one that is passed twice is still needed.
+        """
         for i in copied:
             x = tensors[i]
-            if (
-                isinstance(x, FlatShard)
-                and i in self._donated
-                and i not in self._written
-                and repeats[id(x)] == 1
-            ):
+            if isinstance(x, FlatShard) and i in self._unwritten and uses[id(x)] == 1:
                 x.give_up()
 
-    def _loose_input(self, x: Tensor, i: int) -> Tensor:
-        spec, device = self._specs[i], self.scheduled.schedule.inputs[i].value.device
+    def take_all(self, tensors: Sequence[Any]) -> None:
+        """Takes every donated shard, unless it was also passed in an argument that is not donated."""
+        kept = {id(tensors[i]) for i in self._kept}
+        for i in self._shards:
+            if not kept or id(tensors[i]) not in kept:
+                tensors[i].give_up(kept)
+
+
+class _InputBundle(NamedTuple):
+    inputs: tuple[int, ...]
+    finder: BufferFinder
+    laid_out: bool  # all its members are, so they may already lie in one buffer
+    overwritten: bool  # by the program
+
+
+class _Inputs:
+    """Turns a call's inputs into the program's operands. In a steady loop, that copies no bundle."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        incoming: Sequence[TensorSpec | None],
+        overwrites: Collection[Bundle],
+        donation: _Donation,
+        comm: Communicator,
+    ) -> None:
+        self._donation, self._overwrites, self._device = donation, bool(overwrites), comm.device
+        self._specs = _specs(schedule.inputs, comm)
+        self.devices = [local.value.device for local in schedule.inputs]
+        # For each argument, whether it comes laid out as the program wants it.
+        self.laid_out = [lies_in(held, spec) for held, spec in zip(incoming, self._specs, strict=False)]
+        self._bundles = [
+            _InputBundle(
+                bundle.positions,
+                BufferFinder(bundle.run, [self._specs[i] for i in bundle.positions]),
+                all(self.laid_out[i] for i in bundle.positions),
+                bundle in overwrites,
+            )
+            for bundle in schedule.input_bundles
+        ]
+        self._bundle_of = {i: k for k, bundle in enumerate(self._bundles) for i in bundle.inputs}
+        self._loose = _loose(self._specs)
+
+    def place(self, tensors: Sequence[Tensor]) -> tuple[list[FlatBuffer], dict[int, Tensor]]:
+        """Returns a buffer for each bundle, and this rank's piece of each loose input.
+
+        A bundle's buffer is the one that its members lie in, or else a new one. If the program would
+        overwrite a buffer that shares memory with another input, it gets a copy.
+        """
+        buffers: list[FlatBuffer] = []
+        ranges, uses = MemoryRanges(), Counter[int]()
+        for inputs, finder, laid_out, overwritten in self._bundles:
+            members = [tensors[i] for i in inputs]
+            buffer = finder.find(members) if laid_out else None
+            if buffer is None or (overwritten and _is_read_only(buffer.data)):
+                buffer = packed_buffer(members, finder.specs, finder.run)
+                if self._overwrites:
+                    ranges.add_read(members)
+                uses = uses or Counter(map(id, tensors))
+                self._donation.take_copied(tensors, inputs, uses)
+            elif self._overwrites:
+                ranges.add(buffer.data, writer=len(buffers) if overwritten else None)
+            buffers.append(buffer)
+        loose = {i: self._loose_piece(tensors[i], i) for i in self._loose}
+        if self._overwrites:
+            ranges.add_read([tensors[i] for i in self._loose])
+            for k in ranges.conflicting_writers():
+                finder = self._bundles[k].finder
+                buffers[k] = as_buffer(buffers[k].data.clone(), finder.run, finder.specs)
+        return buffers, loose
+
+    def _loose_piece(self, x: Tensor, i: int) -> Tensor:
+        spec, device = self._specs[i], self.devices[i]
         if type(x) in (Tensor, Parameter) and spec.layout.replicated and not (x.is_conj() or x.is_neg()):
             return x.to(device, non_blocking=device.type != "cpu")
         return local_in(x, spec)
 
-    def _pass_through(
-        self, x: Tensor, leaf: int, blocks: Sequence[FlatBuffer], loose: dict[int, Tensor]
-    ) -> Tensor:
-        """The argument itself, unless it has a history, was moved or packed, or is marked as donated."""
-        spec = self._specs[leaf]
+    def reshards(self, tensors: Sequence[Tensor]) -> Reshards:
+        """Lists the moves that `place` makes, in order. The random key, which may be missing, needs none."""
+        order = (*self._bundle_of, *self._loose)
+        return [(spec_held(tensors[i]), self._specs[i]) for i in order if i < len(tensors)]
+
+    def as_result(self, x: Tensor, i: int, buffers: Sequence[FlatBuffer], loose: dict[int, Tensor]) -> Tensor:
+        """Returns the result for input `i`, which the step returns unchanged, given what `place` made.
+
+        That is `x` itself, unless it has an autograd history, was moved or packed, or is a donated shard.
+        """
+        spec = self._specs[i]
         if spec.layout.slot is None:
-            if self._in_place[leaf] and x.device == self._comm.device:
+            if self.laid_out[i] and x.device == self._device:
                 return x if x.grad_fn is None else x.detach().requires_grad_()
-            return wrap(loose[leaf].contiguous(), spec, x.requires_grad)
-        buffer = blocks[self._edge_of[leaf]]
-        same = isinstance(x, FlatShard) and x.buffer is buffer and x.spec is spec
-        if same and leaf not in self._donated and x.grad_fn is None:
+            return wrap(loose[i].contiguous(), spec, x.requires_grad)
+        buffer = buffers[self._bundle_of[i]]
+        unmoved = isinstance(x, FlatShard) and x.buffer is buffer and x.spec is spec
+        if unmoved and i not in self._donation.inputs and x.grad_fn is None:
             return x
         return wrap_member(buffer, spec, x.requires_grad)
 
-    def _give_up(self, tensors: Sequence[Any]) -> None:
-        kept = {id(tensors[i]) for i in self._kept}
-        for i in self._marked:
-            if not kept or id(tensors[i]) not in kept:
-                tensors[i].give_up(kept)
 
-    def _wrap(self, raw: list[Tensor]) -> list[Tensor]:
-        outputs: list[Any] = [None] * len(self._out_forms)
-        for edge, data in zip(self._out_edges, raw, strict=False):
-            for i, member in zip(edge.positions, edge.members(data), strict=True):
+class _Outputs:
+    """Turns what the program returns into the tensors that users hold, without a copy."""
+
+    def __init__(self, scheduled: Scheduled, comm: Communicator) -> None:
+        self.specs = _specs(scheduled.schedule.outputs, comm)
+        # A result keeps the `requires_grad` of the argument that it replaces.
+        self._requires_grad = [False] * len(self.specs)
+        for i, k in enumerate(scheduled.computed):
+            replaced, dtype = scheduled.assignment.successors[k], self.specs[i].dtype
+            if replaced is not None and (dtype.is_floating_point or dtype.is_complex):
+                self._requires_grad[i] = scheduled.traced.signature.leaves[replaced].requires_grad
+        self._bundles = [(b.positions, self._splitter(b)) for b in scheduled.schedule.output_bundles]
+        self._loose = _loose(self.specs)
+
+    def _splitter(self, bundle: Bundle) -> BufferSplitter:
+        specs = [self.specs[i] for i in bundle.positions]
+        return BufferSplitter(bundle.run, specs, [self._requires_grad[i] for i in bundle.positions])
+
+    def wrap(self, returned: list[Tensor]) -> list[Tensor]:
+        """Returns the outputs in order, given the bundles' buffers and then the loose pieces."""
+        outputs: list[Any] = [None] * len(self.specs)
+        for (positions, splitter), data in zip(self._bundles, returned, strict=False):
+            for i, member in zip(positions, splitter.split(data), strict=True):
                 outputs[i] = member
-        for i, local in zip(self._out_loose, raw[len(self._out_edges) :], strict=True):
-            outputs[i] = wrap(local, self._out_forms[i], self._labels[i])
+        for i, local in zip(self._loose, returned[len(self._bundles) :], strict=True):
+            outputs[i] = wrap(local, self.specs[i], self._requires_grad[i])
         return outputs
 
-    def _refuse_shared_writes(self, tensors: Sequence[Tensor]) -> None:
-        traced = self.scheduled.traced
-        if (pair := shared_write(tensors, traced.trace.written)) is not None:
-            names = [self._options.name(leaf.arg, leaf.keys) for leaf in traced.signature.leaves]
-            names += [captured.name for captured in traced.trace.captured]
-            raise TraceError(
-                f"The step changes {names[pair[0]]} in place, and that shares memory with {names[pair[1]]}. "
-                "Pass a clone as one of them."
-            )
 
-    def _write_back(
-        self,
-        tensors: Sequence[Tensor],
-        finals: dict[int, Tensor],
-        pieces: Sequence[Tensor],
-        results: list[Any],
-    ) -> None:
-        """Leave the arguments that the step changes in place as it would leave them."""
-        for position, new in zip(finals, pieces, strict=True):
-            old = local_held(tensors[position])
-            if old.data_ptr() != new.data_ptr():
-                old.copy_(new)
-        for i, leaf in self._passed:
-            if leaf in finals:
-                x = tensors[leaf]
-                same = self._in_place[leaf] and leaf not in self._donated
-                results[self.scheduled.traced.positions[i]] = (
-                    x if same else finals[leaf].requires_grad_(x.requires_grad)
-                )
-        self._give_up(tensors)
+def _specs(values: Sequence[LocalValue], comm: Communicator) -> list[TensorSpec]:
+    return [make_spec(local.value.shape, local.value.dtype, local.layout, comm) for local in values]
+
+
+def _loose(specs: Sequence[TensorSpec]) -> list[int]:
+    return [i for i, spec in enumerate(specs) if spec.layout.slot is None]
+
+
+def _is_read_only(x: Tensor) -> bool:
+    return x.is_inference() and not torch.is_inference_mode_enabled()

@@ -23,16 +23,16 @@ import torch
 from fshard.compat.tensors import no_autocast
 from fshard.errors import FshardError, MeshError
 from fshard.ir import Layout
-from fshard.ir.graph import find_in_call, leaves_of, map_call
+from fshard.ir.graph import leaves_of, map_call
 from fshard.ir.groups import bind_axes
-from fshard.passes.lower.ops import Handled
+from fshard.passes.lower.linking import communicating_calls
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import ControlPlane, Fault, digest
 from fshard.runtime.ranks.progress import DryRun, Event, Progress
-from fshard.runtime.tensors.buffers import lies_in
 from fshard.runtime.tensors.flat_shard import TensorSpec
 from fshard.runtime.tensors.relayout import relayout
+from fshard.runtime.tensors.values import lies_in
 
 T = TypeVar("T")
 
@@ -140,14 +140,13 @@ class Recovery:
         with suppress(Exception), dry_run, torch.no_grad(), no_autocast(), bind_axes(self.comm.axes):
             for held, spec in before:
                 _dry_run_reshard(held, spec)
-            for call in self.program.calls:
-                if _communicates(call) or any(var in handles for var in call.reads):
-                    known = len(dry_run.events)
-                    try:
-                        self._dry_run(call, handles, _META)
-                    except RuntimeError:  # it reads values
-                        del dry_run.events[known:]
-                        self._dry_run(call, handles, self.comm.device)
+            for call in communicating_calls(self.program):
+                known = len(dry_run.events)
+                try:
+                    self._dry_run(call, handles, _META)
+                except RuntimeError:  # it reads values
+                    del dry_run.events[known:]
+                    self._dry_run(call, handles, self.comm.device)
             for held, spec in after:
                 _dry_run_reshard(held, spec)
             return dry_run.events
@@ -167,11 +166,6 @@ class Recovery:
             result = call.fn(*args, **kwargs)
         results = zip(call.outs, [result] if call.single else leaves_of(result), strict=False)
         handles.update((var, handle) for var, handle in results if var is not None and var.dtype is None)
-
-
-def _communicates(call: Call) -> bool:
-    takes_group = any(find_in_call(call.args, call.kwargs, GroupOf))
-    return takes_group or bool(call.collectives) or isinstance(call.fn, Handled)
 
 
 def _dry_run_reshard(held: TensorSpec | None, spec: TensorSpec) -> None:

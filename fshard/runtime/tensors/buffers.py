@@ -2,33 +2,34 @@
 
 import bisect
 import itertools
-import weakref
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
-from torch.distributed.tensor import DTensor, Shard
-from torch.nn import Parameter
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from fshard.compat.tensors import in_transform, is_ordinary, make_dtensor, storage_id
-from fshard.ir import Layout, Run, Segment, from_placements, to_placements
+from fshard.compat.tensors import (
+    below_autograd,
+    like_dtensor,
+    local_of,
+    storage_id,
+)
+from fshard.ir import Layout, Run
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, member_of
-from fshard.runtime.tensors.relayout import copied_into, relayout
-from fshard.runtime.tensors.values import is_flat_shard, local_held, public_spec, spec_held, whole_of
-from fshard.trees import flatten, refuse_opaque, tensors_in
-
-# Under `no_shard` and "rows", users hold plain views of a buffer, which have no `buffer` to say so.
-VIEWED: weakref.WeakKeyDictionary[UntypedStorage, Run] = weakref.WeakKeyDictionary()
-
-
-def is_viewed(x: Any) -> bool:
-    """Whether it is a plain tensor in one of our buffers, which a step that it is donated to overwrites."""
-    plain = type(x) in (Tensor, Parameter) and is_ordinary(x) and not in_transform()
-    return plain and x.untyped_storage() in VIEWED
+from fshard.runtime.tensors.flat_shard import VIEWED, FlatBuffer, FlatShard, TensorSpec, member_of, members_of
+from fshard.runtime.tensors.values import (
+    congruent,
+    dtensor_template,
+    is_flat_shard,
+    local_held,
+    local_in,
+    public_shape,
+    public_spec,
+    spec_held,
+    wrap_member,
+)
 
 
 def as_buffer(data: Tensor, run: Run, specs: Sequence[TensorSpec]) -> FlatBuffer:
@@ -44,26 +45,54 @@ def zeroed_buffer(run: Run, specs: Sequence[TensorSpec]) -> FlatBuffer:
     return as_buffer(torch.zeros(size, dtype=specs[0].dtype, device=comm.device), run, specs)
 
 
-@lru_cache(maxsize=4096)
-def congruent(first: Segment, second: Segment) -> bool:
-    """Whether they differ at most in their members' names, as a teacher's and a student's do."""
-    first, second = (
-        replace(s, members=tuple(replace(m, path="") for m in s.members)) for s in (first, second)
-    )
-    return first == second
+def packed_buffer(tensors: Sequence[Tensor], specs: Sequence[TensorSpec], run: Run) -> FlatBuffer:
+    """A new buffer with a copy of this rank's range of each tensor."""
+    buffer = zeroed_buffer(run, specs)
+    for x, spec in zip(tensors, specs, strict=True):
+        member_of(buffer, spec).copy_(local_in(x, spec))
+    return buffer
 
 
-def lies_in(held: TensorSpec | None, spec: TensorSpec) -> bool:
-    """Whether a tensor that is `held` so has, on every rank, the piece that `spec` calls for."""
-    if held is public_spec(spec):
-        return True
-    have, want = held and held.layout.slot, spec.layout.slot
-    if held is None or not have or not want or not is_flat_shard(spec) or held.comm.mesh != spec.comm.mesh:
-        return False
-    return have.index == want.index and congruent(have.segment, want.segment)
+class BufferFinder:
+    """Finds the buffer in which the members of a run, given with these specs, already lie side by side."""
+
+    def __init__(self, run: Run, specs: Sequence[TensorSpec]) -> None:
+        self.run, self.specs, self._comm = run, specs, specs[0].comm
+        self._all_shards = all(map(is_flat_shard, specs))
+        self._offsets = [] if self._all_shards else _offsets(run, self._comm)
+
+    def find(self, members: Sequence[Any]) -> FlatBuffer | None:
+        """Returns the buffer, or None if the members have to be packed into a new one."""
+        if not self._all_shards:
+            return self._find_views([x if type(x) is Tensor else _local(x) for x in members])
+        buffers = {member.buffer for member in members}
+        if len(buffers) > 1:
+            return None if None in buffers else _rejoined(buffers, self.run, self._comm)
+        buffer: FlatBuffer | None = buffers.pop()
+        if buffer is None or buffer.run == self.run:
+            return buffer
+        data = _part_of(buffer, self.run, self._comm)
+        return None if data is None else FlatBuffer(data, self.run)
+
+    def _find_views(self, pieces: Sequence[Tensor]) -> FlatBuffer | None:
+        first = pieces[0]
+        whole = VIEWED.get(first.untyped_storage())
+        if whole is None or first.device != self._comm.device:
+            return None
+        if first.is_complex() and any(piece.is_conj() for piece in pieces):
+            return None
+        data = torch.empty(0, dtype=first.dtype, device=first.device).set_(first.untyped_storage())
+        part = _part_of(FlatBuffer(data, whole), self.run, self._comm)
+        if part is None:
+            return None
+        start, itemsize = part.data_ptr(), part.itemsize
+        for piece, offset in zip(pieces, self._offsets, strict=True):
+            if (piece.data_ptr() != start + offset * itemsize or not piece.is_contiguous()) and piece.numel():
+                return None
+        return FlatBuffer(part, self.run)
 
 
-def part_of(buffer: FlatBuffer, run: Run, comm: Communicator) -> Tensor | None:
+def _part_of(buffer: FlatBuffer, run: Run, comm: Communicator) -> Tensor | None:
     """The range of `buffer` that holds `run`, if it holds all of it."""
     if buffer.run == run:
         return buffer.data
@@ -76,7 +105,7 @@ def part_of(buffer: FlatBuffer, run: Run, comm: Communicator) -> Tensor | None:
     return buffer.data.narrow(0, buffer.run.offset(run.start, rank), run.size(rank))
 
 
-def rejoined(buffers: Collection[FlatBuffer], run: Run, comm: Communicator) -> FlatBuffer | None:
+def _rejoined(buffers: Collection[FlatBuffer], run: Run, comm: Communicator) -> FlatBuffer | None:
     """`run`, whose members lie in `buffers`, if those are all ranges of one buffer."""
     if not all(congruent(buffer.run.segment, run.segment) for buffer in buffers):
         return None
@@ -94,6 +123,47 @@ def rejoined(buffers: Collection[FlatBuffer], run: Run, comm: Communicator) -> F
     return FlatBuffer(data.as_strided((run.size(rank),), (1,), start), run)
 
 
+def _local(x: Any) -> Tensor:
+    return x.to_local() if isinstance(x, FlatShard) else local_of(x) if hasattr(x, "placements") else x
+
+
+def _offsets(run: Run, comm: Communicator) -> list[int]:
+    rank = run.segment.rank(comm.coords)
+    return [run.offset(index, rank) for index in run.indices]
+
+
+class BufferSplitter:
+    """Splits buffers that hold a run into the tensors that users get, which share their memory."""
+
+    def __init__(self, run: Run, specs: Sequence[TensorSpec], requires_grad: Sequence[bool]) -> None:
+        self._run, self._specs, self._requires_grad = run, specs, requires_grad
+        shards = [is_flat_shard(spec) for spec in specs]
+        self._all_shards, self._no_shards = all(shards), not any(shards)
+        if self._no_shards:
+            self._offsets = _offsets(run, specs[0].comm)
+            self._shapes = [public_shape(spec) for spec in specs]
+            self._strides = [torch.empty(shape, device="meta").stride() for shape in self._shapes]
+            self._templates = [dtensor_template(spec) if public_spec(spec) else None for spec in specs]
+
+    def split(self, data: Tensor) -> Sequence[Tensor]:
+        """Returns what `wrap_member` would for each member, by a quicker way if all are of one kind."""
+        if self._all_shards:
+            return members_of(FlatBuffer(data, self._run), self._specs, self._requires_grad)
+        buffer = as_buffer(data, self._run, self._specs)
+        if not self._no_shards:
+            return [wrap_member(buffer, *each) for each in zip(self._specs, self._requires_grad, strict=True)]
+        start, view = int(data.storage_offset()), data.as_strided
+        with below_autograd():
+            views = [
+                view(shape, strides, start + offset)
+                for shape, strides, offset in zip(self._shapes, self._strides, self._offsets, strict=True)
+            ]
+        return [
+            like_dtensor(x, template, flag) if template is not None else x.requires_grad_() if flag else x
+            for x, template, flag in zip(views, self._templates, self._requires_grad, strict=True)
+        ]
+
+
 def layout_held(x: Tensor) -> Layout | None:
     """How `x` is laid out, with the slot that it has if it is still a view of one of our buffers."""
     spec = spec_held(x)
@@ -106,112 +176,74 @@ def layout_held(x: Tensor) -> Layout | None:
     return (None if spec is None else spec.layout) if index is None else Layout.stored(run.segment, index)
 
 
-def local_in(x: Tensor, spec: TensorSpec) -> Tensor:
-    """This rank's piece of any tensor in `spec`, moving it if need be. It may share the memory of `x`."""
-    held, local, comm = spec_held(x), local_held(x).resolve_conj().resolve_neg(), spec.comm
-    if spec.layout.slot and lies_in(held, spec):
-        return local.reshape(-1).to(comm.device)
-    source = Layout.whole(comm.shape)
-    if held is not None and (held.comm is comm or held.comm.mesh == comm.mesh):
-        source, local = held.layout, local.to(comm.device)
-    elif held is not None:  # on another mesh
-        local = whole_of(x).resolve_conj().resolve_neg()
-    moved = relayout(local, spec.shape, source, spec.layout, comm)
-    return moved.to(comm.device, non_blocking=comm.device.type != "cpu")
+def empty_like_all(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """No two of them overlap, even where those given do. Their values are unset."""
+    shards = iter(_empty_shards([x for x in tensors if isinstance(x, FlatShard)]))
+    views = _EmptyViews()
+    return [
+        next(shards) if isinstance(x, FlatShard) else _wrapped_like(views.like(local_held(x)), x)
+        for x in tensors
+    ]
 
 
-def packed_buffer(tensors: Sequence[Tensor], specs: Sequence[TensorSpec], run: Run) -> FlatBuffer:
-    """A new buffer with a copy of this rank's range of each tensor."""
-    buffer = zeroed_buffer(run, specs)
-    for x, spec in zip(tensors, specs, strict=True):
-        member_of(buffer, spec).copy_(local_in(x, spec))
+def _empty_shards(shards: Sequence[FlatShard]) -> list[FlatShard]:
+    """Neighbours share a buffer. A slot that comes again, as for an optimizer's moment, starts another."""
+    seen: Counter[Hashable] = Counter()
+    groups: defaultdict[Hashable, dict[int, int]] = defaultdict(dict)
+    for position, x in enumerate(shards):
+        slot = x.spec.layout.slot
+        assert slot is not None
+        key = (x.buffer, slot.segment, x.dtype, x.spec.comm)
+        seen[key, slot.index] += 1
+        groups[key, seen[key, slot.index]][slot.index] = position
+    made: dict[int, FlatShard] = {}
+    for members in groups.values():
+        specs = [shards[position].spec for position in members.values()]
+        buffer = _empty_buffer(dict(zip(members, specs, strict=True)))
+        for position, spec in zip(members.values(), specs, strict=True):
+            made[position] = FlatShard.within(buffer, spec, shards[position].requires_grad)
+    return [made[position] for position in range(len(shards))]
+
+
+def _empty_buffer(members: Mapping[int, TensorSpec]) -> FlatBuffer:
+    """A buffer for these slots. Steps compute on the padding too, so that is zeroed."""
+    first = members[min(members)]
+    assert first.layout.slot is not None
+    comm, run = first.comm, Run(first.layout.slot.segment, min(members), max(members) + 1)
+    size = run.size(run.segment.rank(comm.coords))
+    buffer, end = FlatBuffer(torch.empty(size, dtype=first.dtype, device=comm.device), run), 0
+    for index in sorted(members):
+        member = member_of(buffer, members[index])
+        buffer.data[end : member.storage_offset()].zero_()
+        end = int(member.storage_offset()) + len(member)
+    buffer.data[end:].zero_()
     return buffer
 
 
-T = TypeVar("T")
+class _EmptyViews:
+    """Under `no_shard` and "rows", leaves are plain views of a unit's buffer, and so are their blanks."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, tuple[Tensor, list[range]]] = {}
+
+    def like(self, local: Tensor) -> Tensor:
+        storage = local.untyped_storage()
+        run = None if local.is_meta else VIEWED.get(storage)
+        if run is None or not local.is_contiguous():
+            return torch.empty_like(local, device="cpu" if local.is_meta else local.device)
+        start, key = int(local.storage_offset()), (storage_id(local), local.dtype)
+        stop = start + local.numel()
+        if key not in self._buffers or any(start < r.stop and r.start < stop for r in self._buffers[key][1]):
+            self._buffers[key] = local.new_zeros(storage.nbytes() // local.itemsize), []
+            VIEWED[self._buffers[key][0].untyped_storage()] = run
+        buffer, taken = self._buffers[key]
+        taken.append(range(start, stop))
+        return buffer[start:stop].view(local.shape)
 
 
-def _map_sharded(tree: T, what: str, change: Callable[[Tensor, TensorSpec], Tensor]) -> T:
-    """Apply `change` to the sharded leaves, once the ranks are known to hold the same ones."""
-    leaves, structure = flatten(tree)
-    specs = {
-        i: spec for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and (spec := spec_held(leaf))
-    }
-    paths = structure.paths()
-    for i, leaf in enumerate(leaves):
-        if i in specs:
-            local_held(leaf)  # a donated leaf raises before anything moves
-        elif any(map(spec_held, tensors_in(leaf))):
-            refuse_opaque(leaf, f"In {what}, {'.'.join(paths[i]) or 'the tree'}")
-    for comm in dict.fromkeys(spec.comm for spec in specs.values()):
-        comm.control.agree(
-            what, [f"{'.'.join(paths[i])}: {spec}" for i, spec in specs.items() if spec.comm is comm]
-        )
-    changed = [change(leaf, specs[i]) if i in specs else leaf for i, leaf in enumerate(leaves)]
-    result: T = structure.unflatten(changed)
-    return result
-
-
-def _moved(x: Tensor, spec: TensorSpec, target: Layout) -> Tensor:
-    return copied_into(local_held(x), spec.shape, spec.layout, target, spec.comm)
-
-
-def gather(tree: T) -> T:
-    """The tree with whole, plain tensors, on every rank. Every rank must call it.
-
-    Donating `tree` later leaves the result as it is.
-
-    >>> import fshard, torch
-    >>> mesh = fshard.make_mesh("cpu", dp=-1)
-    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
-    >>> gather(params)["w"].tolist()
-    [[1.0, 1.0], [1.0, 1.0]]
-    """
-
-    def whole(x: Tensor, spec: TensorSpec) -> Tensor:
-        return _moved(x, spec, Layout.whole(spec.comm.shape))
-
-    leaves, structure = flatten(tree)
-    own: T = structure.unflatten([x.detach().clone() if is_viewed(x) else x for x in leaves])
-    return _map_sharded(own, "gather()", whole)
-
-
-def to_local(tree: T) -> T:
-    """This rank's pieces, as plain tensors that share their memory. A `FlatShard`'s is 1-D.
-
-    >>> import fshard, torch
-    >>> mesh = fshard.make_mesh("cpu", dp=-1)
-    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
-    >>> to_local(params)
-    {'w': tensor([1., 1., 1., 1.])}
-    """
-    leaves, structure = flatten(tree)
-    result: T = structure.unflatten(
-        [local_held(x) if isinstance(x, (FlatShard, DTensor)) else x for x in leaves]
-    )
-    return result
-
-
-def as_dtensors(tree: T) -> T:
-    """The tree with each `FlatShard` as a `DTensor`, split on a dimension by the unit's axes.
-
-    Other leaves are not copied, so donating `tree` gives up their memory too.
-
-    >>> import fshard, torch
-    >>> mesh = fshard.make_mesh("cpu", dp=-1)
-    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
-    >>> as_dtensors(params)["w"].placements
-    (Shard(dim=0),)
-    """
-
-    def convert(x: Tensor, spec: TensorSpec) -> Tensor:
-        if spec.layout.slot is None:
-            return x
-        placements = list(to_placements(spec.layout))
-        for axis in spec.layout.slot.segment.over if spec.shape else ():
-            placements[axis] = Shard(0)
-        target = from_placements(spec.shape, tuple(placements), spec.comm.shape)
-        result = make_dtensor(_moved(x, spec, target), spec.comm.mesh, tuple(placements), spec.shape)
-        return result.requires_grad_(x.requires_grad)
-
-    return _map_sharded(tree, "as_dtensors()", convert)
+def _wrapped_like(local: Tensor, like: Tensor) -> Tensor:
+    if isinstance(like, DTensor):
+        return like_dtensor(local, like, like.requires_grad)
+    if isinstance(like, torch.nn.Parameter):
+        return torch.nn.Parameter(local, like.requires_grad)
+    return local.detach().requires_grad_(like.requires_grad)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from fshard.compat.tensors import make_wrapper, no_torch_function
 from fshard.errors import FshardError
@@ -58,6 +58,10 @@ class FlatBuffer:
 
     data: Tensor
     run: Run
+
+
+VIEWED: weakref.WeakKeyDictionary[UntypedStorage, Run] = weakref.WeakKeyDictionary()
+"""The run that a storage holds. Under `no_shard` and "rows", users hold plain views, which can't say."""
 
 
 class FlatShard(Tensor):
@@ -167,10 +171,10 @@ def members_of(
     buffer: FlatBuffer, specs: Sequence[TensorSpec], requires_grad: Sequence[bool]
 ) -> list[FlatShard]:
     device, strided, shards = buffer.data.device, torch.strided, []
-    for spec, label in zip(specs, requires_grad, strict=True):
+    for spec, flag in zip(specs, requires_grad, strict=True):
         # By position, since parsing keywords is a quarter of the cost.
         shard = make_wrapper(
-            FlatShard, spec.shape, None, None, None, spec.dtype, strided, device, False, label
+            FlatShard, spec.shape, None, None, None, spec.dtype, strided, device, False, flag
         )
         shard.spec, shard.buffer = spec, buffer
         shards.append(shard)

@@ -1,17 +1,32 @@
 """Between the tensors that users hold (plain, `DTensor`, `FlatShard`) and a layout with a local piece."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.nn import Parameter
 
-from fshard.compat.tensors import like_dtensor, local_of, make_dtensor, split_factor_of, strided_shard
-from fshard.ir import Cut, Layout, MeshShape, Shape, Split, from_placements, to_placements
+from fshard.compat.tensors import (
+    in_transform,
+    is_ordinary,
+    like_dtensor,
+    local_of,
+    make_dtensor,
+    split_factor_of,
+    strided_shard,
+)
+from fshard.ir import Cut, Layout, MeshShape, Segment, Shape, Split, from_placements, to_placements
 from fshard.ir.cut import chunk_sizes
 from fshard.runtime.ranks.comm import communicator
-from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, make_spec, member_of
-from fshard.runtime.tensors.relayout import relayout
+from fshard.runtime.tensors.flat_shard import VIEWED, FlatBuffer, FlatShard, TensorSpec, make_spec, member_of
+from fshard.runtime.tensors.relayout import copied_into, relayout
+from fshard.trees import flatten, refuse_opaque, tensors_in
+
+T = TypeVar("T")
 
 
 def spec_held(x: Tensor) -> TensorSpec | None:
@@ -21,7 +36,7 @@ def spec_held(x: Tensor) -> TensorSpec | None:
     if not isinstance(x, DTensor):
         return None
     comm, shape = communicator(x.device_mesh), tuple(x.shape)
-    return make_spec(shape, x.dtype, dtensor_layout(shape, tuple(x.placements), comm.shape), comm)
+    return make_spec(shape, x.dtype, _dtensor_layout(shape, tuple(x.placements), comm.shape), comm)
 
 
 def local_held(x: Tensor) -> Tensor:
@@ -43,7 +58,7 @@ def whole_of(x: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=4096)
-def dtensor_layout(shape: Shape, placements: tuple[Placement, ...], mesh: MeshShape) -> Layout:
+def _dtensor_layout(shape: Shape, placements: tuple[Placement, ...], mesh: MeshShape) -> Layout:
     """`from_placements`, and FSDP2's strided shards too: those axes cut the pieces of the others."""
     strided = {axis: found for axis, p in enumerate(placements) if (found := split_factor_of(p))}
     layout = from_placements(
@@ -62,7 +77,7 @@ def dtensor_layout(shape: Shape, placements: tuple[Placement, ...], mesh: MeshSh
 
 
 @lru_cache(maxsize=1 << 16)
-def public_placements(spec: TensorSpec) -> tuple[Placement, ...] | None:
+def _public_placements(spec: TensorSpec) -> tuple[Placement, ...] | None:
     """The placements of the `DTensor` that holds `spec`'s local piece as it is, if there is one."""
     slot = spec.layout.slot
     placements = list(to_placements(spec.layout))
@@ -87,7 +102,7 @@ def public_placements(spec: TensorSpec) -> tuple[Placement, ...] | None:
 def is_flat_shard(spec: TensorSpec) -> bool:
     """Whether users hold this form as a `FlatShard`."""
     slot = spec.layout.slot
-    return slot is not None and bool(slot.segment.over) and public_placements(spec) is None
+    return slot is not None and bool(slot.segment.over) and _public_placements(spec) is None
 
 
 @lru_cache(maxsize=1 << 16)
@@ -95,11 +110,11 @@ def public_spec(spec: TensorSpec) -> TensorSpec | None:
     """What `spec_held` says of the tensor that `wrap` makes."""
     if is_flat_shard(spec):
         return spec
-    placements = public_placements(spec) or to_placements(spec.layout)
+    placements = _public_placements(spec) or to_placements(spec.layout)
     if all(isinstance(placement, Replicate) for placement in placements):
         return None
     return make_spec(
-        spec.shape, spec.dtype, dtensor_layout(spec.shape, placements, spec.comm.shape), spec.comm
+        spec.shape, spec.dtype, _dtensor_layout(spec.shape, placements, spec.comm.shape), spec.comm
     )
 
 
@@ -112,7 +127,7 @@ def public_shape(spec: TensorSpec) -> Shape:
 
 @lru_cache(maxsize=1 << 16)
 def dtensor_template(spec: TensorSpec) -> DTensor:
-    shape, placements = public_shape(spec), public_placements(spec) or to_placements(spec.layout)
+    shape, placements = public_shape(spec), _public_placements(spec) or to_placements(spec.layout)
     local = torch.empty((), dtype=spec.dtype, device=spec.comm.device).expand(shape)
     return make_dtensor(local, spec.comm.mesh, placements, spec.shape)
 
@@ -133,3 +148,128 @@ def wrap_member(buffer: FlatBuffer, spec: TensorSpec, requires_grad: bool = Fals
     if is_flat_shard(spec):
         return FlatShard.within(buffer, spec, requires_grad)
     return wrap(member_of(buffer, spec), spec, requires_grad)
+
+
+def local_in(x: Tensor, spec: TensorSpec) -> Tensor:
+    """This rank's piece of any tensor in `spec`, moving it if need be. It may share the memory of `x`."""
+    held, local, comm = spec_held(x), local_held(x).resolve_conj().resolve_neg(), spec.comm
+    if spec.layout.slot and lies_in(held, spec):
+        return local.reshape(-1).to(comm.device)
+    source = Layout.whole(comm.shape)
+    if held is not None and (held.comm is comm or held.comm.mesh == comm.mesh):
+        source, local = held.layout, local.to(comm.device)
+    elif held is not None:  # on another mesh
+        local = whole_of(x).resolve_conj().resolve_neg()
+    moved = relayout(local, spec.shape, source, spec.layout, comm)
+    return moved.to(comm.device, non_blocking=comm.device.type != "cpu")
+
+
+def lies_in(held: TensorSpec | None, spec: TensorSpec) -> bool:
+    """Whether a tensor that is `held` so has, on every rank, the piece that `spec` calls for."""
+    if held is public_spec(spec):
+        return True
+    have, want = held and held.layout.slot, spec.layout.slot
+    if held is None or not have or not want or not is_flat_shard(spec) or held.comm.mesh != spec.comm.mesh:
+        return False
+    return have.index == want.index and congruent(have.segment, want.segment)
+
+
+@lru_cache(maxsize=4096)
+def congruent(first: Segment, second: Segment) -> bool:
+    """Whether they differ at most in their members' names, as a teacher's and a student's do."""
+    first, second = (
+        replace(s, members=tuple(replace(m, path="") for m in s.members)) for s in (first, second)
+    )
+    return first == second
+
+
+def gather(tree: T) -> T:
+    """The tree with whole, plain tensors, on every rank. Every rank must call it.
+
+    Donating `tree` later leaves the result as it is.
+
+    >>> import fshard, torch
+    >>> mesh = fshard.make_mesh("cpu", dp=-1)
+    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
+    >>> gather(params)["w"].tolist()
+    [[1.0, 1.0], [1.0, 1.0]]
+    """
+
+    def whole(x: Tensor, spec: TensorSpec) -> Tensor:
+        return _moved(x, spec, Layout.whole(spec.comm.shape))
+
+    leaves, structure = flatten(tree)
+    own: T = structure.unflatten([x.detach().clone() if _is_viewed(x) else x for x in leaves])
+    return _map_sharded(own, "gather()", whole)
+
+
+def to_local(tree: T) -> T:
+    """This rank's pieces, as plain tensors that share their memory. A `FlatShard`'s is 1-D.
+
+    >>> import fshard, torch
+    >>> mesh = fshard.make_mesh("cpu", dp=-1)
+    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
+    >>> to_local(params)
+    {'w': tensor([1., 1., 1., 1.])}
+    """
+    leaves, structure = flatten(tree)
+    result: T = structure.unflatten(
+        [local_held(x) if isinstance(x, (FlatShard, DTensor)) else x for x in leaves]
+    )
+    return result
+
+
+def as_dtensors(tree: T) -> T:
+    """The tree with each `FlatShard` as a `DTensor`, split on a dimension by the unit's axes.
+
+    Other leaves are not copied, so donating `tree` gives up their memory too.
+
+    >>> import fshard, torch
+    >>> mesh = fshard.make_mesh("cpu", dp=-1)
+    >>> params = fshard.distribute({"w": torch.ones(2, 2)}, mesh, lambda node: None)
+    >>> as_dtensors(params)["w"].placements
+    (Shard(dim=0),)
+    """
+
+    def convert(x: Tensor, spec: TensorSpec) -> Tensor:
+        if spec.layout.slot is None:
+            return x
+        placements = list(to_placements(spec.layout))
+        for axis in spec.layout.slot.segment.over if spec.shape else ():
+            placements[axis] = Shard(0)
+        target = from_placements(spec.shape, tuple(placements), spec.comm.shape)
+        result = make_dtensor(_moved(x, spec, target), spec.comm.mesh, tuple(placements), spec.shape)
+        return result.requires_grad_(x.requires_grad)
+
+    return _map_sharded(tree, "as_dtensors()", convert)
+
+
+def _map_sharded(tree: T, what: str, change: Callable[[Tensor, TensorSpec], Tensor]) -> T:
+    """Apply `change` to the sharded leaves, once the ranks are known to hold the same ones."""
+    leaves, structure = flatten(tree)
+    specs = {
+        i: spec for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and (spec := spec_held(leaf))
+    }
+    paths = structure.paths()
+    for i, leaf in enumerate(leaves):
+        if i in specs:
+            local_held(leaf)  # a donated leaf raises before anything moves
+        elif any(map(spec_held, tensors_in(leaf))):
+            refuse_opaque(leaf, f"In {what}, {'.'.join(paths[i]) or 'the tree'}")
+    for comm in dict.fromkeys(spec.comm for spec in specs.values()):
+        comm.control.agree(
+            what, [f"{'.'.join(paths[i])}: {spec}" for i, spec in specs.items() if spec.comm is comm]
+        )
+    changed = [change(leaf, specs[i]) if i in specs else leaf for i, leaf in enumerate(leaves)]
+    result: T = structure.unflatten(changed)
+    return result
+
+
+def _moved(x: Tensor, spec: TensorSpec, target: Layout) -> Tensor:
+    return copied_into(local_held(x), spec.shape, spec.layout, target, spec.comm)
+
+
+def _is_viewed(x: Any) -> bool:
+    """Whether it is a plain tensor in one of our buffers, which a step that it is donated to overwrites."""
+    plain = type(x) in (Tensor, Parameter) and is_ordinary(x) and not in_transform()
+    return plain and x.untyped_storage() in VIEWED

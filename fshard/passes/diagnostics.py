@@ -1,14 +1,10 @@
-"""The warnings and errors about a step that costs more than it needs to, or may not do what was meant."""
+"""Finds the ways in which a step costs more than it needs to, or may not do what was meant."""
 
-import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from torch import Tensor
-
-from fshard.capture.call import Traced
 from fshard.capture.signature import MODES, Signature
-from fshard.errors import TraceError, warn
+from fshard.errors import warn
 from fshard.ir import spell
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
@@ -23,21 +19,22 @@ _IN_CLOSURE = (
 )
 
 
-def give_notices(scheduled: Scheduled) -> None:
+def diagnose(scheduled: Scheduled) -> Iterator[str]:
+    """Yields the warnings that a schedule deserves before its first call."""
     if scheduled.fallbacks:
-        warn(
+        yield (
             "These ops have no sharding rule, so their inputs are gathered and they run replicated: "
             f"{'; '.join(map(str, scheduled.fallbacks))}. "
             "The results are right. To keep them split, pass rules={op: rule} to shard."
         )
     if large := _large_closures(scheduled):
-        warn(
+        yield (
             f"The step closes over large tensors, which every rank keeps whole: {_some(large)}. "
             "To shard them, pass them in an argument in params_argnums."
         )
-    if thawed := _thawed(scheduled):
-        warn(
-            f"The step trains parameters whose requires_grad is False: {_some(thawed)}. torch.func.grad "
+    if trained := _trained_though_frozen(scheduled):
+        yield (
+            f"The step trains parameters whose requires_grad is False: {_some(trained)}. torch.func.grad "
             "ignores that flag. To freeze them, split them off with "
             "fshard.partition(params, lambda path, p: p.requires_grad), and differentiate the first half."
         )
@@ -53,13 +50,10 @@ def _large_closures(scheduled: Scheduled) -> list[str]:
     return [f"{c.name} ({spell(v.shape, v.dtype)})" for c, v in pairs if v.nbytes >= _LARGE_CLOSURE]
 
 
-def _thawed(scheduled: Scheduled) -> list[str]:
-    """A module's frozen parameters that the step moves by a gradient, other than by averaging in others."""
-    trace, leaves, graph = (
-        scheduled.traced.trace,
-        scheduled.traced.signature.leaves,
-        scheduled.traced.trace.graph,
-    )
+def _trained_though_frozen(scheduled: Scheduled) -> list[str]:
+    """Returns the frozen parameters that the step moves by a gradient, other than by averaging in others."""
+    trace, leaves = scheduled.traced.trace, scheduled.traced.signature.leaves
+    graph = trace.graph
     owned = {i for i in trace.modules.owned if scheduled.assignment.roles[i] == ""}
     flagged = {i for i in owned if leaves[i].requires_grad}
     frozen = owned - flagged
@@ -83,6 +77,7 @@ class Retraces:
         self._causes: Counter[str] = Counter()
 
     def note(self, before: Signature, now: Signature) -> None:
+        """Counts a new trace, given the last one's signature. Warns once if one cause keeps recurring."""
         changed = [
             name for name, fact in now.facts.items() if before.facts.get(name) != fact and name != MODES
         ]
@@ -105,27 +100,3 @@ class Retraces:
         self._causes[cause] += 1
         if self._causes[cause] == limit:
             warn(f"The step keeps retracing because {change}. {remedy}")
-
-
-class GradGuard:
-    def __init__(self, traced: Traced, options: Options) -> None:
-        trace, leaves = traced.trace, traced.signature.leaves
-        self._read = {i: options.name(leaves[i].arg, leaves[i].keys) for i in trace.reads_grad}
-        self._left = next((i for i in trace.leaves_grad if i in self._read), None)
-        self._last: weakref.ref[Tensor] | None = None  # the argument at `_left` in the last call
-
-    def check(self, tensors: Sequence[Tensor]) -> None:
-        for i, name in self._read.items():
-            if tensors[i].is_leaf and tensors[i].grad is not None:
-                raise TraceError(
-                    f"The step reads or adds to .grad of {name}, which was filled before the call. "
-                    "Set it to None, or pass the gradients as an argument."
-                )
-        if self._left is None:
-            return
-        if self._last is not None and self._last() is tensors[self._left]:
-            warn(
-                "The step leaves gradients in its arguments' .grad, but they don't accumulate from call to "
-                "call. Set .grad to None in the step, or use fshard.accumulate."
-            )
-        self._last = weakref.ref(tensors[self._left])
