@@ -16,19 +16,19 @@ _CACHED_CUTS = 512
 
 
 def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
-    """The sizes that DTensor's `Shard` gives: `torch.chunk`, with empty pieces at the end."""
+    """Returns the sizes that DTensor's `Shard` gives: `torch.chunk`, with empty pieces at the end."""
     return overlaps(0, length, -(-length // ranks), ranks)
 
 
-def overlaps(start: int, stop: int, step: int, count: int) -> tuple[int, ...]:
-    """How much of a range lies in each of `count` consecutive pieces of `step` indices, which cover it."""
+def overlaps(start: int, stop: int, width: int, count: int) -> tuple[int, ...]:
+    """Returns how much of a range lies in each of `count` consecutive pieces of `width`, which cover it."""
     if start >= stop:
         return (0,) * count
-    first, last = start // step, (stop - 1) // step
+    first, last = start // width, (stop - 1) // width
     if first == last:
         inside: tuple[int, ...] = (stop - start,)
     else:
-        inside = ((first + 1) * step - start,) + (step,) * (last - first - 1) + (stop - last * step,)
+        inside = ((first + 1) * width - start,) + (width,) * (last - first - 1) + (stop - last * width,)
     return (0,) * first + inside + (0,) * (count - last - 1)
 
 
@@ -60,7 +60,7 @@ class Cut:
 
     @staticmethod
     def of(ranks: int, pieces: Iterable[tuple[int, int]], outer: int = 1) -> "Cut":
-        """The cut whose run is these `(owner, size)` pieces, in order."""
+        """Returns the cut whose run is these `(owner, size)` pieces, in order."""
         merged: list[tuple[int, int]] = []
         for owner, size in pieces:
             if size and merged and merged[-1][0] == owner:
@@ -104,15 +104,15 @@ class Cut:
         return _spans(self, rank)
 
     def tile(self, outer: int, inner: int) -> "Cut":
-        """This cut on a dimension that is `outer` repeats of it, each index `inner` wide."""
+        """Returns this cut on a dimension that is `outer` repeats of it, each index `inner` wide."""
         return self if outer == inner == 1 else _tiled(self, outer, inner)
 
     def untile(self, outer: int, inner: int) -> "Cut | None":
-        """The inverse of `tile`, if there is one."""
+        """Returns the inverse of `tile`, if there is one."""
         return self if outer == inner == 1 else _untiled(self, outer, inner)
 
     def within(self, held: Spans) -> "Cut":
-        """This cut as seen by a rank that holds only the indices `held`."""
+        """Returns this cut as seen by a rank that holds only the indices `held`."""
         return self if held == ((0, self.length),) else _within(self, held)
 
 
@@ -139,7 +139,7 @@ def _untiled(cut: Cut, outer: int, inner: int) -> Cut | None:
 
 @lru_cache(maxsize=_CACHED_CUTS)
 def _within(cut: Cut, held: Spans) -> Cut:
-    """It visits only the pieces that `held` meets."""
+    """Computes `Cut.within`, visiting only the pieces that `held` meets."""
     pieces, run = [], cut.starts[-1]
     for start, stop in held:
         at = start
@@ -164,7 +164,7 @@ def _spans(cut: Cut, rank: int) -> Spans:
 
 
 def intersect(first: Spans, second: Spans) -> Spans:
-    """The indices in both."""
+    """Returns the indices that are in both."""
     both = []
     i = j = 0
     while i < len(first) and j < len(second):

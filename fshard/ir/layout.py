@@ -24,6 +24,13 @@ from fshard.ir.mesh import (
 )
 from fshard.ir.segment import Segment
 
+MoveKind = Literal["slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather", "mask"]
+
+# Moves that shrink the local piece go first, so that the others carry less.
+_ORDER: tuple[MoveKind, ...] = ("slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather", "mask")
+
+_SHORT = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -76,26 +83,23 @@ class Layout:
         return tuple(axis for axis, state in enumerate(self.states) if isinstance(state, Split))
 
     def on(self, axis: int, state: State) -> "Layout":
-        """This layout with another state on one axis."""
+        """Returns this layout with another state on one axis."""
         return Layout((*self.states[:axis], state, *self.states[axis + 1 :]), self.slot)
 
     def spans(self, shape: Shape, coords: Coords) -> tuple[Spans, ...]:
-        """For each dimension, the global indices of the local piece, before any slot cuts it."""
+        """Returns, for each dimension, the global indices of the local piece, before any slot cuts it."""
         return held_spans(shape, self.states, coords)
 
     def piece_shape(self, shape: Shape, coords: Coords) -> Shape:
-        """The shape of the local piece, before any slot cuts it."""
+        """Returns the shape of the local piece, before any slot cuts it."""
         return local_shape(shape, self.states, coords)
 
     def local_shape(self, shape: Shape, coords: Coords) -> Shape:
-        """The shape of what the rank at `coords` stores: one dimension if there is a slot."""
+        """Returns the shape of what the rank at `coords` stores: one dimension if there is a slot."""
         if self.slot is None:
             return self.piece_shape(shape, coords)
         start, stop = self.slot.segment.piece(self.slot.index, coords)
         return (stop - start,)
-
-
-_SHORT = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
 def spell_dtype(dtype: torch.dtype) -> str:
@@ -113,7 +117,7 @@ def _unusual_sizes(cut: Cut) -> str:
 def spell(
     shape: Shape, dtype: torch.dtype, layout: Layout | None = None, mesh: MeshShape | None = None
 ) -> str:
-    """Spell a tensor's global shape and, given a mesh, where it lives.
+    """Spells a tensor's global shape and, given a mesh, where it lives.
 
     `8@dp` is a dimension split over dp, `+tp` a pending sum (`+tp:max` another reduction), `~cp` a
     value that differs by rank inside `shard_map`, and `flat@dp` or `rows@dp` a unit's storage.
@@ -138,7 +142,7 @@ def spell(
 
 
 def take_spans(whole: Tensor, held: Sequence[Spans]) -> Tensor:
-    """The indices `held` of each dimension: a view, unless some dimension has several spans."""
+    """Returns the indices `held` of each dimension: a view, unless some dimension has several spans."""
     for dim, spans in enumerate(held):
         parts = [whole.narrow(dim, start, stop - start) for start, stop in spans or ((0, 0),)]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
@@ -146,7 +150,7 @@ def take_spans(whole: Tensor, held: Sequence[Spans]) -> Tensor:
 
 
 def piece_of(whole: Tensor, layout: Layout, coords: Coords) -> Tensor:
-    """What the rank at `coords` stores of `whole`, flattened."""
+    """Returns what the rank at `coords` stores of `whole`, flattened."""
     piece = take_spans(whole, layout.spans(tuple(whole.shape), coords)).reshape(-1)
     if layout.slot is None:
         return piece
@@ -154,15 +158,9 @@ def piece_of(whole: Tensor, layout: Layout, coords: Coords) -> Tensor:
     return piece[start:stop]
 
 
-MoveKind = Literal["slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather", "mask"]
-
-# Moves that shrink the local piece go first, so that the others carry less.
-_ORDER: tuple[MoveKind, ...] = ("slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather", "mask")
-
-
 @dataclass(frozen=True)
 class Move:
-    """Only an all-reduce has several axes. "slice" and "mask" (whole to pending) are local."""
+    """A change of state on one axis, or on several for an all-reduce. "mask" makes a whole value pending."""
 
     kind: MoveKind
     axes: tuple[int, ...]
@@ -191,7 +189,7 @@ def _hops(have: State, want: State) -> list[tuple[MoveKind, State]]:
 
 @lru_cache(maxsize=4096)
 def moves_between(source: Layout, target: Layout) -> tuple[Move, ...]:
-    """The moves between two layouts that have no slot."""
+    """Returns the moves between two layouts that have no slot."""
     todo = [_hops(have, want) for have, want in zip(source.states, target.states, strict=True)]
     moves: list[Move] = []
     while any(todo):

@@ -39,11 +39,11 @@ class MeshShape:
         return (0,) * self.ndim
 
     def count(self, axes: Iterable[int]) -> int:
-        """How many ranks differ only along `axes`."""
+        """Returns how many ranks differ only along `axes`."""
         return math.prod(self.sizes[axis] for axis in axes)
 
     def index(self, axes: Iterable[int], coords: Coords) -> int:
-        """The row-major position of `coords` among the ranks that differ only along `axes`."""
+        """Returns the row-major position of `coords` among the ranks that differ only along `axes`."""
         index = 0
         for axis in axes:
             index = index * self.sizes[axis] + coords[axis]
@@ -53,20 +53,22 @@ class MeshShape:
         return tuple(self.names[axis] for axis in axes)
 
     def peer(self, axes: Collection[int], coords: Coords, index: int) -> Coords:
-        """One of the `peers`, without listing the others."""
+        """Returns one of the `peers`, without listing the others."""
         found = list(coords)
         for axis in sorted(axes, reverse=True):
             index, found[axis] = divmod(index, self.sizes[axis])
         return tuple(found)
 
     def peers(self, axes: Collection[int], coords: Coords) -> list[Coords]:
-        """The ranks that differ from `coords` only along `axes`, in row-major order."""
+        """Returns the ranks that differ from `coords` only along `axes`, in row-major order."""
         return list(
             itertools.product(*(range(n) if a in axes else [coords[a]] for a, n in enumerate(self.sizes)))
         )
 
 
 class Plain(enum.Enum):
+    """The states that need no further data."""
+
     WHOLE = "whole"  # replicated
     VARYING = "varying"  # inside `shard_map`: each rank has its own value, of the traced shape
 
@@ -79,6 +81,8 @@ VARYING: Final = Plain.VARYING
 
 @dataclass(frozen=True)
 class Split:
+    """Each rank holds the indices of dimension `dim` that `cut` gives it."""
+
     dim: int
     cut: Cut
 
@@ -96,7 +100,7 @@ States = tuple[State, ...]
 
 @lru_cache(maxsize=16384)
 def held_spans(shape: Shape, states: States, coords: Coords) -> tuple[Spans, ...]:
-    """For each dimension, the global indices that the rank at `coords` holds."""
+    """Returns, for each dimension, the global indices that the rank at `coords` holds."""
     held: list[Spans] = [((0, size),) if size else () for size in shape]
     for state, rank in zip(states, coords, strict=True):
         if isinstance(state, Split):

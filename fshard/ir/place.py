@@ -15,6 +15,9 @@ from fshard.ir.layout import Layout, spell
 from fshard.ir.mesh import WHOLE, MeshShape, Pending, Shape, Split, State
 from fshard.trees import broadcast_prefix
 
+Dims = tuple[int, ...]
+"""For each of some mesh axes, the dimension that it splits, or -1."""
+
 
 class Place:
     """DTensor placements by mesh axis name. The axes that it doesn't name don't split the value.
@@ -49,7 +52,7 @@ class Place:
         return f"Place({', '.join(parts)})"
 
     def layout(self, shape: Shape, dtype: torch.dtype, mesh: MeshShape, what: str) -> Layout:
-        """The layout that this gives a tensor, which errors call `what`."""
+        """Returns the layout that this gives a tensor, which errors call `what`."""
         axes = self.axes
         for name, placement in axes.items():
             if name not in mesh.names:
@@ -68,7 +71,7 @@ class Place:
 
 @lru_cache(maxsize=4096)
 def from_placements(shape: Shape, placements: tuple[Placement, ...], mesh: MeshShape) -> Layout:
-    """The layout of a DTensor. Where several axes split one dimension, each cuts the last one's pieces."""
+    """Returns a DTensor's layout. Where several axes split one dimension, each cuts the last one's pieces."""
     blocks: list[tuple[int, ...]] = [(size,) for size in shape]
     states: list[State] = []
     for placement, ranks in zip(placements, mesh.sizes, strict=True):
@@ -89,7 +92,7 @@ def from_placements(shape: Shape, placements: tuple[Placement, ...], mesh: MeshS
 
 @lru_cache(maxsize=512)
 def _chunked(blocks: tuple[int, ...], ranks: int) -> tuple[tuple[int, ...], Cut]:
-    """The pieces that come of cutting each block evenly, and the cut that deals them out."""
+    """Returns the pieces that come of cutting each block evenly, and the cut that deals them out."""
     if len(blocks) == 1:
         cut = Cut.even(blocks[0], ranks)
         return cut.sizes, cut
@@ -98,16 +101,12 @@ def _chunked(blocks: tuple[int, ...], ranks: int) -> tuple[tuple[int, ...], Cut]
 
 
 def to_placements(layout: Layout) -> tuple[Placement, ...]:
-    """The placements that split the same dimensions. `from_placements` says where DTensor cuts them."""
+    """Returns the placements that split the same dimensions. `from_placements` says where they cut."""
     return tuple(Shard(s.dim) if isinstance(s, Split) else Replicate() for s in layout.states)
 
 
-Dims = tuple[int, ...]
-"""For each of some mesh axes, the dimension that it splits, or -1."""
-
-
 def spread(specs: object, tree: object, name: str) -> list[Place | None]:
-    """One entry for each leaf of `tree`, from the prefix `specs`, which errors call `name`."""
+    """Returns one entry for each leaf of `tree`, from the prefix `specs`, which errors call `name`."""
     try:
         places = broadcast_prefix(specs, tree)
     except ValueError as error:
@@ -127,13 +126,13 @@ def split_dims(x: Tensor, place: Place, names: Sequence[str]) -> Dims:
 
 
 def checked_dims(x: Tensor, place: Place, mesh: MeshShape, what: str) -> Dims:
-    """The dimensions that `place` splits, once its axes and dimensions are known to exist."""
+    """Returns the dimensions that `place` splits, or raises if one of them, or of its axes, is absent."""
     place.layout(tuple(x.shape), x.dtype, mesh, what)
     return split_dims(x, place, mesh.names)
 
 
 def even_dims(x: Tensor, place: Place, mesh: MeshShape, what: str) -> Dims:
-    """`checked_dims`, which must also give every rank a piece of the same shape."""
+    """Returns `checked_dims`, or raises unless every rank gets a piece of the same shape."""
     dims = checked_dims(x, place, mesh, what)
     for dim, length in enumerate(x.shape):
         ranks = pieces(dim, dims, mesh.sizes)
@@ -151,10 +150,10 @@ def global_shape(piece: Tensor, dims: Sequence[int], sizes: Sequence[int]) -> Sh
 
 
 def pieces(dim: int, dims: Sequence[int], sizes: Sequence[int]) -> int:
-    """How many ways axes of these sizes split `dim`."""
+    """Returns how many ways axes of these sizes split `dim`."""
     return math.prod(size for split, size in zip(dims, sizes, strict=True) if split == dim)
 
 
 def under_batch(dims: Dims) -> Dims:
-    """The same splits, once `vmap` has put a dimension in front."""
+    """Returns the same splits, once `vmap` has put a dimension in front."""
     return tuple(dim + 1 if dim >= 0 else dim for dim in dims)

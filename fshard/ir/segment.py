@@ -70,11 +70,11 @@ class Segment:
         return total if self.kind == "rows" else self._aligned(-(-total // self.ranks))
 
     def rank(self, coords: Coords) -> int:
-        """Which shard the rank at `coords` stores."""
+        """Returns which shard the rank at `coords` stores."""
         return self.mesh.index(self.over, coords)
 
     def offset(self, index: int, rank: int) -> int:
-        """Where member `index` starts in the shard of `rank`; one past the last member gives its end."""
+        """Returns where member `index` starts in the shard of `rank`; one past the last gives its end."""
         if index == len(self.members):
             return self.shard_size
         if self.kind == "rows":
@@ -82,16 +82,16 @@ class Segment:
         return max(0, min(self.starts[index] - rank * self.shard_size, self.shard_size))
 
     def piece(self, index: int, coords: Coords) -> tuple[int, int]:
-        """The range of the member's flattened local piece that the rank at `coords` stores."""
+        """Returns the range of the member's flattened local piece that the rank at `coords` stores."""
         member = self.members[index]
         shape = local_shape(member.shape, member.states, coords)
         if self.kind == "rows":
             rows, width = (shape[0], math.prod(shape[1:])) if shape else (1, 1)
             start, stop = 0, rows
             for axis in self.over:
-                step = -(-(stop - start) // self.mesh.sizes[axis])
-                start = min(stop, start + coords[axis] * step)
-                stop = min(stop, start + step)
+                chunk = -(-(stop - start) // self.mesh.sizes[axis])
+                start = min(stop, start + coords[axis] * chunk)
+                stop = min(stop, start + chunk)
             return start * width, stop * width
         numel = math.prod(shape)
         start = self.rank(coords) * self.shard_size - self.starts[index]
@@ -127,7 +127,7 @@ class Run:
         return self.segment.offset(self.stop, rank) - self.segment.offset(self.start, rank)
 
     def offset(self, index: int, rank: int) -> int:
-        """Where member `index` starts in this run's part of the shard of `rank`."""
+        """Returns where member `index` starts in this run's part of the shard of `rank`."""
         return self.segment.offset(index, rank) - self.segment.offset(self.start, rank)
 
     @cached_property
@@ -140,6 +140,6 @@ class Run:
         return overlaps(padded[self.start], padded[self.stop], segment.shard_size, segment.ranks)
 
     def whole_offset(self, index: int) -> int:
-        """Where member `index` of a "flat" run starts when the ranks' parts are laid end to end."""
+        """Returns where member `index` of a "flat" run starts when the ranks' parts are laid end to end."""
         starts = self.segment.starts
         return starts[index] - starts[self.start]

@@ -1,8 +1,10 @@
-"""fshard's own kernels. Each takes one rank's plain tensors.
+"""fshard's own kernels. In: one rank's plain tensors. Out: new ones.
 
 - `Fused` runs a graph of elementwise ops and row reductions as one loop: `formulas` turns its ops into scalar
   terms, `source` writes those as C++, and `build` compiles that for the CPU or for CUDA.
-- `attention` and `cross_entropy` are the ops that `fshard.rewrite` puts in place of a step's own.
+- `attention` and `cross_entropy` are the ops that `passes.rewrite` puts in place of a step's own.
+
+May import: `manual`, `capture` and the folders before them.
 """
 
 from fshard.kernels.attention import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS

@@ -25,7 +25,7 @@ _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
 
 def ever_fails(test: str, of_query: Tensor, of_key: Tensor, causal: bool) -> Tensor:
-    """Whether a column of integers fails a comparison with a row of them: if `causal`, in the lower triangle.
+    """Returns whether a column of integers fails a comparison with a row: if `causal`, in the lower triangle.
 
     It is enough to try the least and the greatest key that each query sees.
     """
@@ -37,7 +37,7 @@ def ever_fails(test: str, of_query: Tensor, of_key: Tensor, causal: bool) -> Ten
 
 
 def admits_later_keys(test: str, of_query: Tensor, of_key: Tensor) -> Tensor:
-    """Whether a comparison by order holds anywhere above the diagonal."""
+    """Returns whether a comparison by order holds anywhere above the diagonal."""
     return ever_fails(_NEGATED[test], of_query[..., :-1, :].flip(-2), of_key[..., 1:].flip(-1), causal=True)
 
 
@@ -49,7 +49,7 @@ def _bias(
     causal: Causal,
     dtype: torch.dtype,
 ) -> Tensor:
-    """On a GPU, the host waits here for the answer, as it does for a model's own check of its mask."""
+    """Computes `ATTENTION_BIAS`. On a GPU the host waits here, as for a model's own check of its mask."""
     comparisons = list(zip(tests, of_queries, of_keys, strict=True))
     reasons = [*((~x).any() for x in flags), *(ever_fails(*each, causal != "never") for each in comparisons)]
     if causal == "marked":
@@ -84,7 +84,7 @@ ATTENTION_BIAS = define_op(
 
 
 def _settled(bias: Tensor | None, causal: Causal, kernels: Sequence[str]) -> tuple[str, Tensor | None, bool]:
-    """The kernel to run, its bias, and whether it is causal."""
+    """Returns the kernel to run, its bias, and whether it is causal."""
     if bias is None or not bias.stride(-1):
         return kernels[0], None, causal != "never"
     if causal == "marked":

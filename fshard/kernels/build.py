@@ -37,7 +37,7 @@ class BuildError(Exception):
 
 
 def kernel_for(source: str, device: torch.device, threaded: bool) -> Kernel | None:
-    """The compiled kernel, or None if it is turned off or can't be built. The first failure is reported."""
+    """Returns the compiled kernel, or None if it is turned off or can't be built. The first failure warns."""
     if os.environ.get("FSHARD_KERNELS") == "0" or device.type in _unbuildable:
         return None
     try:
@@ -57,7 +57,7 @@ def kernel_for(source: str, device: torch.device, threaded: bool) -> Kernel | No
 
 @cache
 def _for_host(source: str, threaded: bool) -> Kernel:
-    """Libraries are kept between runs, each under a name that covers its source, flags and machine."""
+    """Compiles a library, and keeps it between runs under a hash of its source, flags and machine."""
     command = [
         *shlex.split(os.environ.get("CXX", "c++")),
         *_HOST_FLAGS.split(),
@@ -82,7 +82,7 @@ def _for_host(source: str, threaded: bool) -> Kernel:
 
 
 def cubin_of(source: str, capability: tuple[int, int]) -> bytes:
-    """Machine code for GPUs of this compute capability. Unlike PTX, it loads under an older driver."""
+    """Returns machine code for this compute capability. Unlike PTX, it loads under an older driver."""
     nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
     options = [b"--gpu-architecture=sm_%d%d" % capability, b"--std=c++17", b"--fmad=false"]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"fused.cu", 0, None, None)
@@ -137,5 +137,5 @@ def _for_cuda(source: str, index: int) -> Kernel:
 
 
 def _bind_context(index: int) -> None:
-    """Any call of CUDA's runtime gives this thread the current device's context, which the driver needs."""
+    """Gives this thread the device's context, which the driver needs. Any call of CUDA's runtime does so."""
     torch.cuda.current_stream(index).query()

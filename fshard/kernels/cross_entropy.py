@@ -50,14 +50,14 @@ class _Rows:
         return [((target >= 0) & (target < self.classes)) | (target == self.ignore_index)]
 
     def _scores(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits as softmax gets them, the same before the cap's factor, and where the target is."""
+        """Returns the logits as softmax gets them, the same before the cap's factor, and a target mask."""
         inner = logits.to(torch.promote_types(logits.dtype, torch.float32)) * self.gain
         inner = inner if self.cap is None else inner.tanh()
         hit = IOTA([logits.shape[1]], [1], self.first_class, logits.device) == target
         return inner * (1 if self.cap is None else self.cap), inner, hit
 
     def statistics(self, logits: Tensor, target: Tensor) -> list[Tensor]:
-        """The scores' log-sum-exp, the target's score, and their sum if that is wanted."""
+        """Returns the scores' log-sum-exp, the target's score, and their sum if that is wanted."""
         scores, _, hit = self._scores(logits, target)
         summed = [scores.masked_fill(~hit, 0), *[scores] * self.with_totals]
         return [scores.logsumexp(1, keepdim=True), *(x.sum(1, keepdim=True) for x in summed)]
@@ -75,7 +75,7 @@ class _Rows:
         return [*self.gradient(logits, target, statistics[0], *grads), *statistics]
 
     def run(self, method: Callable[..., list[Tensor]], logits: Tensor, *others: Tensor) -> list[Tensor]:
-        """A method as one kernel. A gradient takes the memory of the logits."""
+        """Runs a method as one kernel. A gradient takes the memory of the logits."""
         device = torch.device("cpu") if logits.is_meta else logits.device
         kernel = _kernel(method, self, tuple((tuple(x.shape), x.dtype) for x in (logits, *others)), device)
         spare = [None if method is _Rows.statistics else logits, *[None] * (len(kernel.graph.outputs) - 1)]
@@ -103,7 +103,7 @@ def linear_cross_entropy(
     output_mask: Sequence[bool],
     split: HeadSplit = _WHOLE,
 ) -> tuple[Tensor | None, ...]:
-    """See `LINEAR_CROSS_ENTROPY`."""
+    """Computes `LINEAR_CROSS_ENTROPY`, for a whole head or for this rank's `split` of it."""
     count, classes = len(input), split.classes or len(weight)
     rows = _Rows(gain, cap, slope, split.first_class, classes, ignore_index, output_mask[1])
     if not target.is_meta:
@@ -155,7 +155,7 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, split: 
 def _through_softmax(
     rows: _Rows, logits: Tensor, columns: Sequence[Tensor], split: HeadSplit
 ) -> tuple[Tensor, list[Tensor]]:
-    """The gradient of the logits (or with none to pass on, themselves), and the rows' statistics."""
+    """Returns the gradient of the logits (or with none to pass on, themselves), and the rows' statistics."""
     target, *grads = columns
     if grads and split.dim != "classes":
         grad, *statistics = rows.run(_Rows.both, logits, *columns)
@@ -170,7 +170,7 @@ def _through_softmax(
 
 
 def _accumulated(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """`total + a @ b` in `dtype`, in place. cuBLAS can sum a half-precision product into float32."""
+    """Returns `total + a @ b` in `dtype`, in place. cuBLAS can sum a half-precision product into float32."""
     if a.dtype == dtype:
         return a @ b if total is None else total.addmm_(a, b)
     if a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):

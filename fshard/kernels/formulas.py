@@ -19,7 +19,7 @@ from fshard.compat.ops import is_op, schema_of
 from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.random import UNIFORM
 
-LONGEST_REDUCTION = 1 << 20  # one thread, or one block, takes a whole row
+_LONGEST_REDUCTION = 1 << 20  # one thread, or one block, takes a whole row
 
 COMPUTED_AS = {
     torch.float16: "float",
@@ -99,7 +99,7 @@ IOTA = define_op(
 
 
 def _name(op: Op) -> str:
-    """The op's key in the tables."""
+    """Returns the op's key in the tables."""
     schema = schema_of(op.target)
     if schema.namespace != "aten":
         return ""
@@ -112,7 +112,7 @@ def _name(op: Op) -> str:
 
 
 def can_fuse(op: Op) -> bool:
-    """Whether a kernel on the op's device can compute it."""
+    """Returns whether a kernel on the op's device can compute it."""
     if not is_op(op.target) or len(op.outputs) != 1 or (out := op.outputs[0]) is None or not out.numel:
         return False
     dtypes, cuda = {value.dtype for value in (*op.inputs, out)}, out.device.type == "cuda"
@@ -143,7 +143,7 @@ def can_fuse(op: Op) -> bool:
 
 
 def _along_rows(op: Op, name: str, named: dict[str, Any]) -> bool:
-    """Whether the op works on the last dimension alone, and keeps it."""
+    """Returns whether the op works on the last dimension alone, and keeps it."""
     shape, dim = op.inputs[0].shape, named.get("dim")
     dims = [dim] if isinstance(dim, int) else list(dim or ())
     if not shape or dims not in ([-1], [len(shape) - 1]) or not named.get("keepdim", True):
@@ -156,17 +156,17 @@ def _along_rows(op: Op, name: str, named: dict[str, Any]) -> bool:
     narrows = (
         named.get("dtype") not in (None, torch.float32, torch.float64) or op.inputs[0].dtype == torch.float64
     )
-    return shape[-1] <= LONGEST_REDUCTION and not (narrows and op.inputs[0].dtype != op.results[0].dtype)
+    return shape[-1] <= _LONGEST_REDUCTION and not (narrows and op.inputs[0].dtype != op.results[0].dtype)
 
 
 def _start(op: Op) -> int:
-    """Where a slice, or its gradient, begins in the whole row."""
+    """Returns where a slice, or its gradient, begins in the whole row."""
     whole = max(op.inputs[0].shape[-1], op.results[0].shape[-1])
     return slice(op.arguments["start"], None).indices(whole)[0]
 
 
 def part_width(ops: Iterable[Op]) -> int:
-    """The widest parts that the rows of all these ops can be cut into; 0 if every row is one element."""
+    """Returns the widest parts that the rows of all these ops can be cut into; 0 if each is one element."""
     edges = []
     for op in ops:
         edges += [value.shape[-1] for value in (*op.inputs, *op.results) if value.shape[-1:] > (1,)]
@@ -215,9 +215,9 @@ class Formula:
 
 
 def formula_of(graph: Graph) -> Formula:
-    """For a graph of ops that `can_fuse`, whose outputs differ at most in their last size."""
+    """Returns the formula of ops that `can_fuse`, whose outputs differ at most in their last size."""
     shape = graph.outputs[0].shape
-    writer = _Writer(Formula((*shape[:-1], part_width(graph.ops) or 1)))
+    writer = _TermWriter(Formula((*shape[:-1], part_width(graph.ops) or 1)))
     for op in graph.ops:
         writer.visit(op)
     for value in graph.outputs:
@@ -226,7 +226,9 @@ def formula_of(graph: Graph) -> Formula:
     return writer.formula
 
 
-class _Writer:
+class _TermWriter:
+    """Adds each op's terms to a formula. Equal terms get one number."""
+
     def __init__(self, formula: Formula) -> None:
         self.formula, self.width = formula, formula.shape[-1]
         self._parts: dict[Value, list[int]] = {}
@@ -248,7 +250,7 @@ class _Writer:
         return self.add(Term(kind, ctype, "", (term,)))
 
     def number(self, ctype: str, number: float) -> int:
-        """An argument of the kernel, so that calls that differ only in such numbers share its code."""
+        """Adds an argument of the kernel, so that calls that differ only in such numbers share its code."""
         if type(number) is int and number in (0, 1):
             return self.map(ctype, str(number))
         self.formula.numbers.append(number)
@@ -317,29 +319,29 @@ class _Writer:
         return [self.map(ctype, text, seed, position) for position in self.parts(positions)]
 
 
-def _wide(writer: _Writer, value: Value, ctype: str) -> list[int]:
+def _wide(writer: _TermWriter, value: Value, ctype: str) -> list[int]:
     return [writer.converted(term, ctype) for term in writer.parts(value)]
 
 
-def _sum(writer: _Writer, op: Op, ctype: str) -> list[int]:
+def _sum(writer: _TermWriter, op: Op, ctype: str) -> list[int]:
     return [writer.reduce("sum", ctype, _wide(writer, op.inputs[0], ctype))]
 
 
-def _mean(writer: _Writer, op: Op, ctype: str) -> list[int]:
+def _mean(writer: _TermWriter, op: Op, ctype: str) -> list[int]:
     count = writer.number(ctype, float(op.inputs[0].shape[-1]))
     return [writer.map(ctype, "{} / {}", *_sum(writer, op, ctype), count)]
 
 
-def _exponentials(writer: _Writer, op: Op, ctype: str, shift: str) -> tuple[int, list[int], int]:
-    """What a row is shifted by, given as text of its largest element; its exponentials; and their sum."""
+def _exponentials(writer: _TermWriter, op: Op, ctype: str, shift: str) -> tuple[int, list[int], int]:
+    """Returns a row's shift, given as text of its largest element; its exponentials; and their sum."""
     parts = _wide(writer, op.inputs[0], ctype)
     peak = writer.map(ctype, shift, writer.reduce("max", ctype, parts))
     weights = [writer.map(ctype, "exp({} - {})", term, peak) for term in parts]
     return peak, weights, writer.reduce("sum", ctype, weights)
 
 
-def _softmax(writer: _Writer, op: Op, ctype: str) -> list[int]:
-    """The safe one gives zeros for a row that is all minus infinity."""
+def _softmax(writer: _TermWriter, op: Op, ctype: str) -> list[int]:
+    """Writes a softmax. The safe one gives zeros for a row that is all minus infinity."""
     safe = _name(op) == "_safe_softmax"
     _, weights, total = _exponentials(
         writer, op, ctype, "{0} == -infinity<float>() ? 0 : {0}" if safe else "{}"
@@ -348,31 +350,31 @@ def _softmax(writer: _Writer, op: Op, ctype: str) -> list[int]:
     return [writer.map(ctype, "{} * {}", weight, scale) for weight in weights]
 
 
-def _logsumexp(writer: _Writer, op: Op, ctype: str) -> list[int]:
+def _logsumexp(writer: _TermWriter, op: Op, ctype: str) -> list[int]:
     peak, _, total = _exponentials(writer, op, ctype, "fabs({0}) == infinity<float>() ? 0 : {0}")
     return [writer.map(ctype, "log({}) + {}", total, peak)]
 
 
-def _softmax_backward(writer: _Writer, op: Op, ctype: str) -> list[int]:
+def _softmax_backward(writer: _TermWriter, op: Op, ctype: str) -> list[int]:
     pairs = list(zip(*(_wide(writer, value, ctype) for value in op.inputs), strict=True))
     total = writer.reduce("sum", ctype, [writer.map(ctype, "{} * {}", *pair) for pair in pairs])
     return [writer.map(ctype, "({} - {}) * {}", grad, total, output) for grad, output in pairs]
 
 
-def _slice(writer: _Writer, op: Op, ctype: str) -> list[int]:
+def _slice(writer: _TermWriter, op: Op, ctype: str) -> list[int]:
     return writer.parts(op.inputs[0])[_start(op) // writer.width :][: writer.count(op.results[0])]
 
 
-def _slice_backward(writer: _Writer, op: Op, ctype: str) -> list[int]:
+def _slice_backward(writer: _TermWriter, op: Op, ctype: str) -> list[int]:
     zero, count = writer.number(ctype, 0), writer.count(op.results[0])
     return [*[zero] * (_start(op) // writer.width), *writer.parts(op.inputs[0]), *[zero] * count][:count]
 
 
-def _cat(writer: _Writer, op: Op, ctype: str) -> list[int]:
+def _cat(writer: _TermWriter, op: Op, ctype: str) -> list[int]:
     return [term for value in op.inputs for term in writer.parts(value)]
 
 
-_ROW_OPS: dict[str, Callable[[_Writer, Op, str], list[int]]] = {
+_ROW_OPS: dict[str, Callable[[_TermWriter, Op, str], list[int]]] = {
     "sum": _sum,
     "mean": _mean,
     "_softmax": _softmax,

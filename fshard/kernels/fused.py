@@ -56,7 +56,7 @@ class _Launch:
 
 
 class Fused:
-    """The outputs of `graph`, from one kernel, or from its ATen ops where that can't be built.
+    """Computes the outputs of `graph` with one kernel, or with its ATen ops where that can't be built.
 
     Outputs lie in memory as the first input of their size does, unless `orders` says otherwise by position.
     """
@@ -75,7 +75,7 @@ class Fused:
         return [i for i, x in enumerate(self.graph.inputs) if x.shape[:-1] == rows and x.shape[-1:] > (1,)]
 
     def __call__(self, *inputs: Tensor, out: Sequence[Tensor | None] = ()) -> list[Tensor]:
-        """`out` offers contiguous inputs, which nothing shares or reads again, as the outputs' memory."""
+        """Runs it. `out` offers the outputs contiguous inputs that nothing shares or reads again."""
         if inputs[0].is_meta:  # the planner asks what it allocates
             pairs = itertools.zip_longest(self.graph.outputs, out)
             return [inputs[0].new_empty(v.shape, dtype=v.dtype) if x is None else x for v, x in pairs]
@@ -115,7 +115,7 @@ class Fused:
         ]
 
     def _plan(self, inputs: Sequence[Tensor], aligned: bool) -> tuple[list[tuple[int, ...]], _Launch | None]:
-        """The outputs' strides, and the launch."""
+        """Returns the outputs' strides, and the launch."""
         outputs, device = self.graph.outputs, self.graph.outputs[0].device
         order = tuple(range(len(outputs[0].shape)))
         leader = next((inputs[i] for i in self.leaders if all(inputs[i].stride())), None)
@@ -148,22 +148,23 @@ def _launch(
     device: torch.device,
     aligned: bool,
 ) -> _Launch | None:
-    """`layouts` has the strides of the inputs and then of the outputs, in their order."""
+    """Builds a kernel and its arguments. `layouts` has the strides of the inputs, then of the outputs."""
     positions, ndim = {value: k for k, value in enumerate(layouts)}, len(formula.shape)
-    bases, steps = [], []
+    bases, strides = [], []
     for value, start in formula.operands:
         own, origin = formula.iotas.get(value) or (layouts[value], 0)
-        steps.append(
-            [0] * (ndim - len(own)) + [step * (size > 1) for size, step in zip(value.shape, own, strict=True)]
+        strides.append(
+            [0] * (ndim - len(own))
+            + [stride * (size > 1) for size, stride in zip(value.shape, own, strict=True)]
         )
-        offset = origin + start * steps[-1][-1]
+        offset = origin + start * strides[-1][-1]
         bases.append(
             (-1, offset) if value in formula.iotas else (positions[value], offset * value.dtype.itemsize)
         )
-    sizes, steps = _coalesced(formula, steps, order)
+    sizes, strides = _coalesced(formula, strides, order)
     width, rows, cuda = sizes[-1], math.prod(sizes[:-1]), device.type == "cuda"
     if cuda:
-        piece = _vector(formula, width, bases, steps) if aligned else 1
+        piece = _vector(formula, width, bases, strides) if aligned else 1
     else:
         piece = width if formula.rowwise else _CPU_PIECE
     pieces = -(-width // piece)
@@ -171,11 +172,11 @@ def _launch(
     threads = 1 if cuda else max(1, min(torch.get_num_threads(), rows * width // _CPU_GRAIN))
     if tasks >= _MOST_TASKS:
         return None
-    accesses = tuple(_access(own[-1]) for own in steps)
+    accesses = tuple(_access(own[-1]) for own in strides)
     source = source_of(formula, Loop(cuda, len(sizes) - 1, accesses, piece if cuda else 1))
     if (kernel := build.kernel_for(source, device, threads > 1)) is None:
         return None
-    integers = [tasks, pieces, piece, width, threads, *sizes, *(step for own in steps for step in own)]
+    integers = [tasks, pieces, piece, width, threads, *sizes, *(stride for own in strides for stride in own)]
     numbers = [
         _NUMBERS[term.ctype](formula.numbers[term.slot]) for term in formula.terms if term.kind == "number"
     ]
@@ -183,36 +184,36 @@ def _launch(
     return _Launch(kernel, _grid(formula.rowwise, tasks, pieces), bases, rest)
 
 
-def _coalesced(formula: Formula, steps: list[list[int]], order: Order) -> tuple[list[int], list[list[int]]]:
-    """The fewest nested loops that visit every element: their sizes, and each operand's stride in each."""
+def _coalesced(formula: Formula, strides: list[list[int]], order: Order) -> tuple[list[int], list[list[int]]]:
+    """Returns the fewest nested loops that visit every element: their sizes, and each operand's strides."""
     last = len(order) - 1
     dims = [dim for dim in order if formula.shape[dim] > 1 and not (formula.rowwise and dim == last)]
     loops: list[tuple[int, list[int]]] = []
     for dim in dims:
-        size, column = formula.shape[dim], [own[dim] for own in steps]
-        if loops and loops[-1][1] == [step * size for step in column]:
+        size, column = formula.shape[dim], [own[dim] for own in strides]
+        if loops and loops[-1][1] == [stride * size for stride in column]:
             size *= loops.pop()[0]
         loops.append((size, column))
     if formula.rowwise or not loops:
-        loops.append((formula.shape[last], [own[last] for own in steps]))
-    return [size for size, _ in loops], [[column[k] for _, column in loops] for k in range(len(steps))]
+        loops.append((formula.shape[last], [own[last] for own in strides]))
+    return [size for size, _ in loops], [[column[k] for _, column in loops] for k in range(len(strides))]
 
 
-def _access(step: int) -> Access:
-    return "dense" if step == 1 else "strided" if step else "broadcast"
+def _access(stride: int) -> Access:
+    return "dense" if stride == 1 else "strided" if stride else "broadcast"
 
 
-def _vector(formula: Formula, width: int, bases: Sequence[tuple[int, int]], steps: list[list[int]]) -> int:
-    """The most elements that a CUDA thread can load at once, with every load aligned."""
+def _vector(formula: Formula, width: int, bases: Sequence[tuple[int, int]], strides: list[list[int]]) -> int:
+    """Returns the most elements that a CUDA thread can load at once, with every load aligned."""
     edges = [width, 8]
-    for (value, _), (position, offset), own in zip(formula.operands, bases, steps, strict=True):
+    for (value, _), (position, offset), own in zip(formula.operands, bases, strides, strict=True):
         if position >= 0 and own[-1] == 1:
             edges += [offset // value.dtype.itemsize, *own[:-1]]
     return math.gcd(*edges)
 
 
 def _grid(rowwise: bool, tasks: int, pieces: int) -> build.Grid:
-    """A thread for each piece; or for each row a warp, or a block whose threads take two pieces or so."""
+    """Gives each piece a thread; or each row a warp, or a block whose threads take two pieces or so."""
     if not rowwise:
         return -(-tasks // 256), 256, 1
     across = min(512, -(-pieces // 64) * 32)

@@ -1,4 +1,4 @@
-"""A formula as C++, for the CPU or for CUDA.
+"""Writes a formula as C++, for the CPU or for CUDA.
 
 Both get one function, `along_row`, which makes a pass over part of a row for each round of reductions, and a
 last one that stores. The prelude's `KERNEL` deals the rows out to threads. Sizes, strides and numbers are
@@ -38,7 +38,7 @@ def _prelude() -> str:
 
 
 def source_of(formula: Formula, loop: Loop) -> str:
-    """The translation unit. Its `Args` has eight bytes for each field, in the order that `Fused` packs."""
+    """Returns the translation unit. Its `Args` has eight bytes a field, in the order that `Fused` packs."""
     count, dims = len(formula.operands), loop.outer_dims
     numbers = [term for term in formula.terms if term.kind == "number"]
     lines = [
@@ -51,14 +51,16 @@ def source_of(formula: Formula, loop: Loop) -> str:
         *(f"  alignas(8) {term.ctype} number{term.slot};" for term in numbers),
         "};",
         "INLINE void along_row(const Args &a, unsigned row, i64 first, i64 stop, i64 step) {",
-        *_Body(formula, loop).lines(),
+        *_RowFunction(formula, loop).lines(),
         "}",
         f"KERNEL({NAME})",
     ]
     return "\n".join(lines) + "\n"
 
 
-class _Body:
+class _RowFunction:
+    """Writes the body of `along_row`."""
+
     def __init__(self, formula: Formula, loop: Loop) -> None:
         self._formula, self._loop, self._terms = formula, loop, formula.terms
         self._varies: list[bool] = []  # along the row
@@ -89,7 +91,7 @@ class _Body:
         return lines
 
     def _addresses(self) -> list[str]:
-        """Where each operand's row starts."""
+        """Writes where each operand's row starts."""
         dims, lines = self._loop.outer_dims, []
         for dim in reversed(range(dims)):
             size = f"(unsigned)a.sizes[{dim}]"
@@ -101,7 +103,7 @@ class _Body:
         return lines
 
     def _ancestors(self, roots: Iterable[int], everywhere: bool = False) -> list[int]:
-        """In order, the terms that `roots` need: unless `everywhere`, only those that vary along the row."""
+        """Returns the terms that `roots` need, in order: unless `everywhere`, only those that vary."""
         wanted, found = set(roots), []
         for k in reversed(range(len(self._terms))):
             if k in wanted and (everywhere or self._varies[k]):
@@ -145,7 +147,7 @@ class _Body:
         return f"to_{half}(t{k})" if half else f"t{k}"
 
     def _reduction(self, sums: Sequence[int]) -> list[str]:
-        """The CPU has few lanes to spread a long sum over, so it adds in double precision."""
+        """Writes a pass of reductions. The CPU has few lanes for a long sum, so it adds in doubles."""
         before, inside, after, clauses = [], [], [], ""
         for k in sums:
             term, cuda = self._terms[k], self._loop.cuda
@@ -161,7 +163,7 @@ class _Body:
     def _pass(
         self, roots: Iterable[int], statements: list[str], written: list[int], clauses: str = ""
     ) -> list[str]:
-        """One loop along the row. It loads before it stores, so an output may be an input's memory."""
+        """Writes one loop along the row. It loads before it stores, so an output may be an input's memory."""
         terms, vector = self._ancestors(roots), self._loop.vector
         body = [*map(self._definition, terms), *statements]
         if not self._loop.cuda:

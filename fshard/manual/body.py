@@ -1,4 +1,10 @@
-"""Runs the body of a `shard_map` on local pieces: its way in, its way out, and what it closes over."""
+"""Runs the body of a `shard_map` on local pieces: the part of it that needs no process group.
+
+Inside the body every rank has its own copy of a replicated value, and its own cotangent for it. So a
+replicated result hands each rank an equal share of its cotangent, and a replicated argument's gradient is the
+sum of the ranks'. A closed-over tensor is a replicated argument in all but name. It is told from the body's
+own tensors by the age of its autograd node.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +30,12 @@ from fshard.manual import ops
 from fshard.manual.linear import LinearMap
 from fshard.trees import Path, flatten
 
+_CURRENT: ContextVar["Body | None"] = ContextVar("fshard_body", default=None)
+_ABOUT_THE_OBJECT = frozenset(
+    {"grad", "backward", "requires_grad_", "retain_grad", "register_hook", "__set__"}
+)
+_VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+
 
 class Boundary(ABC):
     """Turns global tensors into local pieces and back: in a trace, or between real ranks."""
@@ -36,15 +48,15 @@ class Boundary(ABC):
 
     @abstractmethod
     def index(self, name: str) -> Tensor:
-        """This rank's position on an axis."""
+        """Returns this rank's position on an axis."""
 
     @abstractmethod
     def enter(self, x: Tensor, dims: Dims) -> Tensor:
-        """This rank's piece of `x`."""
+        """Returns this rank's piece of `x`."""
 
     @abstractmethod
     def leave(self, x: Tensor, dims: Dims, summed: bool, distributed: bool) -> Tensor:
-        """The tensor that the pieces `x` make up, as a DTensor if `distributed`.
+        """Returns the tensor that the pieces `x` make up, as a DTensor if `distributed`.
 
         Along an axis that splits nothing they are `summed`, or else are all the same.
         """
@@ -52,7 +64,7 @@ class Boundary(ABC):
     def check_results(
         self, results: Sequence[tuple[str, Tensor, Dims]], others: Mapping[str, object]
     ) -> None:
-        """Raise if named tensors can't leave as their specs say, or the `others` differ between ranks.
+        """Raises if named tensors can't leave as their specs say, or the `others` differ between ranks.
 
         In a trace, propagation does this.
         """
@@ -60,7 +72,7 @@ class Boundary(ABC):
 
 
 @dataclass(frozen=True)
-class Enter(LinearMap):
+class _Enter(LinearMap):
     boundary: Boundary
     dims: Dims
     distributed: bool = False  # the argument is a DTensor, so its gradient must be one
@@ -69,14 +81,14 @@ class Enter(LinearMap):
         return self.boundary.enter(x, self.dims)
 
     def transposed(self, cotangent: Tensor) -> Tensor:
-        return Leave(self.boundary, self.dims, self.distributed, summed=True)(cotangent)
+        return _Leave(self.boundary, self.dims, self.distributed, summed=True)(cotangent)
 
     def batched(self, x: Tensor, dim: int) -> tuple[Tensor, int]:
         return replace(self, dims=under_batch(self.dims))(x.movedim(dim, 0)), 0
 
 
 @dataclass(frozen=True)
-class Leave(LinearMap):
+class _Leave(LinearMap):
     boundary: Boundary
     dims: Dims
     distributed: bool = False
@@ -86,7 +98,7 @@ class Leave(LinearMap):
         return self.boundary.leave(x, self.dims, self.summed, self.distributed)
 
     def transposed(self, cotangent: Tensor) -> Tensor:
-        local = Enter(self.boundary, self.dims, self.distributed)(cotangent)
+        local = _Enter(self.boundary, self.dims, self.distributed)(cotangent)
         copies = self.boundary.mesh.count(axis for axis, dim in enumerate(self.dims) if dim < 0)
         return local if self.summed or copies == 1 else local / copies
 
@@ -95,7 +107,7 @@ class Leave(LinearMap):
 
 
 @dataclass(frozen=True)
-class TracedAxis:
+class _TracedAxis:
     name: str
     size: int
 
@@ -122,13 +134,15 @@ class TracedAxis:
 
 @dataclass(frozen=True)
 class TracedBoundary(Boundary):
+    """A mesh as a traced body sees it: every crossing and every collective becomes an op in the graph."""
+
     mesh: MeshShape
     device: torch.device
 
     @property
     def axes(self) -> Mapping[str, Axis]:
         return {
-            name: TracedAxis(name, size) for name, size in zip(self.mesh.names, self.mesh.sizes, strict=True)
+            name: _TracedAxis(name, size) for name, size in zip(self.mesh.names, self.mesh.sizes, strict=True)
         }
 
     def index(self, name: str) -> Tensor:
@@ -141,19 +155,12 @@ class TracedBoundary(Boundary):
         return ops.leave(x, self.mesh.names, dims, self.mesh.sizes, summed)
 
 
-_CURRENT: ContextVar["Body | None"] = ContextVar("fshard_region", default=None)
-_ABOUT_THE_OBJECT = frozenset(
-    {"grad", "backward", "requires_grad_", "retain_grad", "register_hook", "__set__"}
-)
-_VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
-
-
 def current_body() -> "Body | None":
     return _CURRENT.get()
 
 
 class Body(TorchFunctionMode):
-    """Passes each differentiable tensor from outside through a replicated `Enter` as it is used."""
+    """A running body. Each differentiable tensor from outside passes through a `_Capture` as it is used."""
 
     def __init__(self, boundary: Boundary) -> None:
         super().__init__()
@@ -194,7 +201,7 @@ class Body(TorchFunctionMode):
         return result
 
     def localize(self, x: Tensor) -> Tensor:
-        """`x` as a value of the body."""
+        """Returns `x` as a value of the body."""
         if not (torch.is_grad_enabled() and self._is_from_outside(x)):
             return x
         with no_function_modes():  # or this mode would see the capture, and capture its argument again
@@ -205,13 +212,13 @@ class Body(TorchFunctionMode):
         return self._entered[id(x)][1]
 
     def check_closed(self, results: Iterable[Tensor]) -> None:
-        """Raise if a gradient could leave the body without being summed."""
+        """Raises if a gradient could leave the body without being summed."""
         carried = (y for x in results for y in (x, *tangents(x, self._level)))
         pending = [layer.grad_fn for x in carried for layer in layers(x, self._level) if layer.grad_fn]
         seen = set(pending)
         while pending:
             node = pending.pop()
-            if isinstance(getattr(node, "linear", None), (Enter, _Capture)) and self._is_own(node):
+            if isinstance(getattr(node, "linear", None), (_Enter, _Capture)) and self._is_own(node):
                 continue
             if not self._is_own(node) and id(getattr(node, "variable", None)) not in self._own_leaves:
                 raise TraceError(
@@ -239,19 +246,19 @@ class Body(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class _Capture(LinearMap):
-    """A replicated `Enter`. To a gradient that is taken inside the body, the value is already local."""
+    """A replicated `_Enter`. To a gradient that is taken inside the body, the value is already local."""
 
-    region: Body
+    body: Body
 
     @property
-    def _enter(self) -> Enter:
-        return Enter(self.region.boundary, (-1,) * self.region.boundary.mesh.ndim)
+    def _enter(self) -> _Enter:
+        return _Enter(self.body.boundary, (-1,) * self.body.boundary.mesh.ndim)
 
     def run(self, x: Tensor) -> Tensor:
         return self._enter.run(x)
 
     def transposed(self, cotangent: Tensor) -> Tensor:
-        return cotangent if self.region.running else self._enter.transposed(cotangent)
+        return cotangent if self.body.running else self._enter.transposed(cotangent)
 
 
 def _name(func: object) -> str:
@@ -274,7 +281,7 @@ def run_body(
     *,
     dtensors: bool,
 ) -> Any:
-    """`fn` between the ways in and out. With `dtensors`, split results stay split."""
+    """Runs `fn` on the pieces of its arguments, and joins its results. With `dtensors`, splits stay."""
     mesh = boundary.mesh
     if len(args) == 1 and not isinstance(in_specs, (tuple, list)):
         in_specs = (in_specs,)
@@ -287,14 +294,14 @@ def run_body(
         if isinstance(x, Tensor)
     }
 
-    region = Body(boundary)
+    body = Body(boundary)
     for index, dims in entries.items():
-        leaves[index] = Enter(boundary, dims, isinstance(innermost(leaves[index]), DTensor))(leaves[index])
+        leaves[index] = _Enter(boundary, dims, isinstance(innermost(leaves[index]), DTensor))(leaves[index])
     local_args, local_kwargs = structure.unflatten(leaves)
-    with region.run():
+    with body.run():
         returned = fn(*local_args, **local_kwargs)
         results, structure = flatten(returned)
-        results = [region.localize(x) if isinstance(x, Tensor) else x for x in results]
+        results = [body.localize(x) if isinstance(x, Tensor) else x for x in results]
 
     exits, others = {}, {}
     places = spread(out_specs, returned, "shard_map's out_specs")
@@ -304,10 +311,10 @@ def run_body(
             exits[index] = what, x, checked_dims(x, place or Place(), mesh, what)
         else:
             others[what] = x
-    region.check_closed(x for _, x, _ in exits.values())
+    body.check_closed(x for _, x, _ in exits.values())
     boundary.check_results(list(exits.values()), others)
     for index, (_, x, dims) in exits.items():
-        results[index] = Leave(boundary, dims, dtensors and max(dims) >= 0)(x)
+        results[index] = _Leave(boundary, dims, dtensors and max(dims) >= 0)(x)
     return structure.unflatten(results)
 
 

@@ -1,4 +1,8 @@
-"""JAX's collectives, for `shard_map` bodies and rule handlers, and `constrain`."""
+"""JAX's collectives, for `shard_map` bodies and rule handlers, and `constrain`.
+
+Each collective takes a tensor or a tree of them, then an axis name. A tuple of names acts as one axis, with
+the first name outermost.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -17,7 +21,15 @@ from fshard.ir.groups import Axis, find_axis
 from fshard.ir.place import Dims, split_dims, spread, under_batch
 from fshard.manual import ops
 from fshard.manual.body import current_body
-from fshard.manual.linear import Exchange, Gather, LinearMap, Maximum, Permute, Sum, SumScatter
+from fshard.manual.linear import (
+    AxisAllToAll,
+    AxisGather,
+    AxisMax,
+    AxisPermute,
+    AxisSum,
+    AxisSumScatter,
+    LinearMap,
+)
 from fshard.trees import Path, flatten, tree_map
 
 T = TypeVar("T")
@@ -25,7 +37,7 @@ AxisName = str | tuple[str, ...]
 
 
 def psum(x: T, axis_name: AxisName) -> T:
-    """The sum of the ranks' values. Booleans are counted, and `psum(1, name)` is the axis's size.
+    """Returns the sum of the ranks' values. Booleans are counted, and `psum(1, name)` is the axis's size.
 
     >>> from fshard.rules.threads import on_threads
     >>> on_threads(lambda x: psum(x, "axis"), [1, 2])
@@ -36,14 +48,14 @@ def psum(x: T, axis_name: AxisName) -> T:
     def total(x: Tensor) -> Tensor:
         x = x.long() if x.dtype == torch.bool else x
         for axis in axes:
-            x = Sum(axis)(x)
+            x = AxisSum(axis)(x)
         return x
 
     return _each(x, total, lambda number: number * _size(axes))
 
 
 def pmean(x: T, axis_name: AxisName) -> T:
-    """The mean of the ranks' values.
+    """Returns the mean of the ranks' values.
 
     >>> from fshard.rules.threads import on_threads
     >>> on_threads(lambda x: pmean(x, "axis"), [1, 2])
@@ -54,17 +66,17 @@ def pmean(x: T, axis_name: AxisName) -> T:
 
 
 def pmax(x: T, axis_name: AxisName) -> T:
-    """The elementwise maximum of the ranks' values. Ranks that tie share the gradient.
+    """Returns the elementwise maximum of the ranks' values. Ranks that tie share the gradient.
 
     >>> from fshard.rules.threads import on_threads
     >>> on_threads(lambda x: pmax(x, "axis"), [1, 2])
     [2, 2]
     """
-    return _each(x, Maximum(_axes(axis_name)), lambda number: number)
+    return _each(x, AxisMax(_axes(axis_name)), lambda number: number)
 
 
 def all_gather(x: T, axis_name: AxisName, *, axis: int = 0, tiled: bool = False) -> T:
-    """The ranks' values, stacked on a new dimension `axis`, or joined along it if `tiled`.
+    """Returns the ranks' values, stacked on a new dimension `axis`, or joined along it if `tiled`.
 
     >>> from fshard.rules.threads import on_threads
     >>> on_threads(lambda x: all_gather(x, "axis"), [1, 2])
@@ -75,14 +87,14 @@ def all_gather(x: T, axis_name: AxisName, *, axis: int = 0, tiled: bool = False)
     def gather(x: Tensor) -> Tensor:
         dim, shape = _dim(x, axis, x.ndim + (not tiled), "all_gather's axis"), x.shape
         for mesh_axis in reversed(axes):
-            x = Gather(mesh_axis)(x)
+            x = AxisGather(mesh_axis)(x)
         return _join(x.reshape(_size(axes), *shape), dim, tiled)
 
     return _each(x, gather)
 
 
 def psum_scatter(x: T, axis_name: AxisName, *, scatter_dimension: int = 0, tiled: bool = False) -> T:
-    """This rank's part of the sum: one entry of `scatter_dimension`, or one chunk of it if `tiled`.
+    """Returns this rank's part of the sum: one entry of `scatter_dimension`, or a chunk if `tiled`.
 
     >>> from fshard.rules.threads import on_threads
     >>> on_threads(lambda x: psum_scatter(x, "axis"), [[1, 2], [10, 20]])
@@ -94,16 +106,16 @@ def psum_scatter(x: T, axis_name: AxisName, *, scatter_dimension: int = 0, tiled
         x = _deal(x, scatter_dimension, axes, tiled, "psum_scatter's scatter_dimension")
         x = x.long() if x.dtype == torch.bool else x
         for axis in axes:
-            x = SumScatter(axis)(x)
+            x = AxisSumScatter(axis)(x)
         return x
 
     return _each(x, scatter)
 
 
 def all_to_all(x: T, axis_name: AxisName, split_axis: int, concat_axis: int, *, tiled: bool = False) -> T:
-    """Send each rank its entry of `split_axis`, and stack what arrives at `concat_axis`.
+    """Sends each rank its entry of `split_axis`, and stacks what arrives at `concat_axis`.
 
-    If `tiled`, send chunks and join them, so that the number of dimensions never changes on the way.
+    If `tiled`, it sends chunks and joins them, so that the number of dimensions never changes on the way.
 
     >>> from fshard.rules.threads import on_threads
     >>> on_threads(lambda x: all_to_all(x, "axis", 0, 0), [[1, 2], [3, 4]])
@@ -115,14 +127,14 @@ def all_to_all(x: T, axis_name: AxisName, split_axis: int, concat_axis: int, *, 
         dim = _dim(x, concat_axis, x.ndim, "all_to_all's concat_axis")
         x = _deal(x, split_axis, axes, tiled, "all_to_all's split_axis")
         for position, axis in enumerate(axes):
-            x = Exchange(axis)(x.movedim(position, 0)).movedim(0, position)
+            x = AxisAllToAll(axis)(x.movedim(position, 0)).movedim(0, position)
         return _join(x.reshape(_size(axes), *x.shape[len(axes) :]), dim, tiled)
 
     return _each(x, exchange)
 
 
 def ppermute(x: T, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> T:
-    """Send values along the `(source, destination)` pairs. A rank that is sent nothing gets zeros.
+    """Sends values along the `(source, destination)` pairs. A rank that is sent nothing gets zeros.
 
     >>> from fshard.rules.threads import on_threads
     >>> on_threads(lambda x: ppermute(x, "axis", [(0, 1)]), [1, 2])
@@ -137,7 +149,7 @@ def ppermute(x: T, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> T:
                 f"Name each of 0 to {size - 1} at most once as a source, and once as a destination."
             )
     if len(axes) == 1:
-        return _each(x, Permute(axes[0], pairs))
+        return _each(x, AxisPermute(axes[0], pairs))
     sources = {target: source for source, target in pairs}
 
     def select(x: Tensor) -> Tensor:
@@ -150,16 +162,16 @@ def ppermute(x: T, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> T:
 
 
 def axis_index(axis_name: AxisName) -> Tensor:
-    """This rank's position on the axis, as a 0-d int64 tensor.
+    """Returns this rank's position on the axis, as a 0-d int64 tensor.
 
     >>> from fshard.rules.threads import on_threads
     >>> on_threads(lambda x: x * axis_index("axis"), [1, 2])
     [0, 2]
     """
-    region = current_body()
+    body = current_body()
     index: Tensor | None = None
     for name, axis in zip(_names(axis_name), _axes(axis_name), strict=True):
-        own = region.boundary.index(name) if region else torch.full((), axis.index, dtype=torch.int64)
+        own = body.boundary.index(name) if body else torch.full((), axis.index, dtype=torch.int64)
         index = own if index is None else index * axis.size + own
     return torch.zeros((), dtype=torch.int64) if index is None else index
 
@@ -182,11 +194,11 @@ def _size(axes: Iterable[Axis]) -> int:
 
 
 def _each(tree: T, of_tensor: Callable[[Tensor], Tensor], of_number: Callable[[Any], Any] | None = None) -> T:
-    region = current_body()
+    body = current_body()
 
     def apply(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return of_tensor(region.localize(leaf) if region else leaf)
+            return of_tensor(body.localize(leaf) if body else leaf)
         if of_number is None or not isinstance(leaf, (int, float, complex)):
             raise PolicyError(f"This collective takes tensors, but got {leaf!r}. Wrap it in torch.tensor.")
         return of_number(leaf)
@@ -203,7 +215,7 @@ def _dim(x: Tensor, dim: int, count: int, what: str) -> int:
 
 
 def _deal(x: Tensor, dim: int, axes: tuple[Axis, ...], tiled: bool, what: str) -> Tensor:
-    """`x` with one leading dimension for each axis, which picks a rank's part of `dim`."""
+    """Returns `x` with one leading dimension for each axis, which picks a rank's part of `dim`."""
     dim, size = _dim(x, dim, x.ndim, what), _size(axes)
     length = x.shape[dim]
     if length % size if tiled else length != size:
@@ -221,7 +233,7 @@ def _join(stacked: Tensor, dim: int, tiled: bool) -> Tensor:
 
 
 def constrain(x: T, place: object) -> T:
-    """Inside `shard`, lay `x` and its gradient out as `place` says. Elsewhere, return `x`.
+    """Lays `x` and its gradient out as `place` says, inside `shard`. Elsewhere it returns `x`.
 
     Data axes that `place` doesn't name stay as they are, and other axes don't split the value. `x` may
     be a tree, and `place` a `Place` or a tree prefix of them, with None for what is to be left alone.

@@ -1,4 +1,8 @@
-"""Linear maps that know their transposes, and so are differentiable to any order: collectives and markers."""
+"""Linear maps that know their transposes, and so are differentiable to any order: markers and collectives.
+
+A marker is an identity op that tells propagation what a value is for. A collective holds its `Axis` rather
+than that axis's name, because the backward pass runs after `shard_map` returns.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,27 +16,39 @@ from fshard.capture import is_tracing
 from fshard.compat.tensors import apply, is_transformed
 from fshard.ir.groups import Axis
 
+_LIBRARY = torch.library.Library("fshard", "FRAGMENT")
+_LIBRARY.define("settle(Tensor x) -> Tensor", tags=(torch.Tag.pointwise,))
+_LIBRARY.impl("settle", torch.clone, "CompositeExplicitAutograd")
+_LIBRARY.define("spread(Tensor x) -> Tensor")
+_LIBRARY.impl("spread", torch.clone, "CompositeExplicitAutograd")
+
+SETTLE = torch.ops.fshard.settle.default
+"""Marks one microbatch's share of a sum, which `full_shard` reduces at once."""
+
+SPREAD = torch.ops.fshard.spread.default
+"""Marks a stack of independent problems, whose dim 0 is split over all the mesh's axes."""
+
 
 class LinearMap(ABC):
     """A linear function of one tensor. Calling it works under autograd and all of `torch.func`."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return apply(Mapped, x, self) if is_transformed(x) else self.run(x)
+        return apply(_LinearFunction, x, self) if is_transformed(x) else self.run(x)
 
     @abstractmethod
     def run(self, x: Tensor) -> Tensor:
-        """The map of a tensor that no transform sees."""
+        """Applies the map to a tensor that no transform sees."""
 
     @abstractmethod
     def transposed(self, cotangent: Tensor) -> Tensor:
-        """The transpose, made of differentiable calls."""
+        """Applies the transpose, by differentiable calls."""
 
     def batched(self, x: Tensor, dim: int) -> tuple[Tensor, int]:
-        """The map of each slice along `dim`, and where that dimension ends up."""
+        """Returns the map of each slice along `dim`, and where that dimension ends up."""
         return self(x), dim
 
 
-class Mapped(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     """Applies a `LinearMap`. Its autograd nodes keep the map as `linear`."""
 
     @staticmethod
@@ -59,21 +75,8 @@ class Mapped(torch.autograd.Function):
         return linear.batched(x, in_dims[0])
 
 
-_LIBRARY = torch.library.Library("fshard", "FRAGMENT")
-_LIBRARY.define("settle(Tensor x) -> Tensor", tags=(torch.Tag.pointwise,))
-_LIBRARY.impl("settle", torch.clone, "CompositeExplicitAutograd")
-_LIBRARY.define("spread(Tensor x) -> Tensor")
-_LIBRARY.impl("spread", torch.clone, "CompositeExplicitAutograd")
-
-SETTLE = torch.ops.fshard.settle.default
-"""Marks one microbatch's share of a sum, which `full_shard` reduces at once."""
-
-SPREAD = torch.ops.fshard.spread.default
-"""Marks a stack of independent problems, whose dim 0 is split over all the mesh's axes."""
-
-
 def mark(marker: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`x`, through `marker` if a step is being traced."""
+    """Returns `x`, passed through `marker` if a step is being traced."""
     return _Mark(marker)(x) if is_tracing() else x
 
 
@@ -89,7 +92,7 @@ class _Mark(LinearMap):
 
 
 @dataclass(frozen=True)
-class Sum(LinearMap):
+class AxisSum(LinearMap):
     axis: Axis
 
     def run(self, x: Tensor) -> Tensor:
@@ -100,35 +103,35 @@ class Sum(LinearMap):
 
 
 @dataclass(frozen=True)
-class Gather(LinearMap):
+class AxisGather(LinearMap):
     axis: Axis
 
     def run(self, x: Tensor) -> Tensor:
         return self.axis.all_gather(x)
 
     def transposed(self, cotangent: Tensor) -> Tensor:
-        return SumScatter(self.axis)(cotangent)
+        return AxisSumScatter(self.axis)(cotangent)
 
     def batched(self, x: Tensor, dim: int) -> tuple[Tensor, int]:
         return self(x), dim + 1
 
 
 @dataclass(frozen=True)
-class SumScatter(LinearMap):
+class AxisSumScatter(LinearMap):
     axis: Axis
 
     def run(self, x: Tensor) -> Tensor:
         return self.axis.reduce_scatter(x)
 
     def transposed(self, cotangent: Tensor) -> Tensor:
-        return Gather(self.axis)(cotangent)
+        return AxisGather(self.axis)(cotangent)
 
     def batched(self, x: Tensor, dim: int) -> tuple[Tensor, int]:
         return self(x.movedim(dim, 1)), 0
 
 
 @dataclass(frozen=True)
-class Exchange(LinearMap):
+class AxisAllToAll(LinearMap):
     axis: Axis
 
     def run(self, x: Tensor) -> Tensor:
@@ -142,7 +145,7 @@ class Exchange(LinearMap):
 
 
 @dataclass(frozen=True)
-class Permute(LinearMap):
+class AxisPermute(LinearMap):
     axis: Axis
     pairs: tuple[tuple[int, int], ...]
 
@@ -150,17 +153,17 @@ class Permute(LinearMap):
         return self.axis.permute(x, self.pairs)
 
     def transposed(self, cotangent: Tensor) -> Tensor:
-        return Permute(self.axis, tuple((target, source) for source, target in self.pairs))(cotangent)
+        return AxisPermute(self.axis, tuple((target, source) for source, target in self.pairs))(cotangent)
 
 
 @dataclass(frozen=True)
-class Maximum:
+class AxisMax:
     """The elementwise maximum over some axes. Ranks that tie share the gradient, as in `torch.amax`."""
 
     axes: tuple[Axis, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return apply(_Maximum, x, self) if is_transformed(x) else self.run(x)
+        return apply(_MaxFunction, x, self) if is_transformed(x) else self.run(x)
 
     def run(self, x: Tensor) -> Tensor:
         for axis in self.axes:
@@ -169,7 +172,7 @@ class Maximum:
 
     def total(self, x: Tensor) -> Tensor:
         for axis in self.axes:
-            x = Sum(axis)(x)
+            x = AxisSum(axis)(x)
         return x
 
     def share(self, x: Tensor, maximum: Tensor) -> Tensor:
@@ -177,9 +180,9 @@ class Maximum:
         return attains / self.total(attains)
 
 
-class _Maximum(torch.autograd.Function):
+class _MaxFunction(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, maximum: Maximum) -> Tensor:
+    def forward(x: Tensor, maximum: AxisMax) -> Tensor:
         result = maximum.run(x)
         return result.clone() if result is x else result.detach()
 

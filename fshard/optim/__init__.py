@@ -1,6 +1,7 @@
 """Optimizers as pure functions, in Optax's shape, with `torch.optim`'s defaults and results.
 
-They are ordinary single-device code: `shard` traces them with the rest of the step.
+In: trees of gradients, state and parameters. Out: updates and the next state. They are ordinary single-device
+code: `shard` traces them with the rest of the step. May import: `manual` and the folders before it.
 """
 
 from fshard.optim.adam import AdamState, adamw, scale_by_adam

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 def accumulate(
     fn: Callable[[Params, Batch], Result], n: int, weight: Callable[[Batch], Tensor | float] | None = None
 ) -> Callable[[Params, Batch], Result]:
-    """`fn(params, batch)`, averaged over the microbatches `batch[i::n]`, one after another.
+    """Returns `fn(params, batch)`, made to average over the microbatches `batch[i::n]`, one at a time.
 
     Every tensor of the batch is split on dim 0. 0-d tensors and other values go to each microbatch.
     Every tensor and Python float of the result is averaged, integer tensors as floats.
@@ -64,7 +64,7 @@ class _Share:
 
 
 def _split(batch: Batch, n: int) -> tuple[list[Batch], list[int]]:
-    """The microbatches, and the rows of each."""
+    """Returns the microbatches, and the rows of each."""
     leaves, structure = flatten(batch)
     lengths = {i: len(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim}
     if len(set(lengths.values())) != 1:

@@ -29,7 +29,7 @@ class AdamState(NamedTuple):
 
 
 def scale_by_adam(betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> Transform[AdamState]:
-    """Adam's direction: the mean gradient over its root mean square, both corrected for their bias.
+    """Gives Adam's direction: the mean gradient over its root mean square, both corrected for bias.
 
     >>> adam, grads = scale_by_adam(), [torch.tensor([-5.0, 0.1])]
     >>> adam.update(grads, adam.init(grads))[0][0].round(decimals=3).tolist()
@@ -75,7 +75,7 @@ def adamw(
     *,
     mask: Mask = None,
 ) -> Transform[AdamState]:
-    """`torch.optim.AdamW`. `mask(path, parameter)`, or a tree of booleans, picks the parameters that decay.
+    """Does what `torch.optim.AdamW` does. `mask(path, parameter)`, or a tree of booleans, picks what decays.
 
     >>> from fshard.optim import apply_updates
     >>> optimizer, params = adamw(0.1), {"w": torch.ones(2)}

@@ -11,67 +11,6 @@ from fshard.errors import ArgumentError
 from fshard.trees import Path, combine, flatten, leaves_like, partition, tree_leaves, tree_map
 
 T = TypeVar("T")
-
-
-def is_float(leaf: object) -> TypeGuard[Tensor]:
-    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-
-
-def map_floats(fn: Callable[..., Tensor], tree: T, *rest: object) -> T:
-    """`tree_map` over the floating-point leaves. The others are kept as they are."""
-    return tree_map(lambda leaf, *others: fn(leaf, *others) if is_float(leaf) else leaf, tree, *rest)
-
-
-def advance(fn: Callable[[Tensor, Tensor], Tensor], moments: T, grads: object) -> T:
-    """`fn(moment, grad)` in the moment's dtype. A moment without a gradient stays as it is."""
-    return map_floats(lambda m, g: m if g is None else fn(m, g.to(m.dtype)), moments, grads)
-
-
-def zeros_like(params: object) -> Any:
-    """A zero for each floating-point parameter, laid out as it is."""
-    return tree_map(lambda p: torch.zeros_like(p) if is_float(p) else None, params)
-
-
-def zero_count(params: object) -> Tensor:
-    """A step count, on the parameters' device so that no step waits for a copy from the host."""
-    leaves = tree_leaves(params)
-    if any(isinstance(leaf, torch.nn.Module | Iterator) for leaf in leaves):
-        raise ArgumentError(
-            "An optimizer's init takes a tree of tensors, not a module or an iterator. "
-            "Pass what fshard.distribute returned, or dict(model.named_parameters())."
-        )
-    device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
-    return torch.zeros((), dtype=torch.int64, device=device)
-
-
-def as_real(leaf: Tensor) -> Tensor:
-    return torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
-
-
-class Scalar:
-    """A number computed once a step in float64, and cast once for each dtype of leaf that meets it."""
-
-    def __init__(self, value: float | Tensor) -> None:
-        self._value = value
-        self._casts: dict[torch.dtype, Tensor] = {}
-
-    def like(self, leaf: Tensor) -> float | Tensor:
-        """The number, in a form that leaves the dtype of `leaf` as it is."""
-        if not isinstance(self._value, Tensor):
-            return self._value
-        dtype = leaf.dtype.to_real()
-        if leaf.ndim > 0:
-            dtype = torch.promote_types(dtype, torch.float32)
-        if dtype not in self._casts:
-            self._casts[dtype] = self._value.to(dtype)
-        return self._casts[dtype]
-
-
-def require_range(name: str, value: float, below: float = float("inf")) -> None:
-    if not 0 <= value < below:
-        raise ArgumentError(f"{name} must be in [0, {below}), but is {value}.")
-
-
 S = TypeVar("S")
 S2 = TypeVar("S2")
 
@@ -95,7 +34,7 @@ class Transform(Generic[S]):
 
 
 def stateless(fn: Callable[[Any, Any], Any]) -> Transform[tuple[()]]:
-    """A transformation from `fn(updates, params) -> updates`.
+    """Makes a transformation from `fn(updates, params) -> updates`.
 
     >>> import torch
     >>> signs = stateless(lambda updates, params: [u.sign() for u in updates])
@@ -110,7 +49,7 @@ def stateless(fn: Callable[[Any, Any], Any]) -> Transform[tuple[()]]:
 
 
 def chain(*transforms: Transform[Any]) -> Transform[tuple[Any, ...]]:
-    """Each transformation in turn. The state is a tuple of theirs.
+    """Applies each transformation in turn. The state is a tuple of theirs.
 
     >>> import torch
     >>> from fshard.optim import clip_by_global_norm, sgd
@@ -133,7 +72,7 @@ def chain(*transforms: Transform[Any]) -> Transform[tuple[Any, ...]]:
 def partitioned(
     predicate: Predicate, matching: Transform[S], other: Transform[S2]
 ) -> Transform[tuple[S, S2]]:
-    """One transformation for the leaves that `predicate(path, leaf)` picks, and another for the rest.
+    """Applies one transformation to the leaves that `predicate(path, leaf)` picks, and one to the rest.
 
     >>> import torch
     >>> from fshard.optim import adamw, muon
@@ -161,7 +100,7 @@ def partitioned(
 
 
 def apply_updates(params: T, updates: Any) -> T:
-    """`params + updates`, leaf by leaf, in each parameter's own dtype.
+    """Returns `params + updates`, leaf by leaf, in each parameter's own dtype.
 
     >>> import torch
     >>> apply_updates({"w": torch.ones(2), "b": torch.ones(1)}, {"w": torch.ones(2), "b": None})
@@ -174,3 +113,65 @@ def _pick(by_path: dict[Path, Any], like: object) -> Any:
     leaves, structure = flatten(like)
     pairs = zip(structure.paths(), leaves, strict=True)
     return structure.unflatten([None if leaf is None else by_path.get(path) for path, leaf in pairs])
+
+
+# For writing transformations
+
+
+def is_float(leaf: object) -> TypeGuard[Tensor]:
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+
+
+def map_floats(fn: Callable[..., Tensor], tree: T, *rest: object) -> T:
+    """Does `tree_map` over the floating-point leaves. The others are kept as they are."""
+    return tree_map(lambda leaf, *others: fn(leaf, *others) if is_float(leaf) else leaf, tree, *rest)
+
+
+def advance(fn: Callable[[Tensor, Tensor], Tensor], moments: T, grads: object) -> T:
+    """Returns `fn(moment, grad)` in each moment's dtype. A moment without a gradient stays as it is."""
+    return map_floats(lambda m, g: m if g is None else fn(m, g.to(m.dtype)), moments, grads)
+
+
+def zeros_like(params: object) -> Any:
+    """Returns a zero for each floating-point parameter, laid out as it is."""
+    return tree_map(lambda p: torch.zeros_like(p) if is_float(p) else None, params)
+
+
+def zero_count(params: object) -> Tensor:
+    """Returns a step count, on the parameters' device so that no step waits for a copy from the host."""
+    leaves = tree_leaves(params)
+    if any(isinstance(leaf, torch.nn.Module | Iterator) for leaf in leaves):
+        raise ArgumentError(
+            "An optimizer's init takes a tree of tensors, not a module or an iterator. "
+            "Pass what fshard.distribute returned, or dict(model.named_parameters())."
+        )
+    device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
+    return torch.zeros((), dtype=torch.int64, device=device)
+
+
+def as_real(leaf: Tensor) -> Tensor:
+    return torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
+
+
+class Scalar:
+    """A number computed once a step in float64, and cast once for each dtype of leaf that meets it."""
+
+    def __init__(self, value: float | Tensor) -> None:
+        self._value = value
+        self._casts: dict[torch.dtype, Tensor] = {}
+
+    def like(self, leaf: Tensor) -> float | Tensor:
+        """Returns the number, in a form that leaves the dtype of `leaf` as it is."""
+        if not isinstance(self._value, Tensor):
+            return self._value
+        dtype = leaf.dtype.to_real()
+        if leaf.ndim > 0:
+            dtype = torch.promote_types(dtype, torch.float32)
+        if dtype not in self._casts:
+            self._casts[dtype] = self._value.to(dtype)
+        return self._casts[dtype]
+
+
+def require_range(name: str, value: float, below: float = float("inf")) -> None:
+    if not 0 <= value < below:
+        raise ArgumentError(f"{name} must be in [0, {below}), but is {value}.")

@@ -19,7 +19,7 @@ class MomentumState(NamedTuple):
 
 
 def trace(momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Transform[MomentumState]:
-    """Momentum as `torch.optim.SGD` keeps it: the first gradient is not dampened.
+    """Keeps momentum as `torch.optim.SGD` does: the first gradient is not dampened.
 
     >>> heavy, grads = trace(0.5), [torch.tensor(1.0)]
     >>> _, state = heavy.update(grads, heavy.init(grads))
@@ -56,7 +56,7 @@ def sgd(
     *,
     mask: Mask = None,
 ) -> Transform[MomentumState]:
-    """`torch.optim.SGD`. Weight decay joins the gradient ahead of the momentum, where `mask` says.
+    """Does what `torch.optim.SGD` does. Weight decay joins the gradient before momentum, where `mask` says.
 
     >>> optimizer, grads = sgd(0.1), {"w": torch.tensor([2.0])}
     >>> optimizer.update(grads, optimizer.init(grads))[0]

@@ -55,7 +55,7 @@ def scale_by_muon(
     ns_steps: int = 5,
     adjust_lr_fn: Adjustment = None,
 ) -> Transform[MomentumState]:
-    """Muon's direction. Matrices of one shape are stacked and orthogonalised together, in bfloat16.
+    """Gives Muon's direction. Matrices of one shape are stacked and orthogonalised together, in bfloat16.
 
     Under `shard` each stack is dealt out over the mesh, so one rank does the work for each matrix.
 
@@ -98,7 +98,7 @@ def muon(
     *,
     mask: Mask = None,
 ) -> Transform[MomentumState]:
-    """`torch.optim.Muon`. It takes only matrices: `partitioned` gives the rest to another optimizer.
+    """Does what `torch.optim.Muon` does. It takes only matrices: `partitioned` gives the rest to another.
 
     >>> optimizer, params = muon(0.02), {"w": torch.eye(2)}
     >>> updates, state = optimizer.update(params, optimizer.init(params), params)

@@ -1,4 +1,4 @@
-"""From a direction to a step: the learning rate, weight decay and clipping."""
+"""Turns a direction into an update: the learning rate, weight decay and clipping."""
 
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -78,7 +78,7 @@ def add_decayed_weights(weight_decay: float, mask: Mask = None) -> Transform[tup
 def descend(
     direction: Transform[C], lr: LearningRate, weight_decay: float = 0.0, mask: Mask = None
 ) -> Transform[C]:
-    """An optimizer that steps against `direction`, with decoupled weight decay.
+    """Returns an optimizer that moves against `direction`, with decoupled weight decay.
 
     Its state is that of `direction`, whose `step` drives the schedule.
 
@@ -121,7 +121,7 @@ def scale_by_learning_rate(lr: LearningRate) -> Transform[StepState]:
 
 
 def _rate_at(lr: LearningRate, step: Tensor) -> float | Tensor:
-    """`trace.advice` knows a schedule by this function's name in the stack."""
+    """Returns the rate. `capture`'s advice recognises a schedule by this function's name in the stack."""
     return lr if isinstance(lr, int | float | Tensor) else lr(step)
 
 
@@ -144,7 +144,7 @@ def _choose(mask: Mask, params: object) -> Any:
 
 
 def global_norm(tree: object) -> Tensor:
-    """The 2-norm of all floating-point leaves together, in float32 or wider.
+    """Returns the 2-norm of all floating-point leaves together, in float32 or wider.
 
     >>> global_norm({"a": torch.tensor([3.0]), "b": torch.tensor(4.0)})
     tensor(5.)

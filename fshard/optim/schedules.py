@@ -14,7 +14,7 @@ Schedule = Callable[[Tensor], Tensor]
 
 
 def constant_schedule(value: float) -> Schedule:
-    """Always `value`.
+    """Returns a schedule that is always `value`.
 
     >>> float(constant_schedule(0.5)(torch.tensor(7)))
     0.5
@@ -23,7 +23,7 @@ def constant_schedule(value: float) -> Schedule:
 
 
 def linear_schedule(init_value: float, end_value: float, transition_steps: int) -> Schedule:
-    """A straight line to `end_value`, where it stays.
+    """Returns a schedule that goes in a straight line to `end_value`, where it stays.
 
     >>> linear_schedule(0.0, 1.0, 4)(torch.tensor([0, 1, 9])).tolist()
     [0.0, 0.25, 1.0]
@@ -33,7 +33,7 @@ def linear_schedule(init_value: float, end_value: float, transition_steps: int) 
 
 
 def cosine_decay_schedule(init_value: float, decay_steps: int, end_value: float = 0.0) -> Schedule:
-    """Half a cosine down to `end_value`, where it stays.
+    """Returns a schedule that follows half a cosine down to `end_value`, where it stays.
 
     >>> cosine_decay_schedule(1.0, 10)(torch.tensor([0, 5, 20])).tolist()
     [1.0, 0.5, 0.0]
@@ -46,7 +46,7 @@ def cosine_decay_schedule(init_value: float, decay_steps: int, end_value: float 
 def exponential_decay(
     init_value: float, transition_steps: int, decay_rate: float, staircase: bool = False
 ) -> Schedule:
-    """Falls by `decay_rate` over each `transition_steps`: smoothly, or all at once with `staircase`.
+    """Returns a schedule that falls by `decay_rate` every `transition_steps`; in jumps if `staircase`.
 
     >>> exponential_decay(1.0, 2, 0.5, staircase=True)(torch.tensor([1, 2, 4])).tolist()
     [1.0, 0.5, 0.25]
@@ -61,7 +61,7 @@ def exponential_decay(
 
 
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
-    """Each schedule in turn. One takes over at each boundary, counting from zero.
+    """Follows each schedule in turn. One takes over at each boundary, counting from zero.
 
     >>> both = join_schedules([constant_schedule(1.0), linear_schedule(1.0, 0.0, 2)], [5])
     >>> both(torch.tensor([4, 6])).tolist()
@@ -84,7 +84,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
 def warmup_cosine_decay_schedule(
     init_value: float, peak_value: float, warmup_steps: int, decay_steps: int, end_value: float = 0.0
 ) -> Schedule:
-    """A linear warm-up, then a cosine. As in Optax, `decay_steps` includes the warm-up.
+    """Returns a linear warm-up, then a cosine. As in Optax, `decay_steps` includes the warm-up.
 
     >>> warmup_cosine_decay_schedule(0.0, 1.0, 2, 6)(torch.tensor([1, 2, 4, 6])).tolist()
     [0.5, 1.0, 0.5, 0.0]

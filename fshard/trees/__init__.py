@@ -1,4 +1,7 @@
-"""Pytrees. Dicts keep their order, `None` is a leaf, and dataclasses and mappings are containers."""
+"""Pytrees. Dicts keep their order, `None` is a leaf, and dataclasses and mappings are containers.
+
+In: any Python object. Out: its leaves, and a `Structure` that rebuilds it. May import: `errors` and `compat`.
+"""
 
 from fshard.trees.opaque import holds_tensor, refuse_opaque, tensors_in
 from fshard.trees.structure import (

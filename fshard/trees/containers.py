@@ -21,14 +21,69 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes)
 OPAQUE = (torch.Tensor, torch.Size, torch.nn.Module, enum.Enum, type)
 _TOKEN_OFFSETS = ("_encodings", "_n_sequences")  # a `BatchEncoding`'s, which are new in each batch
 
+NAMESPACE = "fshard"
+
+_settled: set[type] = set(SCALARS)
+_lock = Lock()
+
+# optree offers insertion order only as a context manager. This one is never left.
+_insertion_order = ExitStack()
+_insertion_order.enter_context(optree.dict_insertion_ordered(True, namespace=NAMESPACE))
+
+
+def adopt(leaves: Iterable[object]) -> bool:
+    """Registers the types among `leaves` that are containers after all, and says if there were any."""
+    found = False
+    for cls in set(map(type, leaves)) - _settled:
+        if issubclass(cls, OPAQUE):
+            _settled.add(cls)
+        elif (recipe := _recipe(cls)) is not None:
+            found = True
+            with _lock:
+                if optree.register_pytree_node.get(cls, namespace=NAMESPACE) is None:
+                    optree.register_pytree_node(
+                        cast(Any, cls), *recipe, path_entry_type=optree.PyTreeEntry, namespace=NAMESPACE
+                    )
+    return found
+
+
+def _recipe(cls: type) -> tuple[Flatten, Unflatten] | None:
+    is_mapping, is_dataclass = issubclass(cls, Mapping), dataclasses.is_dataclass(cls)
+    # A ModelOutput is both. Its own registration runs __post_init__, which reinterprets some values.
+    if not (is_dataclass and issubclass(cls, dict)):
+        if (recipe := registered_container(cls)) is not None:
+            return recipe
+        if (entry := optree.register_pytree_node.get(cls, namespace="torch")) is not None:
+            return entry.flatten_func, entry.unflatten_func
+    elif is_mapping:
+        return _flatten_mapping, partial(_unflatten_mapping, cls)
+    if is_dataclass:
+        return _flatten_dataclass, partial(_unflatten_dataclass, cls)
+    return (_flatten_mapping, partial(_unflatten_mapping, cls)) if is_mapping else None
+
+
+def _flatten_dataclass(value: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
+    """Returns the fields, and the attributes that `__post_init__` added, since it won't run again."""
+    declared = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    added = [name for name in getattr(value, "__dict__", ()) if not name.startswith("__")]
+    names = tuple(dict.fromkeys(declared + added))
+    return [getattr(value, name) for name in names], names, names
+
+
+def _unflatten_dataclass(cls: type, names: tuple[str, ...], children: Iterable[Any]) -> object:
+    value: object = object.__new__(cls)
+    for name, child in zip(names, children, strict=True):
+        object.__setattr__(value, name, child)
+    return value
+
 
 def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """A mapping of the same class as `mapping` that holds `items`."""
+    """Returns a mapping of the same class as `mapping` that holds `items`."""
     return _build_mapping(type(mapping), _settings(mapping), items)
 
 
 def _settings(mapping: Mapping[Any, Any]) -> dict[str, object]:
-    """The attributes to set on a rebuilt mapping: public scalars, and those that its items don't decide."""
+    """Returns what to set on a rebuilt mapping: public scalars, and attributes its items don't decide."""
     attributes = {
         name: value
         for name, value in getattr(mapping, "__dict__", {}).items()
@@ -60,7 +115,7 @@ def _setting(mapping: Mapping[Any, Any], name: str, value: object) -> object:
 
 
 def _same(first: Any, second: Any, depth: int = 8) -> bool:
-    """Whether they hold the very same objects, or equal scalars, in the same way."""
+    """Returns whether they hold the very same objects, or equal scalars, in the same way."""
     if first is second or type(first) is not type(second) or not depth or isinstance(first, OPAQUE):
         return first is second
     if isinstance(first, (*SCALARS, set, frozenset)):
@@ -74,12 +129,12 @@ def _same(first: Any, second: Any, depth: int = 8) -> bool:
     return hasattr(first, "__dict__") and not callable(first) and _same(vars(first), vars(second), depth)
 
 
-def flatten_mapping(mapping: Mapping[Any, Any]) -> tuple[list[Any], object, tuple[Any, ...]]:
+def _flatten_mapping(mapping: Mapping[Any, Any]) -> tuple[list[Any], object, tuple[Any, ...]]:
     keys = tuple(mapping.keys())
     return list(mapping.values()), (keys, _settings(mapping)), keys
 
 
-def unflatten_mapping(
+def _unflatten_mapping(
     cls: type, static: tuple[tuple[Any, ...], dict[str, object]], children: Iterable[Any]
 ) -> object:
     keys, settings = static
@@ -117,60 +172,3 @@ def _fill(cls: Any, items: dict[Any, Any]) -> object:
     else:
         return items
     return mapping
-
-
-NAMESPACE = "fshard"
-
-
-_settled: set[type] = set(SCALARS)
-_lock = Lock()
-
-# optree offers insertion order only as a context manager. This one is never left.
-_insertion_order = ExitStack()
-_insertion_order.enter_context(optree.dict_insertion_ordered(True, namespace=NAMESPACE))
-
-
-def adopt(leaves: Iterable[object]) -> bool:
-    """Registers the types among `leaves` that are containers after all, and says if there were any."""
-    found = False
-    for cls in set(map(type, leaves)) - _settled:
-        if issubclass(cls, OPAQUE):
-            _settled.add(cls)
-        elif (recipe := _recipe(cls)) is not None:
-            found = True
-            with _lock:
-                if optree.register_pytree_node.get(cls, namespace=NAMESPACE) is None:
-                    optree.register_pytree_node(
-                        cast(Any, cls), *recipe, path_entry_type=optree.PyTreeEntry, namespace=NAMESPACE
-                    )
-    return found
-
-
-def _recipe(cls: type) -> tuple[Flatten, Unflatten] | None:
-    is_mapping, is_dataclass = issubclass(cls, Mapping), dataclasses.is_dataclass(cls)
-    # A ModelOutput is both. Its own registration runs __post_init__, which reinterprets some values.
-    if not (is_dataclass and issubclass(cls, dict)):
-        if (recipe := registered_container(cls)) is not None:
-            return recipe
-        if (entry := optree.register_pytree_node.get(cls, namespace="torch")) is not None:
-            return entry.flatten_func, entry.unflatten_func
-    elif is_mapping:
-        return flatten_mapping, partial(unflatten_mapping, cls)
-    if is_dataclass:
-        return _flatten_dataclass, partial(_unflatten_dataclass, cls)
-    return (flatten_mapping, partial(unflatten_mapping, cls)) if is_mapping else None
-
-
-def _flatten_dataclass(value: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
-    """Attributes that `__post_init__` added are children too, since it won't run again."""
-    declared = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    added = [name for name in getattr(value, "__dict__", ()) if not name.startswith("__")]
-    names = tuple(dict.fromkeys(declared + added))
-    return [getattr(value, name) for name in names], names, names
-
-
-def _unflatten_dataclass(cls: type, names: tuple[str, ...], children: Iterable[Any]) -> object:
-    value: object = object.__new__(cls)
-    for name, child in zip(names, children, strict=True):
-        object.__setattr__(value, name, child)
-    return value

@@ -1,4 +1,4 @@
-"""Finding tensors in objects that are not pytrees."""
+"""Finds tensors in objects that are not pytrees."""
 
 from collections import deque
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
@@ -15,7 +15,7 @@ _SEARCH_LIMIT = 10_000
 
 
 def tensors_in(obj: object, *, closures: bool = False) -> Iterator[Tensor]:
-    """The tensors among the first few thousand items and attributes that `obj` leads to.
+    """Yields the tensors among the first few thousand items and attributes that `obj` leads to.
 
     Classes and modules are code, and are not searched. Nor are functions, but for their `closures`.
     """
@@ -33,7 +33,8 @@ def tensors_in(obj: object, *, closures: bool = False) -> Iterator[Tensor]:
 
 
 def holds_tensor(obj: object) -> bool:
-    """
+    """Returns whether `tensors_in` finds any.
+
     >>> holds_tensor(nn.Linear(1, 1)), holds_tensor(nn.ReLU())
     (True, False)
     """
@@ -41,7 +42,7 @@ def holds_tensor(obj: object) -> bool:
 
 
 def refuse_opaque(leaf: object, what: str) -> None:
-    """Raise if a leaf that is no tensor may hide some. Errors call it `what`."""
+    """Raises if a leaf that is no tensor may hide some. Errors call it `what`."""
     kind = type(leaf).__name__
     if isinstance(leaf, Iterator):
         raise TraceError(
@@ -60,7 +61,7 @@ def refuse_opaque(leaf: object, what: str) -> None:
 
 
 def slots_of(kind: type) -> list[str]:
-    """The names of the attributes that its instances keep in `__slots__`."""
+    """Returns the names of the attributes that its instances keep in `__slots__`."""
     return [
         key
         for base in kind.__mro__

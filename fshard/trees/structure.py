@@ -14,6 +14,7 @@ T = TypeVar("T")
 Path = tuple[str, ...]
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_ABSENT = object()  # in `partition`, a subtree that goes wholly to the other side
 
 
 @dataclass(frozen=True)
@@ -30,25 +31,25 @@ class Structure:
         return self.spec.unflatten(leaves)
 
     def paths(self) -> list[Path]:
-        """Each leaf's field names, keys and indices, from the root down."""
+        """Returns each leaf's field names, keys and indices, from the root down."""
         return _paths(self.spec, ())
 
     def containers(self) -> Iterator[tuple[Path, type, int]]:
-        """Each container's path, class and length."""
+        """Yields each container's path, class and length."""
         return _containers(self.spec, ())
 
     def describe(self) -> str:
-        """Text that is the same for equal structures in every process."""
+        """Returns text that is the same for equal structures in every process."""
         return without_addresses(_describe(self.spec))
 
 
 def without_addresses(text: str) -> str:
-    """A `repr` without the memory addresses, which differ between processes."""
+    """Returns a `repr` without the memory addresses, which differ between processes."""
     return _ADDRESS.sub("", text)
 
 
 def flatten(tree: object, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
-    """The leaves of `tree` in order, and what is needed to rebuild it.
+    """Returns the leaves of `tree` in order, and what is needed to rebuild it.
 
     >>> leaves, structure = flatten({"b": 1, "a": (2, None)})
     >>> leaves, structure.paths()
@@ -61,7 +62,7 @@ def flatten(tree: object, is_leaf: Callable[[Any], bool] | None = None) -> tuple
 
 
 def one_level(tree: object) -> tuple[dict[Hashable, Any], Structure] | None:
-    """The children of a container by key, and the structure that rebuilds it. `None` for a leaf."""
+    """Returns the children of a container by key, and the structure that rebuilds it. `None` for a leaf."""
     children, structure = flatten(tree, lambda node: node is not tree)
     if structure.spec.is_leaf():
         return None
@@ -69,7 +70,7 @@ def one_level(tree: object) -> tuple[dict[Hashable, Any], Structure] | None:
 
 
 def tree_leaves(tree: object) -> list[Any]:
-    """The leaves that `tree_map` visits: all but `None`.
+    """Returns the leaves that `tree_map` visits: all but `None`.
 
     >>> tree_leaves({"a": 1, "b": [None, 2]})
     [1, 2]
@@ -78,7 +79,7 @@ def tree_leaves(tree: object) -> list[Any]:
 
 
 def tree_map(fn: Callable[..., Any], tree: T, *rest: object) -> T:
-    """`fn` of each leaf of `tree`, and of what `rest` hold under the same keys. `None` stays `None`.
+    """Applies `fn` to each leaf of `tree`, and what `rest` hold under the same keys. `None` stays `None`.
 
     >>> tree_map(lambda x, y: x + y, {"a": 1, "b": 2, "c": None}, {"c": 0, "b": 20, "a": 10})
     {'a': 11, 'b': 22, 'c': None}
@@ -89,13 +90,13 @@ def tree_map(fn: Callable[..., Any], tree: T, *rest: object) -> T:
 
 
 def leaves_like(structure: Structure, tree: object) -> list[Any]:
-    """What `tree` holds at each leaf of `structure`, matched by key. A `None` covers a whole subtree."""
+    """Returns what `tree` holds at each leaf of `structure`, by key. A `None` covers a whole subtree."""
     leaves, own = flatten(tree)
     return leaves if own == structure else _match(structure.spec, tree, ())
 
 
 def broadcast_prefix(prefix: object, tree: object, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
-    """For each leaf of `tree`, the leaf of `prefix` at or above it.
+    """Returns, for each leaf of `tree`, the leaf of `prefix` at or above it.
 
     >>> broadcast_prefix({"a": "x", "b": None}, {"b": 0, "a": [1, 2]})
     [None, 'x', 'x']
@@ -164,7 +165,7 @@ def _match(spec: optree.PyTreeSpec, tree: object, path: Path) -> list[Any]:
 def _paired(
     spec: optree.PyTreeSpec, children: dict[Hashable, Any], path: Path, owner: str
 ) -> list[tuple[Hashable, optree.PyTreeSpec]]:
-    """The branches of `spec`, once `children` is known to have the same keys."""
+    """Returns the branches of `spec`, or raises if `children` has other keys."""
     branches = dict(_branches(spec))
     if branches.keys() != children.keys():
         missing = [key for key in branches if key not in children]
@@ -178,11 +179,8 @@ def _where(path: Path) -> str:
     return ".".join(path) or "the root"
 
 
-_ABSENT = object()
-
-
 def partition(tree: T, predicate: Callable[[str, Any], bool]) -> tuple[T, T]:
-    """The leaves for which `predicate(dotted_path, leaf)` holds, and the others.
+    """Splits a tree into the leaves for which `predicate(dotted_path, leaf)` holds, and the others.
 
     A mapping lacks the other side's keys, so that either half can go to `grad`. Containers of a
     fixed size hold `None` in their place.
@@ -230,13 +228,13 @@ def _join(nodes: list[Any], path: Path) -> object:
     keys = dict.fromkeys(key for children, _ in levels for key in children)
     alike = all(map(_is_open, nodes)) or all(children.keys() == keys.keys() for children, _ in levels)
     if len(levels) < len(nodes) or not alike:
-        raise ArgumentError(f"The trees can't be combined: they differ at {'.'.join(path) or 'the root'}.")
+        raise ArgumentError(f"The trees can't be combined: they differ at {_where(path)}.")
     joined = {key: _join([children.get(key) for children, _ in levels], (*path, str(key))) for key in keys}
     return _rebuild(nodes[0], levels[0][1], joined)
 
 
 def _is_open(node: object) -> bool:
-    """Whether keys can be added and removed."""
+    """Returns whether keys can be added and removed."""
     return isinstance(node, Mapping)
 
 
