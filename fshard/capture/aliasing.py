@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fshard.capture.origins import refuse
+from fshard.compat.fakes import Geometry, geometry_of
 from fshard.compat.ops import Target, aten_op, schema_of
 from fshard.compat.tensors import storage_id
 from fshard.ir.builder import Builder
@@ -91,21 +92,6 @@ def steps_of(target: Target, args: tuple[Any, ...], outputs: list[Value]) -> lis
     if only_reshapes and target is not aten.view.dtype:
         return [ViewOp(aten.view.default, (list(output.shape),))]
     return [ViewOp(target, args[1:])]
-
-
-class Geometry(NamedTuple):
-    """How a tensor reads its storage."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    conj: bool
-    neg: bool
-
-
-def geometry_of(t: Tensor) -> Geometry:
-    return Geometry(tuple(t.shape), t.stride(), int(t.storage_offset()), t.dtype, t.is_conj(), t.is_neg())
 
 
 def steps_between(builder: Builder, base: Geometry, view: Geometry, device: torch.device) -> list[ViewOp]:
@@ -190,6 +176,12 @@ class View:
     value: Value | None
     version: int  # of the cell, when `value` was right
 
+    def derive(self, geometry: Geometry, step: ViewOp, value: Value | None) -> None:
+        """Notes that `step` of this view reads the storage with `geometry`."""
+        cell = self.cell
+        if geometry not in cell.views:
+            cell.views[geometry] = View(cell, geometry, self, [step], value, cell.version)
+
 
 @dataclass(eq=False, slots=True)
 class Tie:
@@ -205,7 +197,7 @@ class Cell:
 
     storage: torch.UntypedStorage  # held so that its id is not reused
     device: torch.device
-    views: dict[Geometry, View] = field(default_factory=dict)
+    views: dict[Geometry, View]
     version: int = 0
     tie: Tie | None = None
     seen: int = 0  # how many of the tie's writes it reflects
@@ -220,21 +212,10 @@ class Storages:
         self._builder = builder
         self._cells: dict[int, Cell] = {}
 
-    def knows(self, tensor: Tensor) -> bool:
-        return storage_id(tensor) in self._cells
-
-    def allocate(self, tensor: Tensor, value: Value) -> View:
-        cell = self._cells[storage_id(tensor)] = Cell(tensor.untyped_storage(), value.device)
-        geometry = geometry_of(tensor)
-        view = cell.views[geometry] = View(cell, geometry, None, [], value, 0)
-        return view
-
-    def derive(self, tensor: Tensor, parent: View, step: ViewOp, value: Value | None) -> None:
-        """Notes that `tensor` is `step` of `parent`."""
-        cell = self._cells[storage_id(tensor)] = parent.cell
-        geometry = geometry_of(tensor)
-        if geometry not in cell.views:
-            cell.views[geometry] = View(cell, geometry, parent, [step], value, cell.version)
+    def allocate(self, tensor: Tensor, geometry: Geometry, value: Value) -> None:
+        """Notes that `tensor` has a new storage, which holds `value`."""
+        cell = self._cells[storage_id(tensor)] = Cell(tensor.untyped_storage(), value.device, {})
+        cell.views[geometry] = View(cell, geometry, None, [], value, 0)
 
     def find(self, tensor: Tensor) -> View:
         cell = self._cells.get(storage_id(tensor))
@@ -259,7 +240,10 @@ class Storages:
             old.seen = new.seen
 
     def read(self, view: View) -> Value:
-        _check_current(view.cell)
+        if view.cell.tie:
+            _check_current(view.cell)
+        if view.value is not None and view.version == view.cell.version:
+            return view.value
         stale = []
         while view.parent is not None and (view.value is None or view.version != view.cell.version):
             stale.append(view)

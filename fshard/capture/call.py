@@ -2,22 +2,18 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from fshard.capture.aliasing import geometry_of
 from fshard.capture.functions import PLACEHOLDER
 from fshard.capture.signature import Argument, Signature, StepFunction, is_immutable, is_mutable_data
 from fshard.capture.tracer import trace
+from fshard.compat.fakes import geometry_of, is_fake
 from fshard.compat.tensors import innermost, storage_id
-from fshard.compat.tracing import is_fake
 from fshard.errors import TraceError
 from fshard.ir import Place
 from fshard.ir.place import spread
@@ -92,34 +88,6 @@ def replay(
         elif isinstance(container, MutableMapping):
             container.clear()
             container.update(children)
-
-
-_DROPOUT_POSITIONS: Mapping[object, int] = {
-    F.scaled_dot_product_attention: 4,
-    F.multi_head_attention_forward: 10,
-}
-
-
-def as_on(device: torch.device) -> AbstractContextManager[object]:
-    """Makes the trace, which is the CPU's if `device` is absent, cost what the device's would."""
-    return _FusedAttention() if device.type == "cuda" and not torch.cuda.is_available() else nullcontext()
-
-
-class _FusedAttention(TorchFunctionMode):
-    """The CPU's fused kernel has no dropout, which costs a GPU's no memory and little time."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = dict(kwargs or {})
-        if func in _DROPOUT_POSITIONS and not kwargs.get("need_weights"):
-            kwargs.pop("dropout_p", None)
-            args = [0.0 if position == _DROPOUT_POSITIONS[func] else arg for position, arg in enumerate(args)]
-        return func(*args, **kwargs)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,14 @@
-"""Python-level calls that need care before they reach the dispatcher."""
+"""The function mode: handles the Python-level calls that need care before they reach the dispatcher.
+
+Every call of a torch function and every read of a tensor's attribute passes through it. So there is just
+one mode, and it finds each function's handler with one look-up.
+"""
 
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,115 +17,181 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from fshard.capture.advice import PLAIN_OPS, READS_DATA, omitted_message
+from fshard.capture.closure.gradients import Gradients
 from fshard.capture.decompositions.layers import with_tensor_lengths
 from fshard.capture.decompositions.scalars import FORMS, Subscripts
+from fshard.capture.inputs import allows_meta, excuse
 from fshard.capture.origins import refuse
-from fshard.capture.recorder import PLAIN_OPS, READS_DATA, Recorder, store
-from fshard.compat.assertions import ASSERT, VERDICTS, complaint
+from fshard.capture.recorder import Recorder, store
+from fshard.compat.assertions import ASSERT, TRUTH_TESTS, failure_message
 from fshard.compat.attention import enabled_kernels
+from fshard.compat.fakes import is_fake
+from fshard.compat.frames import Unwatched, called_from
 from fshard.compat.tensors import innermost
-from fshard.compat.tracing import active_transforms, is_fake, no_vendor_kernels, plain_dispatch, rerun_node
+from fshard.compat.tracing import (
+    active_transforms,
+    no_function_modes,
+    no_vendor_kernels,
+    plain_dispatch,
+    rerun_node,
+)
 from fshard.ir.graph import leaves_of, map_arguments
+
+Function = Callable[..., Any]
 
 PLACEHOLDER = "<traced tensor>"  # what a number that has no value yet is formatted as
 
-_READS = frozenset(
+_GRAD, _DATA = (inspect.getattr_static(Tensor, name) for name in ("grad", "data"))
+# These run with the watch on calls left on: the first call back into the user's code, and the others are
+# quicker than pausing it.
+_WATCHED = frozenset(
     {
-        Tensor.tolist,
-        Tensor.numpy,
-        Tensor.__array__,
-        Tensor.__dlpack__,
-        Tensor.__float__,
-        Tensor.__int__,
-        Tensor.__index__,
+        *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
+        *(
+            inspect.getattr_static(Tensor, name).__get__
+            for name in ("shape", "ndim", "dtype", "requires_grad")
+        ),
+        *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex),
     }
 )
-_RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
-_CTC = frozenset({F.ctc_loss, torch.ctc_loss})
+_READS = (
+    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
+    *(Tensor.__float__, Tensor.__int__, Tensor.__index__),
+)
 _CONTROL_FLOW = frozenset({"cond", "while_loop", "scan", "associative_scan", "map_impl"})
-_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
-_CONSTRUCTORS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
-_LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)  # from torch 2.13
-_NORMS = frozenset({F.rms_norm, torch.rms_norm, F.group_norm, torch.group_norm})
 _FUSED_NORMS = ("FusedRmsNormBackward", "NativeGroupNormBackward")
-_SPLITS = frozenset({torch.tensor_split, Tensor.tensor_split})
-_ATTENTION = frozenset({F.scaled_dot_product_attention, F.multi_head_attention_forward})
+_DROPOUT_POSITIONS: Mapping[object, int] = {
+    F.scaled_dot_product_attention: 4,
+    F.multi_head_attention_forward: 10,
+}
 
 
-def _is_relay(frame: FrameType) -> bool:
-    return frame.f_code.co_name in ("__torch_function__", "_verdict")
+class FunctionMode(TorchFunctionMode):
+    """`device` is the mesh's, which this machine may lack."""
 
-
-def _one_hot(recorder: Recorder, input: Tensor, num_classes: int = -1) -> Tensor:
-    if num_classes < 0:
-        raise refuse("The shape of the result of one_hot depends on data", "Give it num_classes.")
-    if input.dtype != torch.int64:
-        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
-    in_range = (input >= 0) & (input < num_classes)
-    recorder.checks.require(in_range, f"one_hot expects classes from 0 to {num_classes - 1}")
-    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
-
-
-class Calls(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, gradients: Gradients, device: torch.device) -> None:
+        self._recorder, self._gradients, self._absent_gpu = recorder, gradients, _is_absent_gpu(device)
         subscripts = Subscripts(recorder)
-        self._instead: dict[object, Callable[..., Any]] = {
+        self._replacements: dict[object, Function] = {
             Tensor.__getitem__: subscripts.get,
             Tensor.__setitem__: subscripts.set,
             Tensor.select: subscripts.select,
             torch.select: subscripts.select,
             Tensor.__format__: self._format,
+            Tensor.__deepcopy__: lambda x, memo: x.detach().clone().requires_grad_(x.requires_grad),
+            _DATA.__set__: _set_data,
             F.one_hot: partial(_one_hot, recorder),
             ASSERT: self._assert,
-            **{func: partial(self._verdict, func) for func in VERDICTS},
         }
+        wrappers: list[tuple[Function, Iterable[Any]]] = [  # each takes the function, then its arguments
+            (self._grad_access, (_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__)),
+            (self._truth_test, TRUTH_TESTS),
+            (self._with_tensor_scalar, FORMS),
+            (self._read, _READS),
+            (self._construct, (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)),
+            (self._tensor_split, (torch.tensor_split, Tensor.tensor_split)),
+            (self._attention, _DROPOUT_POSITIONS),
+            (self._norm, (F.rms_norm, torch.rms_norm, F.group_norm, torch.group_norm)),
+            (_without_vendor_kernels, (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)),
+            (_ctc_loss, (F.ctc_loss, torch.ctc_loss)),
+        ]
+        self._replacements |= {func: partial(wrapper, func) for wrapper, funcs in wrappers for func in funcs}
+        self._handlers: dict[object, Function] = {}
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in self._instead:
-            return self._instead[func](*args, **kwargs)
-        if (
-            func in FORMS
-            and (result := FORMS[func](self._recorder, func, *args, **kwargs)) is not NotImplemented
-        ):
-            return result
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WATCHED:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        with Unwatched():
+            handler = self._handlers.get(func)
+            if handler is None:
+                handler = self._handlers[func] = self._handler_for(func)
+            return handler(*args, **kwargs) if kwargs else handler(*args)
+
+    def _handler_for(self, func: Function) -> Function:
         if getattr(func, "namespace", None) == "higher_order" and func.__name__ in _CONTROL_FLOW:
             raise refuse(f"{func} can't be traced", PLAIN_OPS)
-        if func in _READS:
-            problem = f"The step reads a tensor's values into Python with {func.__name__}()"
-            real = self._recorder.contents(innermost(args[0]), problem, READS_DATA)
-            with plain_dispatch():
-                return func(real.clone(), *args[1:], **kwargs)
-        if func == _SET_DATA and not is_fake(args[0]):
-            raise refuse("The step assigns to .data of a closed-over tensor", "Use tensor.copy_(value).")
-        if func in _CONSTRUCTORS:
-            args = [self._as_numbers(arg) for arg in args]
-            kwargs = {name: self._as_numbers(arg) for name, arg in kwargs.items()}
-        if func in _SPLITS:
-            args = [*args[:1], *map(self._as_sections, args[1:])]
-            kwargs = {
-                name: arg if name == "input" else self._as_sections(arg) for name, arg in kwargs.items()
-            }
-        if func is Tensor.__deepcopy__:
-            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
-        if func in _CTC:
-            args, kwargs = with_tensor_lengths(args, kwargs)
-        if func in _RECURRENT or func in _CTC:
-            with no_vendor_kernels():  # their workspaces have no known size
-                return func(*args, **kwargs)
-        if func in _ATTENTION and active_transforms() not in ([], ["Grad"]):
-            # Fused kernels have no batching rule, forward derivative or second derivative.
-            with sdpa_kernel(SDPBackend.MATH):
-                return func(*args, **kwargs)
-        if func in _ATTENTION:
+        if func is getattr(F, "linear_cross_entropy", None):  # from torch 2.13
+            # Its chunked form fails under torch.func, and fshard has its own.
+            return lambda *args, **kwargs: func(*args, **kwargs | {"options": None})
+        handler = self._replacements.get(func, func)
+        if allows_meta() and (position := _device_argument(func)) is not None:
+            return partial(self._on_mesh_device, handler, position)
+        return handler
+
+    def _on_mesh_device(self, handler: Function, position: int, /, *args: Any, **kwargs: Any) -> Any:
+        """Gives the mesh's device to a step that takes a device from a closed-over meta tensor."""
+        if position < len(args) and isinstance(x := args[position], Tensor):
+            with no_function_modes():
+                if x.is_meta and not is_fake(x) and excuse():
+                    args = (*args[:position], self._recorder.inputs.adopt(x), *args[position + 1 :])
+        return handler(*args, **kwargs)
+
+    def _grad_access(self, func: Function, /, *args: Any) -> Any:
+        reads = func == _GRAD.__get__ and not called_from("zero_grad")  # which looks only in order to clear
+        with no_function_modes():
+            self._gradients.note_access(args[0], reads)
+        return func(*args)
+
+    def _truth_test(self, func: Function, holds: Tensor) -> Any:
+        """Takes a test as true, and checks it as the step runs, if a false one only leads to an error."""
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_code.co_name == "__torch_function__":
+            frame = frame.f_back
+        with self:  # a message may format tensors
+            message = failure_message(frame, omitted_message)
+        if message is None:
+            return func(holds)
+        self._recorder.checks.require(holds, message)
+        return True if func is Tensor.__bool__ else torch.ones((), dtype=torch.bool, device="cpu")
+
+    def _with_tensor_scalar(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = FORMS[func](self._recorder, func, *args, **kwargs)
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+    def _read(self, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        problem = f"The step reads a tensor's values into Python with {func.__name__}()"
+        real = self._recorder.contents(innermost(tensor), problem, READS_DATA)
+        with plain_dispatch():
+            return func(real.clone(), *args, **kwargs)
+
+    def _construct(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs = {name: self._as_numbers(arg) for name, arg in kwargs.items()}
+        return func(*map(self._as_numbers, args), **kwargs)
+
+    def _tensor_split(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs = {name: arg if name == "input" else self._as_sections(arg) for name, arg in kwargs.items()}
+        return func(*args[:1], *map(self._as_sections, args[1:]), **kwargs)
+
+    def _as_sections(self, sections: Any) -> Any:
+        """`tensor_split` reads a tensor of indices without the dispatcher seeing it."""
+        if not isinstance(sections, Tensor):
+            return sections
+        why = "The shapes of the results of tensor_split depend on data", "Give it the indices as a list."
+        real = self._recorder.contents(innermost(sections), *why)
+        with plain_dispatch():
+            return real.tolist()
+
+    def _as_numbers(self, data: Any) -> Any:
+        """A constructor reads the tensors in a list without the dispatcher seeing it."""
+        if not isinstance(data, (list, tuple)):
+            return data
+        why = "The step builds a tensor from a list of tensors", "Use torch.stack."
+        return map_arguments(data, Tensor, lambda t: self._recorder.contents(innermost(t), *why))
+
+    def _attention(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if self._absent_gpu:
+            func = partial(_without_dropout, func)
+        if active_transforms() in ([], ["Grad"]):
             self._recorder.attention_kernels &= enabled_kernels()
-        if func is _LINEAR_CROSS_ENTROPY:  # its chunked form fails under torch.func, and fshard has its own
-            kwargs = {**kwargs, "options": None}
+            return func(*args, **kwargs)
+        # Fused kernels have no batching rule, forward derivative or second derivative.
+        with sdpa_kernel(SDPBackend.MATH):
+            return func(*args, **kwargs)
+
+    def _norm(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
-        if func in _NORMS and active_transforms() in ([], ["Grad"]):
+        if active_transforms() in ([], ["Grad"]):
             self._use_fused_backward(result)
         return result
 
@@ -158,27 +229,62 @@ class Calls(TorchFunctionMode):
         else:
             ASSERT(condition, message)
 
-    def _verdict(self, func: Callable[[Tensor], Any], holds: Tensor) -> Any:
-        """Where a false one only leads to an error, it is taken as true, and checked as the step runs."""
-        with self:  # a message may format tensors
-            message = complaint(_is_relay)
-        if message is None:
-            return func(holds)
-        self._recorder.checks.require(holds, message)
-        return True if func is Tensor.__bool__ else torch.ones((), dtype=torch.bool, device="cpu")
 
-    def _as_sections(self, sections: Any) -> Any:
-        """`tensor_split` reads a tensor of indices without the dispatcher seeing it."""
-        if not isinstance(sections, Tensor):
-            return sections
-        why = "The shapes of the results of tensor_split depend on data", "Give it the indices as a list."
-        real = self._recorder.contents(innermost(sections), *why)
-        with plain_dispatch():
-            return real.tolist()
+def _one_hot(recorder: Recorder, input: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes < 0:
+        raise refuse("The shape of the result of one_hot depends on data", "Give it num_classes.")
+    if input.dtype != torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    in_range = (input >= 0) & (input < num_classes)
+    recorder.checks.require(in_range, f"one_hot expects classes from 0 to {num_classes - 1}")
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
 
-    def _as_numbers(self, data: Any) -> Any:
-        """A constructor reads the tensors in a list without the dispatcher seeing it."""
-        if not isinstance(data, (list, tuple)):
-            return data
-        why = "The step builds a tensor from a list of tensors", "Use torch.stack."
-        return map_arguments(data, Tensor, lambda t: self._recorder.contents(innermost(t), *why))
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    if not is_fake(tensor):
+        raise refuse("The step assigns to .data of a closed-over tensor", "Use tensor.copy_(value).")
+    tensor.data = data
+
+
+def _without_vendor_kernels(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with no_vendor_kernels():  # their workspaces have no known size
+        return func(*args, **kwargs)
+
+
+def _ctc_loss(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    given, named = with_tensor_lengths(args, kwargs)
+    return _without_vendor_kernels(func, *given, **named)
+
+
+def _device_argument(func: Function) -> int | None:
+    """Returns the position of an argument whose device the call reads before the dispatcher sees it."""
+    name = getattr(func, "__name__", "")
+    if name in ("to", "type_as"):
+        return 1
+    getter = name == "__get__" and getattr(getattr(func, "__self__", None), "__name__", "") == "device"
+    return 0 if getter or name.startswith("new_") or name.endswith("_like") else None
+
+
+def _is_absent_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.cuda.is_available()
+
+
+def _without_dropout(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls attention so that the CPU, like a GPU, picks its fused kernel, which has no dropout.
+
+    Such a trace is only ever planned. Dropout costs a GPU's kernel no memory and little time.
+    """
+    if func in _DROPOUT_POSITIONS and not kwargs.get("need_weights"):
+        kwargs.pop("dropout_p", None)
+        args = tuple(0.0 if position == _DROPOUT_POSITIONS[func] else x for position, x in enumerate(args))
+    return func(*args, **kwargs)
+
+
+class _WithoutDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _without_dropout(func, *args, **kwargs or {})
+
+
+def as_on(device: torch.device) -> AbstractContextManager[object]:
+    """Makes attention that a pass records pick the kind of kernel that it would in a trace for `device`."""
+    return _WithoutDropout() if _is_absent_gpu(device) else nullcontext()

@@ -1,18 +1,17 @@
 """Tensors that enter the graph other than as arguments: closed over, literal, or the random key."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fshard.capture.aliasing import Storages
 from fshard.capture.origins import refuse
-from fshard.compat.tracing import Fakes, is_fake, is_wrapper_subclass, no_function_modes, plain_dispatch
+from fshard.compat.fakes import Fakes, geometry_of, is_fake
+from fshard.compat.tracing import is_wrapper_subclass, plain_dispatch
 from fshard.ir.builder import Builder, describe
 from fshard.ir.graph import Value
 
@@ -39,8 +38,8 @@ class Inputs:
 
     def fake_for(self, value: Value, strides: tuple[int, ...] | None = None) -> Tensor:
         """A new tensor that holds `value`: by default, a contiguous one."""
-        fake = self._fakes.make(value.shape, value.dtype, value.device, strides)
-        self._memory.allocate(fake, value)
+        fake = self._fakes.empty(value.shape, value.dtype, value.device, strides)
+        self._memory.allocate(fake, geometry_of(fake), value)
         return fake
 
     def adopt(self, tensor: Tensor) -> Tensor:
@@ -111,36 +110,7 @@ def excuse() -> bool:
     return allowance.granted
 
 
-def on_device(inputs: Inputs) -> AbstractContextManager[object]:
-    """Where meta tensors are allowed, a step that takes a device from one gets the mesh's."""
+def allows_meta() -> bool:
+    """Returns whether the step may use a meta tensor."""
     allowance = _allowance.get()
-    return _OnDevice(inputs) if allowance and allowance.granted else nullcontext()
-
-
-class _OnDevice(TorchFunctionMode):
-    def __init__(self, inputs: Inputs) -> None:
-        super().__init__()
-        self._inputs = inputs
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        position = _template(func)
-        if position is not None and position < len(args) and isinstance(x := args[position], Tensor):
-            with no_function_modes():
-                if not is_fake(x) and x.is_meta and excuse():
-                    args = (*args[:position], self._inputs.adopt(x), *args[position + 1 :])
-        return func(*args, **(kwargs or {}))
-
-
-def _template(func: Callable[..., Any]) -> int | None:
-    """The position of an argument whose device the call reads before the dispatcher sees it."""
-    name = getattr(func, "__name__", "")
-    if name in ("to", "type_as"):
-        return 1
-    getter = name == "__get__" and getattr(getattr(func, "__self__", None), "__name__", "") == "device"
-    return 0 if getter or name.startswith("new_") or name.endswith("_like") else None
+    return allowance is not None and allowance.granted

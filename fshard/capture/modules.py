@@ -11,9 +11,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from fshard.capture.origins import Origins
 from fshard.capture.recorder import Recorder
+from fshard.compat.fakes import is_fake
 from fshard.compat.frames import Unwatched
 from fshard.compat.tensors import innermost
-from fshard.compat.tracing import is_fake, no_function_modes
+from fshard.compat.tracing import no_function_modes
 from fshard.ir.graph import Value
 from fshard.ir.trace import Leaf, Modules
 

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from fshard.capture.advice import PLAIN_OPS, READS_DATA, STATIC_SHAPES, remedy_for_read
 from fshard.capture.aliasing import EXPLICIT, Storages, steps_of
 from fshard.capture.constants import Checks, Constants
 from fshard.capture.inputs import Inputs
-from fshard.capture.origins import Origins, refuse, remedy_for_read
-from fshard.capture.shapes import Shapes
+from fshard.capture.origins import Origins, refuse
+from fshard.capture.shapes import Inferred, ShapeCache
 from fshard.compat import tracing
+from fshard.compat.fakes import NEEDS_DATA, NO_FAKE_KERNEL, Fakes, change_geometry, geometry_of
 from fshard.compat.ops import Schema, Target, definition, functional_form, is_op, schema_of
 from fshard.compat.tensors import storage_id
-from fshard.ir.builder import Builder, describe, describe_all
+from fshard.ir.builder import Builder, Outputs, describe
 from fshard.ir.effects import Effect, effect_of
 from fshard.ir.graph import Value, find, find_in_call, leaves_of, map_arguments, map_call
 
@@ -58,17 +60,7 @@ class Variance:
 
 
 aten = torch.ops.aten
-
-READS_DATA = (
-    "Tensors have no data while the step is traced. Branch with torch.where(condition, a, b), keep numbers "
-    "as 0-d tensors, or return the tensor and read it outside the step."
-)
-PLAIN_OPS = "Use plain ops: torch.where to branch, a Python loop to repeat."
-_STATIC_SHAPES = (
-    "Every shape must be known before the step runs. Keep the full shape and mask instead, as in "
-    "torch.where(mask, x, 0).sum() / mask.sum(), or use an op of fixed size such as topk or scatter_add."
-)
-
+_AS_STRIDED, _DETACH = aten.as_strided.default, aten.detach.default
 
 Decomposer = Callable[["Recorder", Target, dict[str, Any]], Any]
 """Records an op as other ops, given its arguments by name. Returns its result, or else NotImplemented."""
@@ -83,7 +75,7 @@ class Recorder:
         salts: Callable[[], int] | None = None,
     ) -> None:
         self.device = device
-        self.fakes = tracing.Fakes()
+        self.fakes = Fakes()
         self.builder = Builder(salts)
         self.memory = Storages(self.builder)
         self.inputs = Inputs(device, self.fakes, self.builder, self.memory)
@@ -91,7 +83,7 @@ class Recorder:
         self.checks = Checks(self.builder, self.constants, self.inputs, self.memory)
         self.variance = Variance()
         self.attention_kernels = frozenset(SDPBackend.__members__.values())
-        self._shapes = Shapes(self.fakes)
+        self.shapes = ShapeCache(self.fakes)
         self._origins, self._decomposer_for = origins, decomposer_for
         self._interceptor = tracing.Interceptor(self._intercept)
         self._depth = 0
@@ -110,8 +102,6 @@ class Recorder:
             return fn(*args, **kwargs)
 
     def _intercept(self, op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.prim.device.default:
-            return tracing.fake_device(args[0])
         if not is_op(op):
             raise refuse(f"{op} can't be traced", PLAIN_OPS)
         schema = schema_of(op)
@@ -132,11 +122,14 @@ class Recorder:
             self._depth -= 1
 
     def _dispatch(self, op: Target, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten.lift_fresh.default and not self.fakes.owns(args[0]):
-            return self.inputs.literal(args[0])
-        if torch.Tag.inplace_view in schema.tags and not self.fakes.owns(args[0]):
-            raise refuse(f"{op} reshapes a closed-over tensor in place", "Use the op that returns a view.")
-        args, kwargs = map_call(args, kwargs, Tensor, self.inputs.adopt)
+        if not all(map(self.fakes.owns, find_in_call(args, kwargs, Tensor))):
+            if op is aten.lift_fresh.default:
+                return self.inputs.literal(args[0])
+            if torch.Tag.inplace_view in schema.tags and not self.fakes.owns(args[0]):
+                raise refuse(
+                    f"{op} reshapes a closed-over tensor in place", "Use the op that returns a view."
+                )
+            args, kwargs = map_call(args, kwargs, Tensor, self.inputs.adopt)
         if decompose := self._decomposer_for(op):
             result = self.inline(decompose, self, op, schema.bind(args, kwargs))
             if result is not NotImplemented:
@@ -153,41 +146,55 @@ class Recorder:
         """Records a call that changes nothing and returns new tensors."""
         effect = effect_of(target, args, kwargs)
         try:
-            result: Any = None if effect is Effect.CHECKS else self._shapes.call(target, args, kwargs)
-        except tracing.NEEDS_DATA:
+            result: Any = None if effect is Effect.CHECKS else self.shapes.infer(target, args, kwargs)
+        except NEEDS_DATA:
             return self._evaluate(target, args, kwargs)
-        except tracing.NO_FAKE_KERNEL as error:
+        except NO_FAKE_KERNEL as error:
             remedy = "Give it a shape function with torch.library.register_fake."
             raise refuse(f"The result of {target} has no known shape", remedy) from error
+        if isinstance(result, Inferred):
+            (value,) = self._add(target, args, kwargs, (result.new_value(),))
+            return self._allocate(result, value)
         if is_op(target) and "output_mask" in schema_of(target).arguments:
             mask = schema_of(target).bind(args, kwargs)["output_mask"]
             result = tuple(item if wanted else None for item, wanted in zip(result, mask, strict=True))
-        outputs = () if result is None else describe_all(result)
+        leaves = () if result is None else leaves_of(result)
+        outputs = tuple([leaf.new_value() if isinstance(leaf, Inferred) else None for leaf in leaves])
         if not any(outputs) and effect.may.drop:
             return result
-        values = self.builder.add(target, *map_call(args, kwargs, Tensor, self.value_of), outputs)
-        supply = filter(None, values)
-        return map_arguments(result, Tensor, lambda tensor: self._hold(tensor, next(supply)))
+        values = filter(None, self._add(target, args, kwargs, outputs))
+        return map_arguments(result, Inferred, lambda leaf: self._allocate(leaf, next(values)))
 
-    def _hold(self, tensor: Tensor, value: Value) -> Tensor:
-        if tensor.layout != torch.strided:
-            raise refuse("Sparse tensors can't be traced", "Use dense ones, as in Embedding(sparse=False).")
-        if self.memory.knows(tensor):  # some shape functions hand back their input
-            tensor = self.fakes.make(value.shape, value.dtype, value.device, tensor.stride())
-        self.memory.allocate(tensor, value)
-        return tensor
+    def _add(
+        self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Outputs
+    ) -> Outputs:
+        return self.builder.add(target, *map_call(args, kwargs, Tensor, self.value_of), outputs)
+
+    def _allocate(self, inferred: Inferred, value: Value | None) -> Tensor:
+        """Returns a fake in new memory, even where a shape function hands back its input or a part of it."""
+        assert value is not None
+        geometry = inferred.geometry
+        if geometry.offset:
+            geometry = geometry._replace(offset=0)
+        fake = self.fakes.make(geometry, inferred.device)
+        self.memory.allocate(fake, geometry, value)
+        return fake
 
     def _record_view(self, op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         parent = self.memory.find(args[0])
-        result = self._shapes.call(op, args, kwargs)
-        if op is aten.as_strided.default:
+        storage = parent.cell.storage
+        inferred = self.shapes.infer(op, args, kwargs)
+        result = map_arguments(inferred, Inferred, lambda x: self.fakes.make(x.geometry, x.device, storage))
+        if op is _AS_STRIDED:
             self.value_of(result)
-        elif tensors := leaves_of(result):
+        elif op is _DETACH:  # the commonest view, and the same as its parent
+            self.memory.read(parent)
+        elif leaves := leaves_of(inferred):
             op, args = EXPLICIT.get(op, op), (self.memory.read(parent), *args[1:])
-            outputs = [describe(tensor) for tensor in tensors]
+            outputs = [leaf.new_value() for leaf in leaves]
             values = self.builder.add(op, args, kwargs, tuple(outputs))
-            for tensor, step, value in zip(tensors, steps_of(op, args, outputs), values, strict=True):
-                self.memory.derive(tensor, parent, step, value)
+            for leaf, step, value in zip(leaves, steps_of(op, args, outputs), values, strict=True):
+                parent.derive(leaf.geometry, step, value)
         return result
 
     def known(self, tensor: Tensor) -> Tensor | None:
@@ -203,7 +210,7 @@ class Recorder:
 
     def _evaluate(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_op(target) and torch.Tag.dynamic_output_shape in schema_of(target).tags:
-            why = f"The shape of the result of {target} depends on data", _STATIC_SHAPES
+            why = f"The shape of the result of {target} depends on data", STATIC_SHAPES
         else:
             why = "The step reads a tensor's value into Python", READS_DATA
         device = find(args, Tensor)[0].device
@@ -218,7 +225,7 @@ def record_write(recorder: "Recorder", op: Target, args: tuple[Any, ...], kwargs
     if torch.Tag.inplace_view in schema.tags or schema.name in ("set_", "resize_", "resize_as_"):
         return _change_geometry(recorder, op, args, kwargs)
     if op in (aten.copy_.default, aten.fill_.Tensor):
-        op(*args, **kwargs)
+        recorder.shapes.infer(op, args, kwargs)  # raises if the source doesn't fit
         source = args[1]
         if isinstance(source, Tensor):
             store(recorder, args[0], source)
@@ -294,13 +301,13 @@ def _change_geometry(
     tensor: Tensor = args[0]
     before = recorder.memory.find(tensor)
     value, nbytes = recorder.memory.read(before), before.cell.storage.nbytes()
-    op(*args, **kwargs)
+    change_geometry(op, args, kwargs)
     functional = functional_form(op)
     if functional and schema_of(functional).view and functional is not aten.as_strided.default:
         (step,) = steps_of(functional, (value, *args[1:]), [describe(tensor)])
-        recorder.memory.derive(tensor, before, step, None)
+        before.derive(geometry_of(tensor), step, None)
     elif nbytes == 0 and schema_of(op).name != "set_":
-        recorder.memory.allocate(tensor, recorder.builder.full(describe(tensor), 0))
+        recorder.memory.allocate(tensor, geometry_of(tensor), recorder.builder.full(describe(tensor), 0))
     elif before.cell.storage.nbytes() != nbytes:
         raise refuse("A tensor is grown in place", "Make a new tensor of the size that you need.")
     return tensor

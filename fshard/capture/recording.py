@@ -10,6 +10,7 @@ from torch import Tensor
 from fshard.capture.closure.gradients import Gradients
 from fshard.capture.closure.watcher import Closure, Leftover
 from fshard.capture.decompositions.table import decomposer_for
+from fshard.capture.functions import FunctionMode
 from fshard.capture.modules import ModuleWatcher
 from fshard.capture.origins import Origins
 from fshard.capture.recorder import Recorder
@@ -61,6 +62,15 @@ def _tracing() -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
+def _usable(device: torch.device) -> torch.device:
+    """Returns the device with its index, or the CPU if it is absent: autograd aborts on a missing device."""
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is None or present.type != device.type:
+        return torch.device("cpu")
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return torch.device(device.type, index)
+
+
 class Recording:
     """It may use the fakes of an earlier run that are in `inherited`, by id, as if they were real."""
 
@@ -72,7 +82,8 @@ class Recording:
         roots: Sequence[object],
         inherited: Mapping[int, Tensor | None] | None = None,
     ) -> None:
-        self.fn, self.leaves, self.roots = fn, leaves, roots
+        self.fn, self.leaves, self.device, self.roots = fn, leaves, device, roots
+        device = _usable(device)
         origins = Origins()
         self.recorder = Recorder(device, decomposer_for, origins, next_salt)
         self.recorder.inputs.inherited = inherited or {}
@@ -98,7 +109,7 @@ class Recording:
                 _tracing(),
                 self.watcher.watching(),
                 recorder.recording(),
-                self.gradients,
+                FunctionMode(recorder, self.gradients, self.device),
                 closure.watching(),
             ):
                 returned = self.fn(list(self._fakes))
@@ -189,7 +200,7 @@ def _second_run(
     """Runs the step again, and afterwards undoes what that did to Python objects."""
     roots = [*first.roots, first.fn, *first.closure.modules]
     contents = {id(fake): first.recorder.known(fake) for fake in inherited}
-    second, failure = Recording(first.fn, first.leaves, first.recorder.device, roots, contents), None
+    second, failure = Recording(first.fn, first.leaves, first.device, roots, contents), None
     try:
         try:
             second.record()

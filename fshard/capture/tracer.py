@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fshard.capture.advice import advice_for
 from fshard.capture.closure.frozen import warn_of_draws
-from fshard.capture.origins import advice_for, needs_math_attention
 from fshard.capture.recording import FlatFunction, Recording, is_tracing, record_without_leftovers
 from fshard.compat.ops import is_op, schema_of
 from fshard.errors import TraceError, warn
@@ -78,23 +78,20 @@ def trace(
     except RuntimeError as error:
         if advice := advice_for(error):
             raise TraceError(advice) from error
-        if not needs_math_attention(error):
+        if not _needs_math_attention(error):
             raise
     with sdpa_kernel(SDPBackend.MATH):
         return _trace(fn, leaves, device, roots)
 
 
-def _usable(device: torch.device) -> torch.device:
-    """The device with its index, or the CPU if it is absent: autograd aborts on fakes of a missing device."""
-    present = torch.accelerator.current_accelerator(check_available=True)
-    if present is None or present.type != device.type:
-        return torch.device("cpu")
-    index = torch.accelerator.current_device_index() if device.index is None else device.index
-    return torch.device(device.type, index)
+def _needs_math_attention(error: RuntimeError) -> bool:
+    """Returns whether the step wants a derivative that fused attention lacks."""
+    message = str(error)
+    return "_scaled_dot_product" in message and ("derivative" in message or "forward AD" in message)
 
 
 def _trace(fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots: Sequence[object]) -> Trace:
-    run = Recording(fn, leaves, _usable(device), roots)
+    run = Recording(fn, leaves, device, roots)
     record_without_leftovers(run)
     run.gradients.refuse_dropped(leaves)
     recorder, values, results, changes = run.recorder, run.values, run.results, run.changes

@@ -1,55 +1,82 @@
-"""Where torch and transformers assert something of a tensor's data, and what they would say."""
+"""Recognizes the places where torch tests a tensor's data only in order to raise, and gives their messages.
+
+Each place is known by its function's code object, so a function that torch drops fails the import, and a
+test that moves to another function is refused like any other read of data. Messages come from arguments,
+read by position, and from public attributes. tests/compat/test_assertions.py makes each truth test in these
+functions false in turn, and checks that torch raises.
+"""
 
 import contextlib
-import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import ContinuousBernoulli, Distribution, Geometric, constraints
 
 ASSERT: Callable[[object, object], None] = torch._assert
-# Their result decides whether to raise only where `complaint` says so.
-VERDICTS = frozenset({torch._is_all_true, Tensor._is_all_true, Tensor.__bool__})
+TRUTH_TESTS = frozenset({torch._is_all_true, Tensor._is_all_true, Tensor.__bool__})
 
-_VALIDATORS = ("Geometric.__init__", "ContinuousBernoulli.__init__")
-_SYMMETRY = ("_PositiveDefinite.check", "_PositiveSemidefinite.check")
+_NO_MESSAGE = "Expected cond to be True, but got False"
 
 
-def complaint(is_relay: Callable[[FrameType], bool]) -> str | None:
-    """What the caller of one of the `VERDICTS` raises if that is false. None if it may do anything else.
+def argument(frame: FrameType, position: int) -> Any:
+    """Returns an argument of a running function, whatever the function calls it."""
+    assert position < frame.f_code.co_argcount, frame
+    return frame.f_locals[frame.f_code.co_varnames[position]]
 
-    `is_relay` tells the frames that lie between that caller and here.
+
+def failure_message(frame: FrameType, omitted: Callable[[], object] = lambda: None) -> str | None:
+    """Returns what the function in `frame` raises if the truth test that it is making is false.
+
+    Returns None if it may do anything else. `omitted()` gives the message of a check that was passed none.
     """
-    frame = sys._getframe(1)
-    while frame.f_back is not None and is_relay(frame):
+    code = frame.f_code
+    if code is ASSERT.__code__:
+        return str(argument(frame, 1))
+    if code is _CHECK_ALL:
+        message = argument(frame, 2)
+        return _evaluated(omitted() if message is None else message)
+    if code in _SYMMETRY_TESTS and frame.f_back:  # it returns the failed test, for its caller to raise
         frame = frame.f_back
-    module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
-    if (module, name) == ("torch", "_assert"):
-        return str(frame.f_locals["message"])
-    if (module, name) == ("torch", "_check_tensor_all_with"):
-        return _message(frame)
-    return _invalid(frame) if module.startswith("torch.distributions.") else None
+    describe = _VALIDATIONS.get(frame.f_code)
+    return describe(argument(frame, 0), frame) if describe else None
 
 
-def _message(frame: FrameType) -> str:
-    """transformers leaves its message out while tracing, so that is taken from its own frame."""
-    message, outer = frame.f_locals["message"], frame.f_back and frame.f_back.f_back
-    if message is None and outer and outer.f_code.co_name == "torch_compilable_check":
-        message = outer.f_locals.get("msg")
+def _evaluated(message: object) -> str:
     if message is not None:
         with contextlib.suppress(Exception):  # it is written for a failure, and may read the data
             return str(message() if callable(message) else message)
-    return "Expected cond to be True, but got False"
+    return _NO_MESSAGE
 
 
-def _invalid(frame: FrameType) -> str | None:
-    name, local = frame.f_code.co_qualname, frame.f_locals
-    kind = type(local.get("self")).__name__
-    if name == "Distribution.__init__":
-        return f"Expected parameter {local['param']} of {kind} to satisfy {local['constraint']}"
-    if name == "Distribution._validate_sample":
-        return f"Expected the value to be within the support of {kind}, {local['support']}"
-    if name in _VALIDATORS:
-        return f"The parameter probs of {kind} has invalid values"
-    return _invalid(frame.f_back) if name in _SYMMETRY and frame.f_back else None
+def _bad_parameter(distribution: Distribution, frame: FrameType) -> str:
+    """The parameter being checked is the variable whose value is a key of `arg_constraints`."""
+    kind, wanted = type(distribution).__name__, distribution.arg_constraints
+    for value in frame.f_locals.values():
+        if isinstance(value, str) and value in wanted:
+            return f"Expected parameter {value} of {kind} to satisfy {wanted[value]}"
+    return f"Expected the parameters of {kind} to satisfy {wanted}"
+
+
+def _bad_sample(distribution: Distribution, frame: FrameType) -> str:
+    kind = type(distribution).__name__
+    return f"Expected the value to be within the support of {kind}, {distribution.support}"
+
+
+def _bad_probs(distribution: Distribution, frame: FrameType) -> str:
+    return f"The parameter probs of {type(distribution).__name__} has invalid values"
+
+
+_CHECK_ALL = torch._check_tensor_all_with.__code__
+_SYMMETRY_TESTS = [
+    type(constraint).check.__code__
+    for constraint in (constraints.positive_definite, constraints.positive_semidefinite)
+]
+_VALIDATIONS: dict[CodeType, Callable[[Distribution, FrameType], str]] = {
+    Distribution.__init__.__code__: _bad_parameter,
+    Distribution._validate_sample.__code__: _bad_sample,
+    Geometric.__init__.__code__: _bad_probs,
+    ContinuousBernoulli.__init__.__code__: _bad_probs,
+}

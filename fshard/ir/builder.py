@@ -1,18 +1,21 @@
 """Builds a graph op by op, and infers the shapes of their results."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fshard.compat.fakes import Fakes
 from fshard.compat.ops import Target, aten_op
-from fshard.compat.tracing import Fakes, plain_dispatch
+from fshard.compat.tracing import plain_dispatch
 from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Origin, Value, freeze, leaves_of, map_arguments, map_call
 from fshard.ir.simplify import simplify
 
+aten = torch.ops.aten
 Outputs = tuple[Value | None, ...]
 
 _INFERRED: dict[Any, Outputs] = {}
@@ -48,19 +51,14 @@ def infer(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Out
         if len(_INFERRED) >= _MAX_INFERRED:
             _INFERRED.clear()
         fakes = Fakes()
-        args, kwargs = map_call(
-            args, kwargs, Value, lambda v: fakes.make(v.shape, v.dtype, v.device, v.strides)
-        )
-        with plain_dispatch(), fakes.active():
-            if target is torch.ops.aten.view.default:
-                target = torch.ops.aten.reshape.default
-            elif target in (torch.ops.aten.view_as_complex.default, torch.ops.aten.view.dtype):
-                args = (args[0].contiguous(), *args[1:])
-            _INFERRED[key] = describe_all(target(*args, **kwargs))
+        if target is aten.view.default:
+            target = aten.reshape.default
+        elif target in (aten.view_as_complex.default, aten.view.dtype):
+            args = (replace(args[0], strides=None), *args[1:])
+        with plain_dispatch():
+            call = map_call(args, kwargs, Value, lambda v: fakes.empty(v.shape, v.dtype, v.device, v.strides))
+            _INFERRED[key] = describe_all(fakes.call(target, *call))
     return tuple(value and twin(value) for value in _INFERRED[key])
-
-
-aten = torch.ops.aten
 
 
 class Builder:
@@ -82,13 +80,15 @@ class Builder:
         if simpler is not None:
             return self.add(simpler.target, simpler.args, simpler.kwargs, outputs)
         if op.effect.may.merge:
-            earlier = self._seen.setdefault((target, freeze((op.args, tuple(kwargs.items())))), outputs)
+            key = target, freeze(op.args), freeze(tuple(kwargs.items())) if kwargs else ()
+            earlier = self._seen.setdefault(key, outputs)
             if earlier is not outputs:
                 return earlier
         elif draws(op):
             self.next_salt()  # it takes its turn among the random ops
         self.ops.append(op)
-        self.producers.update(dict.fromkeys(op.results, op))
+        for value in op.results:
+            self.producers[value] = op
         return outputs
 
     def call_all(self, target: Target, *args: Any, **kwargs: Any) -> Outputs:

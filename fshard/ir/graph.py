@@ -137,10 +137,15 @@ def map_arguments(item: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
     """An op's argument, with `change` applied to each instance of `kind`."""
     if isinstance(item, kind):
         return change(item)
-    if isinstance(item, (list, tuple)):
-        changed = [map_arguments(part, kind, change) for part in item]
-        return changed if isinstance(item, list) else tuple(changed)
-    return item
+    if not isinstance(item, (list, tuple)):
+        return item
+    changed = []
+    for part in item:
+        if isinstance(part, kind):
+            changed.append(change(part))
+        else:
+            changed.append(map_arguments(part, kind, change) if isinstance(part, (list, tuple)) else part)
+    return changed if isinstance(item, list) else tuple(changed)
 
 
 def map_call(
@@ -148,7 +153,9 @@ def map_call(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call's arguments, with `change` applied to each instance of `kind`, in order."""
     changed = map_arguments(tuple(args), kind, change)
-    return changed, {name: map_arguments(item, kind, change) for name, item in kwargs.items()}
+    return changed, {
+        name: map_arguments(item, kind, change) for name, item in kwargs.items()
+    } if kwargs else {}
 
 
 def substitute(
@@ -169,7 +176,7 @@ def leaves_of(result: object) -> list[Any]:
 def freeze(item: Any) -> Any:
     """An op's argument as a dictionary key that tells 1, 1.0 and True apart, and 0.0 from -0.0."""
     if isinstance(item, (list, tuple)):
-        return tuple([freeze(part) for part in item])
+        return tuple([part if type(part) in (Value, int) else freeze(part) for part in item])
     if isinstance(item, (float, complex, bool)):
         return repr(item), type(item)
     return item

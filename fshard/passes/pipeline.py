@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fshard.capture.call import Traced, as_on, trace_call
+from fshard.capture.call import Traced, trace_call
+from fshard.capture.functions import as_on
 from fshard.capture.signature import Signature
 from fshard.ir import Layout
 from fshard.passes.options import Options
@@ -32,8 +33,8 @@ def capture_call(
     options: Options, signature: Signature, items: Sequence[Any], device: torch.device
 ) -> Traced:
     """Traces a call, and rewrites its graph. Neither depends on the policy."""
+    traced = trace_call(options, signature, items, device)
     with as_on(device):
-        traced = trace_call(options, signature, items, device)
         return replace(traced, trace=rewritten(traced.trace, device))
 
 

@@ -1,6 +1,5 @@
 """What the step does with the `.grad` of its arguments, and of the tensors that it closes over."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,19 +8,13 @@ import torch
 from torch import Tensor
 
 from fshard.capture.closure.holders import Holder, dotted
-from fshard.capture.functions import Calls
 from fshard.capture.recorder import Recorder
-from fshard.compat.frames import Unwatched, called_from
+from fshard.compat.fakes import is_fake
 from fshard.compat.tensors import innermost
-from fshard.compat.tracing import is_fake, no_function_modes
 from fshard.errors import TraceError
 from fshard.ir.builder import twin
 from fshard.ir.graph import Value
 from fshard.ir.trace import Captured, Leaf
-
-_GRAD = inspect.getattr_static(Tensor, "grad")
-_GET, _WRITES = _GRAD.__get__, (_GRAD.__set__, _GRAD.__delete__)
-_CALL_BACK = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})  # into user code
 
 
 @dataclass
@@ -45,31 +38,19 @@ class Effects:
         return all((holder.read() is None) == absent for holder, absent in self.found)
 
 
-class Gradients(Calls):
-    """Also sees the step read and assign `.grad`."""
+class Gradients:
+    """Follows the step's uses of `.grad`."""
 
     def __init__(self, recorder: Recorder, arguments: Sequence[Tensor]) -> None:
-        super().__init__(recorder)
-        self._arguments = arguments
+        self._recorder, self._arguments = recorder, arguments
         self._indices = {id(fake): index for index, fake in enumerate(arguments)}
         self._inherits: dict[int, bool] = {}  # by argument: whether an earlier `.grad` would have counted
         self._used = False
         self._slots: dict[int, _Slot] = {}
         self._targets: dict[int, Value] = {}  # by slot: the input that takes its new gradient
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func == _GET or func in _WRITES:
-            reads = func == _GET and not called_from("zero_grad")  # which looks only in order to clear
-            with no_function_modes():
-                self._touch(args[0], reads)
-        if func in _CALL_BACK:
-            return super().__torch_function__(func, types, args, kwargs)
-        with Unwatched():
-            return super().__torch_function__(func, types, args, kwargs)
-
-    def _touch(self, tensor: Tensor, reads: bool) -> None:
+    def note_access(self, tensor: Tensor, reads: bool) -> None:
+        """Notes that the step is about to read `tensor.grad`, or else to assign or delete it."""
         if not tensor.is_leaf or innermost(tensor) is not tensor:
             return
         self._used |= reads and tensor.grad is not None

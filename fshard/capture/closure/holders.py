@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from fshard.compat.tracing import MODULE_INTERNALS, MODULE_TABLES, is_fake, module_tables
+from fshard.compat.fakes import is_fake
+from fshard.compat.tracing import MODULE_INTERNALS, MODULE_TABLES, module_tables
 from fshard.trees.opaque import slots_of
 
 ATOMS = (str, bytes, int, float, type(None))

@@ -12,11 +12,11 @@ from fshard.capture.closure.frozen import Generators, Optimizers
 from fshard.capture.closure.gradients import Gradients, grad_in
 from fshard.capture.closure.holders import Holder, Snapshot, fixed
 from fshard.capture.closure.reach import Reach, other_threads_run_users_code, validity
-from fshard.capture.inputs import Closed, excuse, on_device
+from fshard.capture.inputs import Closed, excuse
 from fshard.capture.recorder import Recorder
+from fshard.compat.fakes import is_fake
 from fshard.compat.frames import can_watch_calls, watching_calls
 from fshard.compat.tensors import innermost, storage_id
-from fshard.compat.tracing import is_fake
 from fshard.errors import TraceError
 from fshard.ir.graph import Value
 from fshard.ir.trace import Captured
@@ -53,7 +53,7 @@ class Closure:
     @contextmanager
     def watching(self) -> Iterator[None]:
         calls = watching_calls(lambda f: self._reach.enter(f.f_code, f.f_globals), self.generators.excused)
-        with self.optimizers.watching(), on_device(self._recorder.inputs), calls:
+        with self.optimizers.watching(), calls:
             yield
 
     def alone(self) -> bool:

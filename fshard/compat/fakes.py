@@ -1,0 +1,139 @@
+"""Fake tensors, which have a shape, strides and a device but no data.
+
+torch's `FakeTensor` is a meta tensor in C++, so torch asks Python for its device several times in each op,
+and it is slow to construct. The fakes made here know their device in C++ and cost a tenth as much. No kernel
+may run on them: `Fakes.call` swaps in torch's own for that.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._subclasses import fake_tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fshard.compat.tensors import innermost, make_wrapper, storage_id
+
+_C: Any = torch._C
+_META = _C.DispatchKeySet(_C.DispatchKey.Meta)
+_SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
+_CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+FAKE_MODULE = fake_tensor.__name__
+NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_FAKE_KERNEL = fake_tensor.UnsupportedOperatorException
+
+
+class Geometry(NamedTuple):
+    """How a tensor reads its storage."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    conj: bool = False
+    neg: bool = False
+
+
+def geometry_of(t: Tensor) -> Geometry:
+    fields = tuple(t.shape), t.stride(), t.storage_offset(), t.dtype, t.is_conj(), t.is_neg()
+    return tuple.__new__(Geometry, fields)  # skips the Python frame of the class's own constructor
+
+
+class _Fake(fake_tensor.FakeTensor):
+    """A subclass, so that libraries which look for `FakeTensor` know not to read its data."""
+
+    fake_device: Any = None
+    constant = real_tensor = pytype = dispatch_keys = None
+    family: "Fakes"
+    device: Any = property(attrgetter("fake_device"))  # read for every argument, so without a Python frame
+
+    @property
+    def fake_mode(self) -> Any:  # type: ignore[override]
+        return self.family._mode
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Runs an op on a fake that has outlived its trace."""
+        fake = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Fake))
+        return fake.family.call(func, args, kwargs or {})
+
+
+class Fakes:
+    """A family of fake tensors: those of one trace."""
+
+    def __init__(self) -> None:
+        self._mode: Any = fake_tensor.FakeTensorMode()
+
+    def empty(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Returns a fake with a storage of its own, contiguous by default."""
+        fake: _Fake = make_wrapper(_Fake, shape, strides, dtype=dtype, device=device)
+        fake.family, fake.fake_device = self, device
+        return fake
+
+    def make(self, geometry: Geometry, device: torch.device, storage: UntypedStorage | None = None) -> Tensor:
+        """Returns a fake that reads another's storage, or else the start of a new one."""
+        shape, strides, offset, dtype, conj, neg = geometry
+        fake = self.empty(shape, dtype, device, strides)
+        if storage is not None:
+            _SET_STORAGE.redispatch(_META, fake, storage, offset, shape, strides)
+        if conj or neg:
+            _C._set_conj(fake, conj)
+            _C._set_neg(fake, neg)
+        return fake
+
+    def owns(self, tensor: Tensor) -> bool:
+        return type(tensor) is _Fake and tensor.family is self
+
+    def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Returns the result of `fn` on torch's own fakes, each a copy of one of these."""
+        storages: dict[int, UntypedStorage] = {}
+
+        def copy(fake: _Fake) -> Tensor:
+            shape, strides, offset, dtype, conj, neg = geometry_of(fake)
+            storage = UntypedStorage(fake.untyped_storage().nbytes(), device="meta")
+            meta = torch.empty(0, dtype=dtype, device="meta")
+            meta.set_(storages.setdefault(storage_id(fake), storage), offset, shape, strides)
+            _C._set_conj(meta, conj)
+            _C._set_neg(meta, neg)
+            return fake_tensor.FakeTensor(self._mode, meta, fake.fake_device)
+
+        with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch():
+            args, kwargs = tree_map_only(_Fake, copy, (tuple(args), dict(kwargs)))
+        with self.active():
+            result = fn(*args, **kwargs)
+            if fn is _CPU_ATTENTION and result[0].dtype == torch.float64:  # torch 2.11 gives float32 sums
+                return result[0], result[1].double()
+            return result
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes factories return torch's fakes. Shape errors are raised without also being logged."""
+        log = logging.getLogger(FAKE_MODULE)
+        disabled, log.disabled = log.disabled, True
+        try:
+            with self._mode:
+                yield
+        finally:
+            log.disabled = disabled
+
+
+def change_geometry(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Runs an in-place op that changes only how a fake reads its storage, such as `t_` or `resize_`."""
+    with _C._DisableTorchDispatch(), _C._PreserveDispatchKeyGuard():
+        _C._set_meta_in_tls_dispatch_include(True)
+        op(*args, **kwargs)
+
+
+def is_fake(item: object) -> bool:
+    return isinstance(item, Tensor) and isinstance(innermost(item), fake_tensor.FakeTensor)
