@@ -1,3 +1,5 @@
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -10,6 +12,7 @@ from fshard.capture import trace
 from fshard.ir import Layout, MeshShape, Place, spell
 from fshard.ir.trace import Leaf, Modules
 from fshard.policy import Wrap, assign, assign_parameters, path_policy
+from fshard.policy.dataflow import Dataflow
 from fshard.trees import flatten, tree_map
 from support.cases import CASES
 
@@ -239,3 +242,21 @@ def test_mirrors_of_different_dtypes_get_different_roles():
     call = Call(momentum, weights(), weights(), X)
     call.leaves[3] = replace(call.leaves[3], dtype=torch.bfloat16)
     assert len(set(call.assign().roles[2:4])) == 2
+
+
+def test_one_trace_is_analysed_once_for_many_policies(monkeypatch):
+    walks = []
+    monkeypatch.setattr("fshard.policy.assignment.Dataflow", lambda g: walks.append(g) or Dataflow(g))
+    call = Call(momentum, weights(), weights(), X)
+    assert [len(call.assign(policy).units) for policy in (root_only, path_policy({"*": True}))] == [1, 3]
+    assert len(walks) == 1
+    assert call.assign(params=(1,)).roles[2:4] == ("", "")
+
+
+def test_an_analysis_does_not_keep_its_graph_alive():
+    call = Call(descend, weights(), X)
+    call.assign()
+    graph = weakref.ref(call.trace.graph)
+    del call
+    gc.collect()
+    assert graph() is None
