@@ -1,5 +1,6 @@
-"""Policy, propagation and scheduling, for a traced call."""
+"""Takes a call through the stages, from its trace to its schedule. None of them needs a process group."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,35 +11,63 @@ from fshard.capture.call import Traced, trace_call
 from fshard.capture.functions import as_on
 from fshard.capture.signature import Signature
 from fshard.ir import Layout
+from fshard.ir.graph import Graph, paused_collector
+from fshard.ir.inspection import after_pass
+from fshard.ir.listing import GraphListing
+from fshard.ir.regions import NotPeriodicError
+from fshard.passes.annotate import with_phases, with_ruled_ops_pure
+from fshard.passes.folding import Job, fold, worth_folding
 from fshard.passes.options import Options
 from fshard.passes.propagate import Fallback, Placed, propagate
+from fshard.passes.propagate.listing import PlacedListing
 from fshard.passes.rewrite import rewritten
-from fshard.passes.schedule import Schedule, schedule
+from fshard.passes.schedule import FoldedSchedule, Schedule, extended, schedule
 from fshard.policy import Assignment, assign
 
 
 @dataclass(frozen=True, eq=False)
 class Scheduled:
-    """The schedule's outputs are the `computed` results, then the inputs that the step writes to."""
+    """A call, ready to lower. Its outputs are the `computed` results, then the inputs that it writes to."""
 
     traced: Traced
     assignment: Assignment
-    schedule: Schedule
+    schedule: Schedule | FoldedSchedule
     computed: tuple[int, ...]  # the other results are arguments that pass through
     fallbacks: tuple[Fallback, ...]
     spare: tuple[bool, ...]  # for each leaf, whether the step may take its memory
 
 
+@paused_collector()
 def capture_call(
     options: Options, signature: Signature, items: Sequence[Any], device: torch.device
 ) -> Traced:
-    """Traces a call, and rewrites its graph. Neither depends on the policy."""
+    """Traces a call, and runs the passes that don't depend on the policy."""
     traced = trace_call(options, signature, items, device)
+
+    def checked(name: str, graph: Graph) -> Graph:
+        after_pass(name, lambda: _listing(options, traced, graph))
+        return graph
+
+    graph = checked("trace", traced.trace.graph)
+    graph = checked("ruled_ops", with_ruled_ops_pure(graph, options.rules))
     with as_on(device):
-        return replace(traced, trace=rewritten(traced.trace, device))
+        graph = checked("rewrite", rewritten(replace(traced.trace, graph=graph), device).graph)
+    graph = checked("phases", with_phases(graph))
+    return replace(traced, trace=replace(traced.trace, graph=graph))
 
 
+def _listing(options: Options, traced: Traced, graph: Graph) -> GraphListing:
+    """Returns the graph, with the paths of the call's results and arguments."""
+    paths = {
+        x: f"result {'.'.join(path)}".strip() for x, path in zip(graph.outputs, traced.paths, strict=False)
+    }
+    leaves = zip(graph.inputs, traced.signature.leaves, strict=False)
+    return GraphListing.of(graph, paths | {x: options.name(leaf.arg, leaf.keys) for x, leaf in leaves})
+
+
+@paused_collector()
 def assign_call(options: Options, traced: Traced, incoming: Sequence[Layout | None]) -> Assignment:
+    """Asks the policy where the call's tensors live. `incoming` has the layouts in which they arrive."""
     return assign(
         traced.trace,
         traced.signature.leaves,
@@ -53,6 +82,22 @@ def assign_call(options: Options, traced: Traced, incoming: Sequence[Layout | No
     )
 
 
+@paused_collector()
+def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> Scheduled:
+    """Propagates layouts and schedules collectives: on the folded job, if its schedule repeats."""
+    job, computed = job_of(options, traced, assignment), _computed(traced, assignment)
+    if worth_folding(assignment.units) and (folded := fold(job)).folds:
+        after_pass("fold", lambda: GraphListing.of(folded.job.graph), folded.regions)
+        placed = place(options, traced, folded.job)
+        with contextlib.suppress(NotPeriodicError):
+            steps = extended(schedule(placed, folded.job, options.mesh), folded, job)
+            return Scheduled(traced, assignment, steps, computed, placed.fallbacks, job.donated)
+    placed = place(options, traced, job)
+    return Scheduled(
+        traced, assignment, schedule(placed, job, options.mesh), computed, placed.fallbacks, job.donated
+    )
+
+
 def _computed(traced: Traced, assignment: Assignment) -> tuple[int, ...]:
     return tuple(
         i
@@ -61,28 +106,33 @@ def _computed(traced: Traced, assignment: Assignment) -> tuple[int, ...]:
     )
 
 
-def place(options: Options, traced: Traced, assignment: Assignment) -> Placed:
+def job_of(options: Options, traced: Traced, assignment: Assignment) -> Job:
+    """Returns what the passes must do: make the results that don't pass through, and the written inputs."""
     trace, computed = traced.trace, _computed(traced, assignment)
-    outputs = (*(trace.graph.outputs[i] for i in computed), *trace.graph.outputs[len(traced.same) :])
-    return propagate(
-        replace(trace, graph=replace(trace.graph, outputs=outputs)),
-        replace(assignment, outputs=tuple(assignment.outputs[i] for i in computed)),
-        options.mesh,
-        options.rules,
+    graph, written, whole = trace.graph, set(trace.written), Layout.whole(options.mesh)
+    outputs = (*(graph.outputs[i] for i in computed), *graph.outputs[len(traced.same) :])
+    layouts = (
+        *(assignment.outputs[i] for i in computed),
+        *(assignment.inputs[i] if i < len(assignment.inputs) else whole for i in trace.written),
+    )
+    successors = (
+        *(None if (j := assignment.successors[i]) in written else j for i in computed),
+        *trace.written,
+    )
+    remade = set(computed)
+    passed = {leaf for i, leaf in enumerate(traced.same) if i not in remade}
+    spare = tuple(
+        i in written or (leaf.arg in options.donated and i not in passed)
+        for i, leaf in enumerate(traced.signature.leaves)
+    )
+    return Job(
+        replace(graph, outputs=outputs), replace(assignment, outputs=layouts, successors=successors), spare
     )
 
 
-def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> Scheduled:
-    trace, leaves, computed = traced.trace, traced.signature.leaves, _computed(traced, assignment)
-    placed = place(options, traced, assignment)
-    written, remade = set(trace.written), set(computed)
-    successors = [
-        *(None if (j := assignment.successors[i]) in written else j for i in computed),
-        *trace.written,
-    ]
-    passed = {leaf for i, leaf in enumerate(traced.same) if i not in remade}
-    spare = [
-        i in written or (leaf.arg in options.donated and i not in passed) for i, leaf in enumerate(leaves)
-    ]
-    steps = schedule(placed, assignment, options.mesh, successors, spare)
-    return Scheduled(traced, assignment, steps, computed, placed.fallbacks, tuple(spare))
+def place(options: Options, traced: Traced, job: Job) -> Placed:
+    """Chooses the layouts that each of the job's ops reads and makes."""
+    trace = replace(traced.trace, graph=job.graph, written=())
+    placed = propagate(trace, job.assignment, options.mesh, options.rules)
+    after_pass("propagate", lambda: PlacedListing.placed(placed, options.mesh))
+    return placed

@@ -1,14 +1,19 @@
 """From the schedule, which all ranks share, to one rank's program."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fshard.ir import Coords
-from fshard.ir.graph import Op
+from fshard.ir.graph import Op, Origin, paused_collector
+from fshard.ir.inspection import after_pass
+from fshard.ir.regions import Layered, NotPeriodicError, Port, arranged, find_regions, unroll
 from fshard.passes.lower.codegen import label_of
 from fshard.passes.lower.gathers import start_gather
+from fshard.passes.lower.listing import ProgramListing
 from fshard.passes.lower.memory import in_place
 from fshard.passes.lower.ops import lower_op
 from fshard.passes.lower.peephole import tidy
@@ -17,7 +22,8 @@ from fshard.passes.lower.reductions import Reductions
 from fshard.passes.lower.reshards import start_reshard
 from fshard.passes.lower.state import InFlight, RankState
 from fshard.passes.lower.updates import lower_update
-from fshard.passes.schedule import Schedule
+from fshard.passes.schedule import FoldedSchedule, Schedule
+from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.instructions import (
     Compute,
     FlatUpdate,
@@ -32,9 +38,64 @@ from fshard.passes.schedule.instructions import (
 
 
 def lower(
-    schedule: Schedule, coords: Coords, device: torch.device | None = None, *, functional: bool = False
+    schedule: Schedule | FoldedSchedule,
+    coords: Coords,
+    device: torch.device | None = None,
+    *,
+    functional: bool = False,
 ) -> Program:
-    """`device` is the mesh's, or else the CPU. `functional` leaves the reuse of temporaries to a compiler."""
+    """Returns the program of the rank at `coords`.
+
+    `device` is the mesh's, or else the CPU. `functional` leaves the reuse of temporaries to a compiler.
+    """
+    with paused_collector():
+        if isinstance(schedule, Schedule):
+            return _lower(schedule, coords, device, functional)
+        try:
+            return _unrolled(_lower(schedule.short, coords, device, functional), schedule)
+        except NotPeriodicError:  # on this rank alone, perhaps: the order of the collectives stays the same
+            return _lower(schedule.unrolled(), coords, device, functional)
+
+
+def _unrolled(program: Program, schedule: FoldedSchedule) -> Program:
+    """Returns the program for all the layers, given that for the folded schedule's."""
+    short, folded = schedule.short, schedule.folded
+    inputs = [None, *_port_layers(short.inputs, short.input_bundles, [port.layer for port in folded.inputs])]
+    outputs = _port_layers(short.outputs, short.output_bundles, [port.layer for port in folded.outputs])
+    overwritten = {i for i, bundle in enumerate(short.input_bundles, 1) if bundle in program.overwrites}
+    layered = Layered(
+        ProgramListing.of(program),
+        [Port(layer, facts=i in overwritten) for i, layer in enumerate(inputs)],
+        [Port(layer) for layer in outputs],
+    )
+    whole = unroll(layered, folded.folds)
+    after_pass("folded_program", lambda: layered.listing, lambda: find_regions(layered, folded.folds))
+    inputs = [None, *_port_layers(schedule.inputs, schedule.input_bundles, folded.input_layers)]
+    outputs = _port_layers(schedule.outputs, schedule.output_bundles, folded.output_layers)
+    _, *written = arranged(((port.facts, port) for port in whole.inputs), inputs)
+    result = Program(
+        tuple(arranged(zip(whole.listing.inputs, whole.inputs, strict=True), inputs)),
+        tuple(whole.listing.nodes),
+        tuple(arranged(zip(whole.listing.outputs, whole.outputs, strict=True), outputs)),
+        frozenset(itertools.compress(schedule.input_bundles, written)),
+    )
+    return _checked("unroll", result)
+
+
+def _port_layers(
+    pieces: Sequence[LocalValue], bundles: Sequence[Bundle], layers: Sequence[str | None]
+) -> list[str | None]:
+    """Returns the layers of a program's inputs or outputs: of the bundles, and then of the other pieces."""
+    loose = (layer for piece, layer in zip(pieces, layers, strict=True) if piece.layout.slot is None)
+    return [*(layers[bundle.positions[0]] for bundle in bundles), *loose]
+
+
+def _checked(name: str, program: Program) -> Program:
+    after_pass(name, lambda: ProgramListing.of(program))
+    return program
+
+
+def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, functional: bool) -> Program:
     frame = RankState(schedule, coords, on_gpu=device is not None and device.type != "cpu")
     in_flight = InFlight(frame)
     started = [
@@ -43,7 +104,8 @@ def lower(
     reductions = Reductions(frame, in_flight, started, schedule.outputs)
     paths = {unit.path for unit in schedule.units}
     owners = {segment: unit.path for unit in schedule.units for segment in unit.segments}
-    salts: dict[Op, int] = {}  # a recomputed op keeps its own
+    # An op's number among those of its module. A recomputed op keeps its own.
+    salts: defaultdict[str, dict[tuple[str | None, Op], int]] = defaultdict(dict)
     for instr in schedule.instructions:
         frame.code.origin, frame.code.label, action = (
             instr.origin,
@@ -53,7 +115,9 @@ def lower(
         for piece in instr.outputs:
             reductions.make_room(piece)
         if isinstance(action, Compute):
-            lower_op(frame, reductions, instr, action, salts.setdefault(action.op, len(salts)))
+            earlier = salts[instr.origin.module]
+            salt = earlier.setdefault((instr.origin.layer, action.op), len(earlier))
+            lower_op(frame, reductions, instr, action, salt)
         elif isinstance(action, FlatUpdate):
             lower_update(frame, instr, action)
         elif isinstance(action, Start):
@@ -66,12 +130,25 @@ def lower(
         for piece in instr.outputs:
             reductions.made(piece)
     loose = _own_memory(frame, [piece for piece in schedule.outputs if piece.layout.slot is None])
-    outputs = (*(frame.result(bundle) for bundle in schedule.output_bundles), *loose)
+    outputs = (*(_result(frame, schedule, bundle) for bundle in schedule.output_bundles), *loose)
     program = Program(tuple(frame.inputs), tuple(frame.code.calls), outputs, frozenset(frame.reused.values()))
     devices = {piece.value.device for instr in schedule.instructions for piece in instr.outputs}
     device = max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
-    program = tidy(program, device, all_draws=functional or device.type != "cpu")
-    return program if functional else in_place(program)
+    program = _checked(
+        "tidy", tidy(_checked("lower", program), device, all_draws=functional or device.type != "cpu")
+    )
+    return program if functional else _checked("in_place", in_place(program))
+
+
+def _result(frame: RankState, schedule: Schedule, bundle: Bundle) -> Var:
+    _attribute_to(frame, schedule.outputs[bundle.positions[0]])
+    return frame.result(bundle)
+
+
+def _attribute_to(frame: RankState, result: LocalValue) -> None:
+    """Has the next calls, which hand a result over, count as part of what made it."""
+    frame.code.origin = frame.makers[result].origin if result in frame.makers else Origin()
+    frame.code.label = "results"
 
 
 def _start(frame: RankState, in_flight: InFlight, reductions: Reductions, instr: Instruction) -> None:
@@ -91,6 +168,7 @@ def _own_memory(frame: RankState, pieces: Sequence[LocalValue]) -> list[Var]:
     taken: set[Var | None] = {*frame.inputs, *scratch, *blocks}
     results = []
     for piece in pieces:
+        _attribute_to(frame, piece)
         var = frame.var(piece)
         roots = set(var.roots())
         if taken.isdisjoint(roots) and all(root.nbytes <= 2 * var.nbytes for root in roots):

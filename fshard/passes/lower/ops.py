@@ -1,6 +1,7 @@
 """Lowers one op to a call on this rank's pieces."""
 
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -79,9 +80,17 @@ def _global_indices(
 
 
 def seeded(
-    seed: int, salt: int, device: torch.device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    seed: int,
+    module: str,
+    salt: int,
+    device: torch.device,
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """Call `fn` with the device's generator seeded for this call, op and shard, and then put it back."""
+    """Call `fn` with the device's generator seeded for this call, module, op and shard, then put it back."""
+    salt += zlib.crc32(module.encode()) << 31
     generator = (
         torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index or 0]
     )
@@ -119,7 +128,11 @@ def lower_op(
         if draws(op):
             shard = frame.mesh.index(instr.outputs[0].layout.split_axes, frame.coords)
             fn, args, kwargs = local
-            local = seeded, (frame.seed, salt * 1_000_003 + shard, op.results[0].device, fn, *args), kwargs
+            local = (
+                seeded,
+                (frame.seed, instr.origin.module, salt * 1_000_003 + shard, op.results[0].device, fn, *args),
+                kwargs,
+            )
         _emit(frame, reductions, instr, op, inputs, local)
 
 

@@ -1,5 +1,5 @@
 """Insert the collectives, bucket them, fuse the flat updates, and put it all in order."""
 
-from fshard.passes.schedule.driver import Schedule, schedule
+from fshard.passes.schedule.driver import FoldedSchedule, Interface, Schedule, extended, schedule
 
-__all__ = ["Schedule", "schedule"]
+__all__ = ["FoldedSchedule", "Interface", "Schedule", "extended", "schedule"]

@@ -1,96 +1,130 @@
-"""The scheduling passes, in order."""
+"""Runs the scheduling passes in order, on a whole job or a folded one."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from fshard.ir import VARYING, MeshShape
+from fshard.ir import MeshShape
+from fshard.ir.inspection import after_pass, lines_of
+from fshard.ir.regions import Layered, Region, arranged, find_regions, unroll, unrolled_ports
+from fshard.passes.folding import Folded, Job
 from fshard.passes.propagate import Placed
 from fshard.passes.schedule.bundles import Bundle, consecutive, reusable
 from fshard.passes.schedule.gathers import gather_units
-from fshard.passes.schedule.instructions import Instruction, LocalValue, Start, Wait
+from fshard.passes.schedule.instructions import Instruction, LocalValue
+from fshard.passes.schedule.listing import ScheduleListing
 from fshard.passes.schedule.overlap import overlap
 from fshard.passes.schedule.reductions import pack_small_sums, reduce_units
 from fshard.passes.schedule.remat import rematerialize
 from fshard.passes.schedule.reshards import fold_casts, insert_moves
 from fshard.passes.schedule.updates import fuse_updates
-from fshard.policy import Assignment, Unit
-
-
-def check_schedule(
-    inputs: Sequence[LocalValue], instrs: Sequence[Instruction], outputs: Sequence[LocalValue]
-) -> None:
-    made = set(inputs)
-    in_flight: set[Instruction] = set()
-    for instr in instrs:
-        action = instr.action
-        assert made.issuperset(instr.inputs), f"{action} reads a piece before it is made"
-        assert made.isdisjoint(instr.outputs), f"{action} makes a piece a second time"
-        made.update(instr.outputs)
-        if isinstance(action, Start):
-            in_flight.add(action.instr)
-        elif isinstance(action, Wait):
-            assert action.instr in in_flight, f"{action} comes before its start"
-            in_flight.remove(action.instr)
-    assert not in_flight, "a collective is never waited for"
-    assert made.issuperset(outputs), "a result is never made"
-    for piece in outputs:
-        assert not piece.layout.pending_axes and VARYING not in piece.layout.states, "a result is unfinished"
+from fshard.policy import Unit
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """What every rank does, in order. Pieces with a slot cross its edge in bundles, the others singly."""
+class Interface:
+    """What a schedule takes and returns. Pieces with a slot cross its edge in bundles, the others singly."""
 
     mesh: MeshShape
     units: tuple[Unit, ...]
     inputs: tuple[LocalValue, ...]
-    instructions: tuple[Instruction, ...]
     outputs: tuple[LocalValue, ...]
     input_bundles: tuple[Bundle, ...]
     output_bundles: tuple[Bundle, ...]
     reusable: Mapping[Bundle, Bundle]  # an output bundle, and the donated input whose memory it may take
 
 
-def schedule(
-    placed: Placed,
-    assignment: Assignment,
-    mesh: MeshShape,
-    successors: Sequence[int | None],
-    donated: Sequence[bool],
-) -> Schedule:
-    """`successors` names the input that each output replaces; `donated` has an entry for each leaf."""
+@dataclass(frozen=True)
+class Schedule(Interface):
+    """What every rank does, in order."""
+
+    instructions: tuple[Instruction, ...]
+
+    def listing(self) -> ScheduleListing:
+        return ScheduleListing(self.inputs, self.instructions, self.outputs, mesh=self.mesh)
+
+    def lines(self) -> Iterator[str]:
+        """Yields it as text, with nothing that differs between ranks that agree."""
+        return lines_of(self.listing(), origins=False)
+
+
+@dataclass(frozen=True)
+class FoldedSchedule(Interface):
+    """The interface of a whole job, and the `short` schedule of its folded form, whose regions repeat."""
+
+    short: Schedule
+    folded: Folded
+    regions: tuple[Region, ...]
+
+    def lines(self) -> Iterator[str]:
+        return lines_of(self.short.listing(), self.regions, origins=False)
+
+    def unrolled(self) -> Schedule:
+        """Returns the schedule with an instruction for each trip of each region."""
+        folded = self.folded
+        whole = unroll(Layered(self.short.listing(), folded.inputs, folded.outputs), folded.folds)
+        inputs = arranged(zip(whole.listing.inputs, whole.inputs, strict=True), folded.input_layers)
+        outputs = arranged(zip(whole.listing.outputs, whole.outputs, strict=True), folded.output_layers)
+        bundles = self.input_bundles, self.output_bundles, self.reusable
+        result = Schedule(
+            self.mesh, self.units, tuple(inputs), tuple(outputs), *bundles, tuple(whole.listing.nodes)
+        )
+        after_pass("unroll", result.listing)
+        return result
+
+
+def schedule(placed: Placed, job: Job, mesh: MeshShape) -> Schedule:
+    """Returns the order in which every rank computes and communicates."""
+    assignment = job.assignment
     inputs, instrs, outputs = insert_moves(placed, assignment)
-    roles = dict(zip(inputs, assignment.roles, strict=False))
-    instrs = fold_casts(instrs, outputs)
-    instrs = rematerialize(instrs, outputs, assignment.units)
-    instrs, outputs = gather_units(instrs, outputs, roles)
-    instrs = reduce_units(pack_small_sums(instrs), set(assignment.data_axes))
 
-    replaced = set(successors)
-    kinds: list[Hashable] = [(role, donated[i], i in replaced) for i, role in enumerate(assignment.roles)]
-    input_bundles = consecutive(inputs[: len(kinds)], kinds)
-    output_bundles = consecutive(
-        outputs, [None if i is None or i >= len(kinds) else kinds[i] for i in successors]
-    )
-    instrs = fuse_updates(
-        instrs, outputs, {inputs[i]: bundle for bundle in input_bundles for i in bundle.positions}
-    )
+    def checked(name: str, result: list[Instruction]) -> list[Instruction]:
+        after_pass(name, lambda: ScheduleListing(inputs, result, outputs, mesh=mesh))
+        return result
 
-    reuse = reusable(input_bundles, output_bundles, successors, donated)
+    instrs = checked("insert_moves", instrs)
+    instrs = checked("fold_casts", fold_casts(instrs, outputs))
+    instrs = checked("rematerialize", rematerialize(instrs, outputs, assignment.units))
+    instrs, outputs = gather_units(instrs, outputs, dict(zip(inputs, assignment.roles, strict=False)))
+    instrs = checked("gather_units", instrs)
+    instrs = checked("pack_small_sums", pack_small_sums(instrs))
+    instrs = checked("reduce_units", reduce_units(instrs, set(assignment.data_axes)))
+
+    edge = _interface(job, mesh, inputs, outputs)
+    buffers = {inputs[i]: bundle for bundle in edge.input_bundles for i in bundle.positions}
     overwritten = {
         outputs[new]: inputs[old]
-        for bundle, gone in reuse.items()
+        for bundle, gone in edge.reusable.items()
         for new, old in zip(bundle.positions, gone.positions, strict=True)
     }
-    instrs = overlap(instrs, outputs, overwritten)
-    check_schedule(inputs, instrs, outputs)
-    return Schedule(
-        mesh,
-        assignment.units,
-        tuple(inputs),
-        tuple(instrs),
-        tuple(outputs),
-        tuple(input_bundles),
-        tuple(output_bundles),
-        reuse,
+    instrs = checked("fuse_updates", fuse_updates(instrs, outputs, buffers))
+    instrs = checked("overlap", overlap(instrs, outputs, overwritten))
+    result = Schedule(**vars(edge), instructions=tuple(instrs))
+    result.listing().check_finished()  # even with the verifier off: a breach would hang, or be wrong
+    return result
+
+
+def extended(short: Schedule, folded: Folded, job: Job) -> FoldedSchedule:
+    """Returns the schedule of a whole job, given that of its folded form. Raises unless that repeats."""
+    listing = short.listing()
+    regions = tuple(find_regions(Layered(listing, folded.inputs, folded.outputs), folded.folds))
+    after_pass("folded_schedule", lambda: listing, lambda: regions)
+    inputs = arranged(unrolled_ports(short.inputs, folded.inputs, listing, folded.folds), folded.input_layers)
+    outputs = arranged(
+        unrolled_ports(short.outputs, folded.outputs, listing, folded.folds), folded.output_layers
+    )
+    edge = _interface(job, short.mesh, inputs, outputs)
+    return FoldedSchedule(**vars(edge), short=short, folded=folded, regions=regions)
+
+
+def _interface(
+    job: Job, mesh: MeshShape, inputs: Sequence[LocalValue], outputs: Sequence[LocalValue]
+) -> Interface:
+    roles, successors, donated = job.assignment.roles, job.assignment.successors, job.donated
+    replaced = set(successors)
+    kinds: list[Hashable] = [(role, donated[i], i in replaced) for i, role in enumerate(roles)]
+    taken = consecutive(inputs[: len(kinds)], kinds)
+    returned = consecutive(outputs, [None if i is None or i >= len(kinds) else kinds[i] for i in successors])
+    reuse = reusable(taken, returned, successors, donated)
+    return Interface(
+        mesh, job.assignment.units, tuple(inputs), tuple(outputs), tuple(taken), tuple(returned), reuse
     )

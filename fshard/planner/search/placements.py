@@ -14,7 +14,7 @@ from fshard.ir import WHOLE, Layout, Pending, Place, Slot, Split, State
 from fshard.ir.graph import Value
 from fshard.ir.layout import moves_between
 from fshard.passes.options import Options
-from fshard.passes.pipeline import assign_call, place
+from fshard.passes.pipeline import assign_call, job_of, place
 from fshard.passes.propagate import Placed
 from fshard.planner.search.classes import Classes, OpClass, Port, states_of
 from fshard.planner.search.solver import Clock, Model
@@ -220,6 +220,6 @@ class Explorer:
 
     def _propagated(self, places: Mapping[str, Place], axes: frozenset[int]) -> Placement:
         assignment = assigned(self._options, self._traced, path_policy(places))
-        placed = place(self._options, self._traced, assignment)
+        placed = place(self._options, self._traced, job_of(self._options, self._traced, assignment))
         survey = Survey(self._traced, assignment, placed, self._prices)
         return Placement(places, axes, assignment.data_axes, placed, survey)

@@ -1,53 +1,26 @@
 """The checks on a signature's first call: that every rank could trace it, and traced the same thing."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from fshard.compat.ops import op_name
 from fshard.errors import RankMismatchError, TraceError
-from fshard.ir import spell
-from fshard.ir.graph import Value, map_arguments
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
-from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, Start
 from fshard.runtime.ranks.control import ControlPlane, Fault, digest, earlier
 from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.values import spec_held
 
-_DEVICE_INDEX = re.compile(r", index=\d+")
-
 
 def outline(scheduled: Scheduled) -> list[str]:
-    """The schedule in words, one line a step, with nothing that differs between ranks that agree."""
-    mesh = scheduled.schedule.mesh
-    numbers = {piece: i for i, piece in enumerate(scheduled.schedule.inputs)}
-
-    def line(step: Instruction) -> str:
-        action, text = step.action, type(step.action).__name__
-        if isinstance(action, FlatUpdate):
-            return "; ".join(line(member) for chain in action.members for member in chain)
-        if isinstance(action, Compute):
-            arguments = map_arguments((action.op.args, tuple(action.op.kwargs.items())), Value, lambda _: ...)
-            text = op_name(action.op.target) + _DEVICE_INDEX.sub("", repr(arguments))
-        reads = [numbers[piece] for piece in step.inputs]
-        numbers.update((piece, len(numbers)) for piece in step.outputs)
-        results = () if isinstance(action, Start) else step.outputs
-        made = [spell(p.value.shape, p.value.dtype, p.layout, mesh) for p in results]
-        return f"{text} of values {reads} -> {', '.join(made)}"
-
-    units = [
+    """Returns the units and the schedule as text, with nothing that differs between ranks that agree."""
+    units = (
         f"unit {unit.path!r}: {unit.strategy}, {unit.reduce_dtype}, {unit.leaves}"
         for unit in scheduled.assignment.units
-    ]
-    return [
-        *units,
-        *map(line, scheduled.schedule.instructions),
-        f"results {[numbers[p] for p in scheduled.schedule.outputs]}",
-    ]
+    )
+    return [*units, *scheduled.schedule.lines()]
 
 
 @dataclass(frozen=True)
