@@ -1,87 +1,128 @@
-"""Collects changes to a graph, and makes the new graph from them."""
+"""Collects changes to a graph, and makes the new graph from them.
 
+An op that no change touches stays the same object, and costs only a few look-ups.
+"""
+
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from fshard.ir.builder import Builder, live_ops
-from fshard.ir.graph import Graph, Op, Value
+from fshard.compat.ops import Target
+from fshard.ir.builder import Builder
+from fshard.ir.effects import Effect
+from fshard.ir.graph import Graph, Op, Value, freeze
 
 
 class Editor:
-    """`producers` and `readers` describe the graph as it was. Its outputs have `None` as a reader."""
+    """`producers` and `readers` describe the graph as it was. Its outputs have `None` as a reader.
+
+    An op that may not be dropped stays, and those of unknown effect keep their order.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._builder = graph, Builder()
         self.producers = {value: op for op in graph.ops for value in op.results}
-        self.readers: defaultdict[Value, list[Op | None]] = defaultdict(list)
+        readers: defaultdict[Value, list[Op | None]] = defaultdict(list)
         for op in graph.ops:
-            for value in dict.fromkeys(op.inputs):
-                self.readers[value].append(op)
+            for value in op.inputs:
+                if not (known := readers[value]) or known[-1] is not op:
+                    known.append(op)
         for value in graph.outputs:
-            self.readers[value].append(None)
+            readers[value].append(None)
+        self.readers = readers
+        self._pinned = [op for op in graph.ops if not op.effect.may.drop]
+        unknown = [op for op in self._pinned if op.effect is Effect.UNKNOWN]
+        self._follows = {later: earlier for earlier, later in itertools.pairwise(unknown)}
         self._replaced: dict[Value, Value] = {}
         self._anchors: list[tuple[int, Op]] = []  # the new ops from each position on go before that old op
 
     def at(self, anchor: Op) -> Builder:
-        """A builder whose ops take the place and the origin of `anchor`, unless they are needed earlier."""
+        """Returns a builder whose ops take the origin of `anchor`, and its place unless needed earlier."""
         self._anchors.append((len(self._builder.ops), anchor))
         self._builder.origin = anchor.origin
         return self._builder
 
+    def find_or_call(self, target: Target, *args: Any, **kwargs: Any) -> Value:
+        """Returns the result of a call on values, which goes at the latest anchor unless the graph has it."""
+        first = next(arg for arg in args if isinstance(arg, Value))
+        for op in self.readers.get(first, ()):
+            alike = op and op.target is target and (op.args, op.kwargs) == (args, kwargs)
+            if op and alike and op.effect.may.merge and freeze(op.args) == freeze(args):
+                return op.results[0]
+        return self._builder.call(target, *args, **kwargs)
+
     def replace(self, old: Value, new: Value) -> None:
+        """Makes all that read `old` read `new`."""
         assert (old.shape, old.dtype) == (new.shape, new.dtype), (old, new)
         if old is not new:
             self._replaced[old] = new
 
+    def producer(self, value: Value) -> Op | None:
+        """Returns the op, old or new, that makes the value or what has replaced it."""
+        value = self._current(value)
+        return self.producers.get(value) or self._builder.producers.get(value)
+
     def only_reader(self, value: Value) -> Op | None:
-        return self.readers[value][0] if len(self.readers[value]) == 1 else None
+        readers = self.readers.get(value, ())
+        return readers[0] if len(readers) == 1 else None
 
     def depends(self, values: Iterable[Value], op: Op) -> bool:
-        """Whether any of the values, as the graph now stands, is computed from a result of `op`."""
-        return op in self._ancestors(values, set())
+        """Returns whether any of the values, as the graph now stands, has to wait for `op`."""
+        return op in self._ancestors(map(self.producer, values), set())
 
     def result(self) -> Graph:
+        """Returns the graph with the replacements made, and without the ops that they leave unread."""
         if not self._replaced:
             return self._graph
-        new = self._builder.ops
-        added: defaultdict[Op, list[Op]] = defaultdict(list)
-        stops = [start for start, _ in self._anchors[1:]]
-        for (start, anchor), stop in zip(self._anchors, [*stops, len(new)], strict=True):
-            added[anchor] += new[start:stop]
+        added: dict[Op, list[Op]] = {}
+        stops = [*(start for start, _ in self._anchors[1:]), len(self._builder.ops)]
+        for (start, anchor), stop in zip(self._anchors, stops, strict=False):
+            added.setdefault(anchor, []).extend(self._builder.ops[start:stop])
         outputs = tuple(map(self._current, self._graph.outputs))
-        wanted = [op for old in self._graph.ops for op in (*added[old], old)]
-        checks = [value for op in live_ops(self._graph.ops, ()) if not op.results for value in op.inputs]
-        live = set(self._ancestors([*outputs, *checks], set()))
+        live, made, replaced = self._live(outputs), set(self._graph.inputs), self._replaced.keys()
         done: set[Op] = set()
         ops: list[Op] = []
-        for op in wanted:
-            if op in live or not op.results:
-                ops += self._ancestors(op.results or op.inputs, done)
-                ops += [] if op.results else [op]
-        return Graph(self._graph.inputs, tuple(map(self._updated, ops)), outputs)
+        for old in self._graph.ops:
+            for op in (*added[old], old) if old in added else (old,):
+                if op not in live or op in done:
+                    continue
+                if made.issuperset(op.inputs) and replaced.isdisjoint(op.inputs):
+                    done.add(op)
+                    ops.append(op)
+                    made.update(op.results)
+                    continue
+                for needed in self._ancestors([op], done):
+                    untouched = replaced.isdisjoint(needed.inputs)
+                    ops.append(needed if untouched else needed.with_inputs(map(self._current, needed.inputs)))
+                    made.update(needed.results)
+        return Graph(self._graph.inputs, tuple(ops), outputs)
 
     def _current(self, value: Value) -> Value:
         while value in self._replaced:
             value = self._replaced[value]
         return value
 
-    def _updated(self, op: Op) -> Op:
-        return (
-            op
-            if self._replaced.keys().isdisjoint(op.inputs)
-            else op.with_inputs(map(self._current, op.inputs))
-        )
+    def _live(self, outputs: Iterable[Value]) -> set[Op]:
+        producers: dict[Value, Op | None] = {**self.producers, **self._builder.producers}
+        producers.update((old, self.producer(old)) for old in self._replaced)
+        live = set(self._pinned)
+        pending = [*outputs, *(value for op in self._pinned for value in op.inputs)]
+        for value in pending:
+            if (op := producers.get(value)) is not None and op not in live:
+                live.add(op)
+                pending += op.inputs
+        return live
 
-    def _ancestors(self, values: Iterable[Value], done: set[Op]) -> Iterator[Op]:
-        """The ops that make these values, each after those that it reads, but for those already `done`."""
-        stack: list[Value | Op] = [*reversed(list(values))]
+    def _ancestors(self, ops: Iterable[Op | None], done: set[Op]) -> Iterator[Op]:
+        """Yields these ops and all that they wait for, in a valid order, but for those already `done`."""
+        stack = [(op, False) for op in reversed(list(ops))]
         while stack:
-            top = stack.pop()
-            if isinstance(top, Op):
-                yield top
-                continue
-            value = self._current(top)
-            op = self.producers.get(value) or self._builder.producers.get(value)
-            if op is not None and op not in done:
+            op, ready = stack.pop()
+            if op is not None and ready:
+                yield op
+            elif op is not None and op not in done:
                 done.add(op)
-                stack += [op, *reversed(op.inputs)]
+                stack.append((op, True))
+                stack += [(self.producer(value), False) for value in reversed(op.inputs)]
+                stack.append((self._follows.get(op), False))

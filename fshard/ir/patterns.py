@@ -1,55 +1,120 @@
-"""Finds a pattern of ATen ops in a graph.
+"""Matches patterns against a graph's ops, a schedule's instructions or a program's calls.
 
-A pattern is `(op's name, *arguments)`. An argument is another pattern, a name that captures what is there,
-or a number, which a tensor filled with it matches too. A last argument of `...` allows any further ones.
+A pattern says how a value is made. It is one of these:
+
+    (head, *arguments)    the result of a call whose arguments match. The head is an ATen op's name (any
+                          overload), a target, or a tuple of those. The last argument may be a dictionary
+                          of patterns for all its keywords, or `...` for any further arguments and keywords
+    "name"                anything, which it captures. A name that recurs stands for the same thing
+    Named(name, pattern)  what the pattern matches, which it captures too
+    a literal             an equal one. A number also matches a tensor that is filled with it
+
+The matcher knows only a `Lookup`. One that hides some makers limits it: to values that are read once, say.
+
+>>> calls = {"y": Term(torch.ops.aten.mul.Tensor, (2, "x"), {})}
+>>> match(("mul", "operand", 2), "y", calls.get)
+{'operand': 'x'}
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
-from fshard.compat.ops import is_op, schema_of
-from fshard.ir.graph import Op, Value
-from fshard.ir.simplify import Producers, constant_of
+import torch
 
-Pattern = tuple[Any, ...] | str | float
+from fshard.compat.ops import Target, is_op, schema_of
+
+
+class Maker(Protocol):
+    """What makes a value: an op, a call or a `Term`."""
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def args(self) -> Sequence[Any]: ...
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]: ...
+
+
+class Term(NamedTuple):
+    """A `Maker`, for a stage that keeps its operands apart from its arguments."""
+
+    target: Target
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    pattern: "Pattern"
+
+
+Pattern = tuple[Any, ...] | Named | str | float
 Bindings = dict[str, Any]
+Lookup = Callable[[Any], Maker | None]
+"""Returns what makes an argument, or None."""
+
+_COMMUTATIVE = ("add", "mul")
 
 
-def aten_name(op: Op | None) -> str | None:
-    """An ATen op's name, without its overload."""
-    schema = schema_of(op.target) if op and is_op(op.target) else None
+def aten_name(maker: Maker | None) -> str | None:
+    """Returns the name of the ATen op that it calls, without the overload."""
+    schema = schema_of(maker.target) if maker and is_op(maker.target) else None
     return schema.name if schema and schema.namespace == "aten" else None
 
 
-def match(pattern: Pattern, item: Any, producers: Producers) -> Bindings | None:
-    """The first way in which a value is made as the pattern says."""
-    return next(_arguments(pattern, item, producers, {}), None)
+def match(pattern: Pattern, value: Any, lookup: Lookup) -> Bindings | None:
+    """Returns the captures of the first way in which the value matches, or None."""
+    return next(iter(matches(pattern, value, lookup)), None)
 
 
-def matches(
-    pattern: tuple[Any, ...], op: Op, producers: Producers, found: Bindings | None = None
-) -> Iterator[Bindings]:
-    """Each way in which an op fits. Sums and products fit in either order."""
-    name, *parts = pattern
-    if parts[-1:] == [...]:
-        parts.pop()
-    elif op.kwargs or len(op.args) != len(parts):
-        return
-    if aten_name(op) != name or len(op.args) < len(parts):
-        return
-    for args in (op.args, op.args[::-1]) if name in ("add", "mul") else (op.args,):
-        partial = [found or {}]
-        for part, arg in zip(parts, args, strict=False):
-            partial = [more for so_far in partial for more in _arguments(part, arg, producers, so_far)]
-        yield from partial
+def matches(pattern: Pattern, value: Any, lookup: Lookup) -> list[Bindings]:
+    """Returns the captures of each way in which the value matches. Sums and products go in either order."""
+    return _extend([{}], pattern, value, lookup)
 
 
-def _arguments(pattern: Pattern, item: Any, producers: Producers, found: Bindings) -> Iterator[Bindings]:
+def _extend(ways: list[Bindings], pattern: Pattern, item: Any, lookup: Lookup) -> list[Bindings]:
+    """Returns each way in which to go on from one of `ways`, so that the item matches too."""
     if isinstance(pattern, str):
-        if found.get(pattern, item) == item:
-            yield found | {pattern: item}
-    elif not isinstance(pattern, tuple):
-        if (constant_of(item, producers) if isinstance(item, Value) else item) == pattern:
-            yield found
-    elif isinstance(item, Value) and item in producers:
-        yield from matches(pattern, producers[item], producers, found)
+        return [found | {pattern: item} for found in ways if found.get(pattern, item) == item]
+    if isinstance(pattern, Named):
+        return _extend(_extend(ways, pattern.pattern, item, lookup), pattern.name, item, lookup)
+    maker = None if isinstance(item, (list, tuple)) else lookup(item)
+    if isinstance(pattern, tuple):
+        return [] if maker is None else _extend_by_call(ways, pattern, maker, lookup)
+    while maker and maker.target is torch.ops.aten.expand.default:
+        maker = lookup(maker.args[0])
+    literal = maker.args[1] if maker and maker.target is torch.ops.aten.full.default else item
+    return ways if literal == pattern else []
+
+
+def _extend_by_call(
+    ways: list[Bindings], pattern: tuple[Any, ...], maker: Maker, lookup: Lookup
+) -> list[Bindings]:
+    head, name = pattern[0], aten_name(maker)
+    if not (maker.target is head or name == head or (isinstance(head, tuple) and _among(head, maker, name))):
+        return []
+    parts, args, kwargs = pattern[1:], maker.args, maker.kwargs
+    open_ended = pattern[-1] is ...
+    keywords: Mapping[str, Pattern] = pattern[-1] if isinstance(pattern[-1], dict) else {}
+    if open_ended or keywords:
+        parts = parts[:-1]
+    if len(args) < len(parts) if open_ended else len(args) != len(parts) or kwargs.keys() != keywords.keys():
+        return []
+    for keyword, part in keywords.items():
+        ways = _extend(ways, part, kwargs[keyword], lookup)
+    extended = []
+    for ordered in (args, args[::-1]) if name in _COMMUTATIVE and len(args) == 2 and not kwargs else (args,):
+        partial = ways
+        for part, arg in zip(parts, ordered, strict=False):
+            if not (partial := _extend(partial, part, arg, lookup)):
+                break
+        extended += partial
+    return extended
+
+
+def _among(heads: tuple[Any, ...], maker: Maker, name: str | None) -> bool:
+    return any(maker.target is head or name == head for head in heads)

@@ -1,6 +1,7 @@
 """Replaces patterns in a traced graph with ops that have better kernels. It knows no mesh.
 
-Each rewrite looks at one op, and either leaves the graph alone or tells an `Editor` what replaces what.
+A trace goes in, and one that computes the same comes out. Each rewrite matches a pattern (ir/patterns.py) at
+one op, and tells an `Editor` what replaces what. It may import the folders up to kernels/.
 """
 
 from dataclasses import replace
@@ -17,7 +18,7 @@ __all__ = ["rewritten"]
 
 
 def rewritten(trace: Trace, device: torch.device) -> Trace:
-    """`device` is the mesh's, which the graph's own is not if this machine lacks it."""
+    """Returns the trace after all rewrites. `device` is the mesh's, which this machine may lack."""
     trace = replace(trace, graph=simplify_gradients(trace.graph))
     editor = Editor(trace.graph)
     attention = AttentionRewriter(editor, trace)

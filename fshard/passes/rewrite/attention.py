@@ -37,6 +37,10 @@ _FROM_BOOLEANS = ("where", "mask", 0, -math.inf)
 _ALIGNED = ("slice", ("constant_pad_nd", "bias", "padding", ...), "dim", 0, ...)
 _REPEATED = ("view", ("clone", ("expand", ("unsqueeze", "heads", "dim"), "shape"), ...), "merged")
 _SHARED = ("view", ("expand", ("unsqueeze", "heads", "dim"), "shape"), "merged")  # one head needs no copy
+_EXPANDED = (aten.expand.default, "source", ...)
+_RESHAPED = (RESHAPES, "source", ...)
+_BOTH = (("bitwise_and", "logical_and", "mul"), "left", "right")
+_COMPARED = (tuple(_SWAPPED), "left", "right")
 _SUMMED = ("sum", ("view", "grad", "shape"), "dims", ...)
 
 
@@ -50,14 +54,18 @@ class _Mask:
 
 
 class AttentionRewriter:
+    """Rewrites the attention ops of one trace. Layers that share a mask share its analysis."""
+
     def __init__(self, editor: Editor, trace: Trace) -> None:
         self._editor, self._producers, self._allowed = editor, editor.producers, trace.attention_kernels
+        self._lookup = editor.producers.get
         stop = len(trace.graph.inputs) - trace.random
         literals = trace.graph.inputs[stop - len(trace.literals) : stop]
         self._constants = Constants(editor.producers, dict(zip(literals, trace.literals, strict=True)))
         self._masks: dict[tuple[Value, int, int, bool], _Mask | None] = {}
 
     def rewrite(self, op: Op) -> None:
+        """Replaces the op and its backward ops, if it is a fused attention that gains from it."""
         if op.target not in _FORWARD or 0 in op.results[0].shape:
             return
         named, kernel = op.arguments, _FORWARD[op.target]
@@ -73,7 +81,7 @@ class AttentionRewriter:
         if mask is None or (bias is None and grouped is None):
             return
         key, value = grouped or (key, value)
-        dropout, code = named["dropout_p"], self._editor.at(op)
+        dropout, builder = named["dropout_p"], self._editor.at(op)
         kinds = tuple((x.shape, x.dtype, x.device) for x in (query, named["key"], named["value"]))
         plain = (
             kernel
@@ -82,7 +90,7 @@ class AttentionRewriter:
         )
         options = dropout, mask.causal, named["scale"], [plain, kernel]
         operands = query, key, value, self._bias(op, mask, query, key)
-        results = code.call_all(ATTENTION, *operands, *options)
+        results = builder.call_all(ATTENTION, *operands, *options)
         self._editor.replace(op.results[0], _present(results[0]))
         for backward in backwards:
             grads = self._editor.at(backward).call_all(
@@ -93,7 +101,7 @@ class AttentionRewriter:
                     self._replace_gradient(old, _present(new), summed=bool(k and grouped))
 
     def _backwards(self, op: Op, target: object) -> list[Op] | None:
-        """The op's backward ops. None if anything else needs its notes, or the mask has a gradient."""
+        """Returns its backward ops. None if others read its saved results, or the mask has a gradient."""
         readers = self._editor.readers
         found = list(dict.fromkeys(reader for value in op.results[1:] for reader in readers[value]))
         backwards = [reader for reader in found if reader is not None and reader.target is target]
@@ -111,7 +119,7 @@ class AttentionRewriter:
         return backwards if len(backwards) == len(found) else None
 
     def _grouped(self, key: Value, value: Value, backwards: list[Op]) -> tuple[Value, Value] | None:
-        """The keys and values before they were repeated, if their gradients are only summed back."""
+        """Returns the keys and values before they were repeated, if their gradients are only summed back."""
         heads = [self._unrepeated(x) for x in (key, value)]
         if heads[0] is None or heads[1] is None or heads[0].shape[1] != heads[1].shape[1]:
             return None
@@ -122,7 +130,7 @@ class AttentionRewriter:
         return heads[0], heads[1]
 
     def _unrepeated(self, x: Value) -> Value | None:
-        found = match(_REPEATED, x, self._producers) or match(_SHARED, x, self._producers)
+        found = match(_REPEATED, x, self._lookup) or match(_SHARED, x, self._lookup)
         if found is None or len(found["shape"]) != 5 or found["dim"] % 5 != 2:
             return None
         heads: Value = found["heads"]
@@ -134,10 +142,10 @@ class AttentionRewriter:
         )
 
     def _sum_of(self, grad: Value, heads: int) -> Value | None:
-        """The sum over each group of a repeated tensor's gradient, if that is its only use."""
+        """Returns the sum over each group of a repeated tensor's gradient, if that is its only use."""
         view = self._editor.only_reader(grad)
         total = self._editor.only_reader(view.results[0]) if view and view.target in RESHAPES else None
-        found = total and total.results and match(_SUMMED, total.results[0], self._producers)
+        found = total and total.results and match(_SUMMED, total.results[0], self._lookup)
         if not total or not found or total.kwargs or list(found["dims"] or ()) != [2]:
             return None
         batch, repeated, *rest = grad.shape
@@ -148,8 +156,8 @@ class AttentionRewriter:
             self._editor.replace(old, new)
             return
         total = _present(self._sum_of(old, new.shape[1]))
-        code = self._editor.at(self._producers[total])
-        self._editor.replace(total, code.view(new, total.shape))
+        builder = self._editor.at(self._producers[total])
+        self._editor.replace(total, builder.view(new, total.shape))
         for reader in self._editor.readers[total]:
             if reader and reader.target in RESHAPES and reader.results[0].shape == new.shape:
                 self._editor.replace(reader.results[0], new)
@@ -157,26 +165,26 @@ class AttentionRewriter:
     def _bias(self, op: Op, mask: _Mask, query: Value, key: Value) -> Value | None:
         if not mask.flags and not mask.comparisons:
             return None
-        code = self._editor.at(op)
+        builder = self._editor.at(op)
 
         def padded(x: Value) -> Value:
-            return code.view(x, (*[1] * (4 - len(x.shape)), *x.shape))
+            return builder.view(x, (*[1] * (4 - len(x.shape)), *x.shape))
 
         flags = [*map(padded, mask.flags)]
-        flags = [code.call(aten.expand.default, x, [*x.shape[:3], key.shape[2]]) for x in flags]
+        flags = [builder.call(aten.expand.default, x, [*x.shape[:3], key.shape[2]]) for x in flags]
         of_queries = [padded(column) for _, column, _ in mask.comparisons]
         of_keys = [padded(row) for _, _, row in mask.comparisons]
         tests = [test for test, _, _ in mask.comparisons]
-        return code.call(ATTENTION_BIAS, flags, of_queries, of_keys, tests, mask.causal, query.dtype)
+        return builder.call(ATTENTION_BIAS, flags, of_queries, of_keys, tests, mask.causal, query.dtype)
 
     def _mask(self, bias: Value | None, queries: int, keys: int, causal: bool) -> _Mask | None:
-        """The conditions of an additive mask. None if nothing is gained by taking it apart."""
+        """Returns the conditions of an additive mask. None if nothing is gained by taking it apart."""
         if bias is None:
             return _Mask("always" if causal else "never")
         while True:  # past what sdpa does to suit a kernel
-            source, aligned = self._producers.get(bias), match(_ALIGNED, bias, self._producers)
-            if source and source.target is aten.expand.default:
-                bias = source.inputs[0]
+            expanded, aligned = (match(pattern, bias, self._lookup) for pattern in (_EXPANDED, _ALIGNED))
+            if expanded:
+                bias = expanded["source"]
             elif aligned and aligned["bias"].shape == bias.shape and not any(aligned["padding"][::2]):
                 bias = aligned["bias"]
             else:
@@ -187,7 +195,7 @@ class AttentionRewriter:
         return self._masks[key]
 
     def _taken_apart(self, bias: Value, queries: int, keys: int) -> _Mask | None:
-        found = match(_FROM_BOOLEANS, bias, self._producers)
+        found = match(_FROM_BOOLEANS, bias, self._lookup)
         if found is None:
             known = self._constant(bias)
             plain = known is not None and bool(((known == 0) | (known == -math.inf)).all())
@@ -219,27 +227,24 @@ class AttentionRewriter:
         return mask
 
     def _conjuncts(self, mask: Value) -> Iterator[Value]:
-        """Masks that broadcast to this one's shape, and whose conjunction it is."""
-        op = self._producers.get(mask)
-        joins = aten_name(op) in ("bitwise_and", "logical_and", "mul") and op and len(op.inputs) == 2
-        widens = op and op.target in RESHAPES and op.inputs[0].shape[-2:] == mask.shape[-2:]
-        widens = widens and op and op.inputs[0].numel == math.prod(mask.shape[-2:])
-        if (
-            op
-            and (joins or widens or op.target is aten.expand.default)
-            and all(x.dtype == torch.bool for x in op.inputs)
-        ):
-            for x in op.inputs:
+        """Yields masks that broadcast to this one's shape, and whose conjunction it is."""
+        found = match(_BOTH, mask, self._lookup) or match(_EXPANDED, mask, self._lookup)
+        if not found and (reshaped := match(_RESHAPED, mask, self._lookup)):
+            source, plane = reshaped["source"], mask.shape[-2:]
+            found = reshaped if source.shape[-2:] == plane and source.numel == math.prod(plane) else None
+        if found and all(isinstance(x, Value) and x.dtype == torch.bool for x in found.values()):
+            for x in found.values():
                 yield from self._conjuncts(x)
         else:
             yield mask
 
     def _comparison(self, condition: Value) -> tuple[str, Value, Value] | None:
-        """A test of an integer of each query against one of each key, in that order."""
-        op, test = self._producers.get(condition), aten_name(self._producers.get(condition))
-        if op is None or test not in _SWAPPED or len(op.inputs) != 2:
+        """Returns it as a test of an integer of each query against one of each key, in that order."""
+        found, test = match(_COMPARED, condition, self._lookup), aten_name(self._lookup(condition))
+        if not found or not test or not all(isinstance(x, Value) for x in found.values()):
             return None
-        for name, (column, row) in ((test, op.inputs), (_SWAPPED[test], op.inputs[::-1])):
+        left, right = found["left"], found["right"]
+        for name, column, row in ((test, left, right), (_SWAPPED[test], right, left)):
             integers = column.dtype == row.dtype and column.dtype in (torch.int32, torch.int64)
             is_column = len(column.shape) > 1 and column.shape[-2] > 1 == column.shape[-1]
             if integers and is_column and (1, 1, *row.shape)[-2] == 1 < (1, *row.shape)[-1]:
@@ -288,7 +293,7 @@ def _present(value: Value | None) -> Value:
 def _kernel_for(
     kinds: tuple[Any, ...], dropout: float, causal: bool, allowed: frozenset[SDPBackend]
 ) -> str | None:
-    """The fused kernel that eager torch gives these operands with no mask, if it takes them unpadded."""
+    """Returns the fused kernel that eager torch gives these operands with no mask and no padding, if any."""
 
     def attend(*tensors: Tensor) -> list[Tensor]:
         query, key, value = (x.requires_grad_() for x in tensors)

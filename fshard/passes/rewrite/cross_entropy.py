@@ -69,7 +69,7 @@ class _Chain:
         return True
 
     def slices(self) -> list[tuple[Any, ...]]:
-        """Each slice's whole shape, dimension and indices."""
+        """Returns each slice's whole shape, dimension and indices."""
         found = []
         for op in self.ops:
             if aten_name(op) in ("slice", "slice_backward"):
@@ -81,6 +81,8 @@ class _Chain:
 
 @dataclass
 class _Backward:
+    """The pattern's ops in the backward pass."""
+
     softmax: Op
     loss: Op  # nll_loss_backward
     totals_grad: Value | None
@@ -89,7 +91,12 @@ class _Backward:
 
 
 def rewrite_cross_entropy(editor: Editor, softmax: Op, device: torch.device) -> None:
-    if aten_name(softmax) != "_log_softmax" or len(softmax.results[0].shape) != 2 or softmax.args[1] % 2 != 1:
+    """Replaces the pattern around the op, if that is its log-softmax. `device` decides the chunks' size."""
+    if (
+        softmax.target is not aten._log_softmax.default
+        or len(softmax.results[0].shape) != 2
+        or softmax.args[1] % 2 != 1
+    ):
         return
     logp = softmax.results[0]
     classes = logp.shape[1]
@@ -110,7 +117,7 @@ def rewrite_cross_entropy(editor: Editor, softmax: Op, device: torch.device) -> 
     chain, logits = _Chain(), softmax.inputs[0]
     while (source := editor.producers.get(logits)) and chain.take(editor, source, classes):
         logits = source.inputs[0]
-    linear = next(filter(None, (match(pattern, logits, editor.producers) for pattern in _LINEAR)), None)
+    linear = next(filter(None, (match(pattern, logits, editor.producers.get) for pattern in _LINEAR)), None)
     if linear is None or ("bias" in linear and linear["bias"].shape != (classes,)):
         return
     backward = None
@@ -123,13 +130,13 @@ def rewrite_cross_entropy(editor: Editor, softmax: Op, device: torch.device) -> 
 
 
 def _by_name(ops: Sequence[Op | None], names: Sequence[str]) -> dict[str, Op] | None:
-    """The ops by name, if each has another of these names."""
+    """Returns the ops by name, if each has another of these names."""
     found = {name: op for op in ops if op and (name := aten_name(op)) in names and name}
     return found if len(found) == len(ops) else None
 
 
 def _slice_of(op: Op) -> tuple[Any, ...]:
-    """The dimension, start, end and step."""
+    """Returns the dimension, start, end and step."""
     given = op.args[2:] if aten_name(op) == "slice_backward" else op.args[1:]
     return (*given, *(0, None, None, 1)[len(given) :])
 
@@ -142,7 +149,7 @@ def _backward_of(
         return None
     grad, totals_grad = softmax.args[0], None
     if grad is not loss.results[0]:
-        found = match(_SMOOTHING, grad, editor.producers)
+        found = match(_SMOOTHING, grad, editor.producers.get)
         if found is None or editor.only_reader(loss.results[0]) is not editor.producers[grad]:
             return None
         totals_grad = found["totals_grad"]
@@ -168,14 +175,14 @@ def _backward_of(
 
 
 def _linear_grads(editor: Editor, grad: Value, linear: dict[str, Value]) -> dict[str, Value] | None:
-    """The gradients that are made from that of the logits, if nothing else is."""
+    """Returns the gradients that are made from that of the logits, if nothing else is."""
     x, weight = linear["input"], linear["weight"]
     if grad.shape != (x.shape[0], weight.shape[1]) or grad.dtype != x.dtype:
         return None
 
     def transposes(a: Value, b: Value) -> bool:
         return any(
-            (match(("t", "x"), one, editor.producers) or {}).get("x") is other
+            (match(("t", "x"), one, editor.producers.get) or {}).get("x") is other
             for one, other in ((a, b), (b, a))
         )
 
@@ -205,6 +212,8 @@ def _linear_grads(editor: Editor, grad: Value, linear: dict[str, Value]) -> dict
 
 @dataclass
 class _Replacement:
+    """Builds the ops that replace a match."""
+
     editor: Editor
     softmax: Op
     loss: Op
@@ -214,111 +223,111 @@ class _Replacement:
     device: torch.device
 
     def apply(self, backward: _Backward | None) -> None:
-        editor, code = self.editor, self.editor.at(self.loss)
+        editor, builder = self.editor, self.editor.at(self.loss)
         _, target, _, reduction, _ = self.loss.args
         wide = Value(
             target.shape, torch.promote_types(self.linear["input"].dtype, torch.float32), target.device
         )
         if torch.promote_types(self.softmax.results[0].dtype, wide.dtype) != wide.dtype:
             return
-        weights = self._weights(code, wide)
-        total = code.call(aten.sum.default, weights)
+        weights = self._weights(builder, wide)
+        total = builder.call(aten.sum.default, weights)
         if reduction != _NO_REDUCTION:
-            editor.replace(self.loss.results[1], code.convert(total, self.loss.results[1]))
+            editor.replace(self.loss.results[1], builder.convert(total, self.loss.results[1]))
         given = [x for x in (backward.loss.args[0], backward.totals_grad) if x] if backward else []
         together = backward is not None and not editor.depends(given, self.softmax)
         if backward and not together and self.softmax.results[0].numel < FEWEST_TO_RECOMPUTE:
             return
         results = self._gradients(backward, weights, total, with_loss=together) if backward else ()
-        code = editor.at(self.loss)
+        builder = editor.at(self.loss)
         picked, totals, *_ = (
             results
             if together
-            else self._call(code, None, None, [True, bool(self.totals), *[False] * 3], 1.0)
+            else self._call(builder, None, None, [True, bool(self.totals), *[False] * 3], 1.0)
         )
-        losses = code.call(
+        losses = builder.call(
             aten.where.self,
-            self._counted(code),
-            code.call(aten.mul.Tensor, picked, code.call(aten.neg.default, weights)),
-            code.full(wide, 0),
+            self._counted(builder),
+            builder.call(aten.mul.Tensor, picked, builder.call(aten.neg.default, weights)),
+            builder.full(wide, 0),
         )
         if reduction != _NO_REDUCTION:
-            losses = code.call(aten.sum.default, losses)
+            losses = builder.call(aten.sum.default, losses)
         if reduction == _MEAN:
-            losses = code.call(aten.div.Tensor, losses, total)
-        editor.replace(self.loss.results[0], code.convert(losses, self.loss.results[0]))
+            losses = builder.call(aten.div.Tensor, losses, total)
+        editor.replace(self.loss.results[0], builder.convert(losses, self.loss.results[0]))
         if self.totals and totals:
-            editor.replace(self.totals.results[0], code.convert(totals, self.totals.results[0]))
+            editor.replace(self.totals.results[0], builder.convert(totals, self.totals.results[0]))
 
-    def _counted(self, code: Builder) -> Value:
-        return code.call(aten.ne.Scalar, self.loss.args[1], self.loss.args[4])
+    def _counted(self, builder: Builder) -> Value:
+        return builder.call(aten.ne.Scalar, self.loss.args[1], self.loss.args[4])
 
-    def _weights(self, code: Builder, like: Value) -> Value:
-        """Each row's weight in the loss: its class's, or 1; and 0 if it is ignored."""
-        counted, (_, target, by_class, _, _) = self._counted(code), self.loss.args
+    def _weights(self, builder: Builder, like: Value) -> Value:
+        """Returns each row's weight in the loss: its class's, or 1; and 0 if it is ignored."""
+        counted, (_, target, by_class, _, _) = self._counted(builder), self.loss.args
         if by_class is None:
-            return code.convert(counted, like)
-        weights = code.call(
-            aten.index_select.default, by_class, 0, code.call(aten.mul.Tensor, target, counted)
+            return builder.convert(counted, like)
+        weights = builder.call(
+            aten.index_select.default, by_class, 0, builder.call(aten.mul.Tensor, target, counted)
         )
-        return code.call(aten.where.self, counted, code.convert(weights, like), code.full(like, 0))
+        return builder.call(aten.where.self, counted, builder.convert(weights, like), builder.full(like, 0))
 
     def _gradients(
         self, backward: _Backward, weights: Value, total: Value, with_loss: bool
     ) -> Sequence[Value | None]:
-        code, grads = self.editor.at(backward.softmax), backward.grads
+        builder, grads = self.editor.at(backward.softmax), backward.grads
         grad = backward.loss.args[0]
-        grad = code.convert(grad, Value(grad.shape, weights.dtype, grad.device))
+        grad = builder.convert(grad, Value(grad.shape, weights.dtype, grad.device))
         if self.loss.args[3] == _MEAN:
-            grad = code.call(aten.div.Tensor, grad, total)
-        grad = code.call(aten.mul.Tensor, code.call(aten.neg.default, weights), grad)
-        picked_grad = code.call(aten.where.self, self._counted(code), grad, code.full(weights, 0))
-        totals_grad = backward.totals_grad and code.convert(backward.totals_grad, weights)
+            grad = builder.call(aten.div.Tensor, grad, total)
+        grad = builder.call(aten.mul.Tensor, builder.call(aten.neg.default, weights), grad)
+        picked_grad = builder.call(aten.where.self, self._counted(builder), grad, builder.full(weights, 0))
+        totals_grad = backward.totals_grad and builder.convert(backward.totals_grad, weights)
         wanted = [with_loss, with_loss and bool(self.totals), "input" in grads]
         wanted += ["weight" in grads or "transposed" in grads, "bias" in grads]
-        results = self._call(code, picked_grad, totals_grad, wanted, math.prod(backward.chain.factors))
+        results = self._call(builder, picked_grad, totals_grad, wanted, math.prod(backward.chain.factors))
         _, _, of_input, of_weight, of_bias = results
         made = {
-            "input": of_input and _on_rows(code, backward.chain.ops, of_input),
+            "input": of_input and _on_rows(builder, backward.chain.ops, of_input),
             "weight": of_weight,
-            "transposed": of_weight and code.call(aten.t.default, of_weight),
+            "transposed": of_weight and builder.call(aten.t.default, of_weight),
             "bias": of_bias,
         }
         for role, old in grads.items():
             new = made[role]
             assert new is not None
-            self.editor.replace(old, code.view(new, old.shape))
+            self.editor.replace(old, builder.view(new, old.shape))
         return results
 
     def _call(
         self,
-        code: Builder,
+        builder: Builder,
         picked_grad: Value | None,
         totals_grad: Value | None,
         wanted: list[bool],
         slope: float,
     ) -> Sequence[Value | None]:
-        x, weight = _on_rows(code, self.chain.ops[::-1], self.linear["input"]), self.linear["weight"]
-        found = match(("t", "weight"), weight, self.editor.producers)
-        weight = found["weight"] if found else code.call(aten.t.default, weight)
+        x, weight = _on_rows(builder, self.chain.ops[::-1], self.linear["input"]), self.linear["weight"]
+        found = match(("t", "weight"), weight, self.editor.producers.get)
+        weight = found["weight"] if found else builder.call(aten.t.default, weight)
         rows, logits = _CPU_CHUNK if self.device.type == "cpu" else _GPU_CHUNK
         *cap, gain = self.chain.factors
         _, target, _, _, ignored = self.loss.args
         tensors = x, weight, self.linear.get("bias"), target, picked_grad, totals_grad
         chunk = max(rows, logits // weight.shape[0])
-        return code.call_all(
+        return builder.call_all(
             LINEAR_CROSS_ENTROPY, *tensors, ignored, gain, cap[0] if cap else None, slope, chunk, wanted
         )
 
 
-def _on_rows(code: Builder, ops: Sequence[Op], x: Value) -> Value:
-    """The reshapes and slices among `ops`, applied to a tensor with the same rows and another width."""
+def _on_rows(builder: Builder, ops: Sequence[Op], x: Value) -> Value:
+    """Applies the reshapes and slices among `ops` to a tensor with the same rows and another width."""
     for op in ops:
         shape = [*op.results[0].shape[:-1], x.shape[-1]]
         if op.target in RESHAPES:
-            x = code.view(x, shape)
+            x = builder.view(x, shape)
         elif aten_name(op) == "slice":
-            x = code.call(op.target, x, *op.args[1:])
+            x = builder.call(op.target, x, *op.args[1:])
         elif aten_name(op) == "slice_backward":
-            x = code.call(op.target, x, shape, *op.args[2:])
+            x = builder.call(op.target, x, shape, *op.args[2:])
     return x

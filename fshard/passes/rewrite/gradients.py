@@ -1,15 +1,15 @@
-"""Cheaper forms of the formulas that autograd writes out op by op."""
+"""Replaces the formulas that autograd writes out op by op with cheaper ones."""
 
-from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from fshard.compat.ops import aten_op
-from fshard.ir.builder import Builder, live_ops
-from fshard.ir.graph import Graph, Op, Value, map_call
-from fshard.ir.patterns import Bindings, matches
+from fshard.compat.ops import Target, aten_op
+from fshard.ir.editor import Editor
+from fshard.ir.graph import Graph, Op, Phase, Value
+from fshard.ir.patterns import Bindings, Named, Pattern, match, matches
 
 aten = torch.ops.aten
 
@@ -17,81 +17,55 @@ _SIGMOID = ("sigmoid", "x")
 _SILU_BACKWARD = ("mul", ("mul", "g", _SIGMOID), ("add", ("mul", "x", ("sub", 1, _SIGMOID)), 1))
 
 _TANH = ("tanh", ("log1p", ("exp", "x")))
-_MISH_BACKWARD = (
-    "mul",
-    "g",
-    ("add", _TANH, ("mul", ("mul", "x", _SIGMOID), ("sub", 1, ("mul", _TANH, _TANH)))),
-)
+_MISH_SLOPE = ("add", _TANH, ("mul", ("mul", "x", _SIGMOID), ("sub", 1, ("mul", _TANH, _TANH))))
+_MISH_BACKWARD = ("mul", _MISH_SLOPE, "g")
 
 # The two paths from x * r, where r = rsqrt(mean(x ** 2) + eps), back to x.
 _RMS_DIRECT = ("mul", "g", "r")
 _RMS_SLOPE = ("mul", ("mul", ("sum", ("mul", "g", "x"), "dims", 1), -0.5), ("pow", "r", 3))
 _RMS_THROUGH_SCALE = ("mul", ("div", ("expand", _RMS_SLOPE, "shape"), "count"), ("mul", "x", 2))
 
+_PRODUCT = (aten.mm.default, "left", "right")
+_CAST_PRODUCT = Named("cast", (aten_op("_to_copy.default"), _PRODUCT, ...))  # a gradient under autocast
+_KEPT_SUM = Named("sum", (aten.sum.dim_IntList, "x", "dims", True, ...))
+
+_Rewrite = Callable[[Editor, Op], Value | None]
+
 
 def simplify_gradients(graph: Graph) -> Graph:
     """Returns the same computation in fewer ops."""
-    ops, outputs = graph.ops, graph.outputs
-    uses = Counter([*outputs, *(value for op in ops for value in op.inputs)])
-    builder = Builder()
-    renamed: dict[Value, Value] = {}
-    for op in ops:
-        builder.origin = op.origin
-        args, kwargs = map_call(op.args, op.kwargs, Value, lambda value: renamed.get(value, value))
-        call = Op(op.target, args, kwargs, op.outputs)
-        private = bool(op.inputs) and uses[op.inputs[0]] == 1
-        fused = _by_formula(builder, call) or (_into_producer(builder, call, uses) if private else None)
-        if fused:
-            uses[fused] += uses[op.results[0]]
-        results = (fused,) if fused else builder.add(op.target, args, kwargs, op.outputs)
-        renamed.update((old, new) for old, new in zip(op.outputs, results, strict=True) if old and new)
-    outputs = tuple(renamed.get(value, value) for value in outputs)
-    return Graph(graph.inputs, tuple(live_ops(builder.ops, outputs)), outputs)
+    editor = Editor(graph)
+    for op in graph.ops:
+        for rewrite in _REWRITES.get(op.target, ()):
+            if (new := rewrite(editor, op)) is not None:
+                editor.replace(op.results[0], new)
+                break
+    return editor.result()
 
 
-def _into_producer(builder: Builder, op: Op, uses: Counter[Value]) -> Value | None:
-    """Has a product or a sum make its result in the form that its only reader wants."""
-    source = builder.producers.get(op.inputs[0])
-    if source is None:
+def _by_formula(
+    pattern: Pattern, build: Callable[[Editor, Bindings], Value | None], editor: Editor, op: Op
+) -> Value | None:
+    """Returns what `build` makes of a match, if all of it is in one floating dtype and nothing broadcasts."""
+    if op.origin.phase is Phase.UPDATE:  # most sums and products are, and autograd wrote none of them
         return None
-    if op.target is aten.t.default and source.target is aten.mm.default:
-        return _transposed_product(builder, source)
-    if op.target is aten.t.default and source.target is aten_op(
-        "_to_copy.default"
-    ):  # a gradient under autocast
-        product = builder.producers.get(source.inputs[0])
-        if product and product.target is aten.mm.default and uses[source.inputs[0]] == 1:
-            return builder.call(source.target, _transposed_product(builder, product), **source.kwargs)
-    if (
-        op.target is aten.view.default
-        and source.target is aten.sum.dim_IntList
-        and source.args[2:] == (True,)
-    ):
-        x, dims = source.args[:2]
-        kept = tuple(n for dim, n in enumerate(x.shape) if not {dim, dim - len(x.shape)} & set(dims or ()))
-        if dims and kept == op.results[0].shape:
-            return builder.call(source.target, x, dims, **source.kwargs)
+    out = op.results[0]
+    for found in matches(pattern, out, editor.producers.get):
+        alike = all(isinstance(found[k], Value) and found[k].shape == out.shape for k in ("g", "x"))
+        same_dtype = all(item.dtype == out.dtype for item in found.values() if isinstance(item, Value))
+        if alike and same_dtype and out.dtype.is_floating_point:
+            editor.at(op)
+            if (new := build(editor, found)) is not None:
+                return new
     return None
 
 
-def _transposed_product(builder: Builder, product: Op) -> Value:
-    a, b = (builder.call(aten.t.default, factor) for factor in product.inputs)
-    return builder.call(aten.mm.default, b, a)
+def _activation_backward(target: Target, editor: Editor, found: Bindings) -> Value:
+    return editor.find_or_call(target, found["g"], found["x"])
 
 
-def _by_formula(builder: Builder, op: Op) -> Value | None:
-    for pattern, build in _FORMULAS.get(op.target, ()):
-        out = op.results[0]
-        for found in matches(pattern, op, builder.producers):
-            alike = all(isinstance(found[k], Value) and found[k].shape == out.shape for k in ("g", "x"))
-            same_dtype = all(item.dtype == out.dtype for item in found.values() if isinstance(item, Value))
-            if alike and same_dtype and out.dtype.is_floating_point and (fused := build(builder, found)):
-                return fused
-    return None
-
-
-def _rms_backward(builder: Builder, found: Bindings) -> Value | None:
-    """r * (g - y * mean(g * y)) with y = x * r, which the forward pass has already computed."""
+def _rms_backward(editor: Editor, found: Bindings) -> Value | None:
+    """Returns r * (g - y * mean(g * y)) with y = x * r, which the forward pass has already computed."""
     g, x, r, dims, count = (found[name] for name in ("g", "x", "r", "dims", "count"))
     summed = {dim % len(x.shape) for dim in dims or ()}
     if isinstance(count, Value) or not dims or not count:
@@ -100,21 +74,57 @@ def _rms_backward(builder: Builder, found: Bindings) -> Value | None:
         return None
     if "rest" in found and not isinstance(found["rest"], Value):
         return None
-    y = builder.call(aten.mul.Tensor, x, r)
-    along = builder.call(aten.sum.dim_IntList, builder.call(aten.mul.Tensor, g, y), dims, True)
-    across = builder.call(aten.addcmul.default, g, y, along, value=-1 / count)
+    call = editor.find_or_call
+    y = call(aten.mul.Tensor, x, r)
+    along = call(aten.sum.dim_IntList, call(aten.mul.Tensor, g, y), dims, True)
+    across = call(aten.addcmul.default, g, y, along, value=-1 / count)
     if "rest" in found:
-        return builder.call(aten.addcmul.default, found["rest"], across, r)
-    return builder.call(aten.mul.Tensor, across, r)
+        return call(aten.addcmul.default, found["rest"], across, r)
+    return call(aten.mul.Tensor, across, r)
 
 
-_FORMULAS: dict[Any, list[tuple[tuple[Any, ...], Callable[[Builder, Bindings], Value | None]]]] = {
+def _private_operand(pattern: Pattern, editor: Editor, op: Op) -> Bindings | None:
+    """Matches the op's first operand, through values that nothing else reads."""
+    return match(pattern, op.inputs[0], lambda x: editor.producer(x) if editor.only_reader(x) else None)
+
+
+def _transposed_product(pattern: Pattern, editor: Editor, transpose: Op) -> Value | None:
+    """Returns a product that is made transposed, for one that is only transposed."""
+    if (found := _private_operand(pattern, editor, transpose)) is None:
+        return None
+    editor.at(transpose)
+    left, right = (_transposed(editor, found[side]) for side in ("left", "right"))
+    product = editor.find_or_call(aten.mm.default, right, left)
+    cast = editor.producer(found["cast"]) if "cast" in found else None
+    return editor.find_or_call(cast.target, product, **cast.kwargs) if cast else product
+
+
+def _transposed(editor: Editor, x: Value) -> Value:
+    found = match((aten.t.default, "source"), x, editor.producer)
+    return found["source"] if found else editor.find_or_call(aten.t.default, x)
+
+
+def _squeezed_sum(editor: Editor, view: Op) -> Value | None:
+    """Returns a sum that drops its dimensions, for one that keeps them only for a view to drop."""
+    if (found := _private_operand(_KEPT_SUM, editor, view)) is None or not (dims := found["dims"]):
+        return None
+    x = found["x"]
+    kept = tuple(n for dim, n in enumerate(x.shape) if not {dim, dim - len(x.shape)} & set(dims))
+    if kept != view.results[0].shape:
+        return None
+    editor.at(view)
+    return editor.find_or_call(aten.sum.dim_IntList, x, dims, **editor.producers[found["sum"]].kwargs)
+
+
+_REWRITES: dict[Any, list[_Rewrite]] = {
     aten.mul.Tensor: [
-        (_SILU_BACKWARD, lambda b, found: b.call(aten.silu_backward.default, found["g"], found["x"])),
-        (_MISH_BACKWARD, lambda b, found: b.call(aten.mish_backward.default, found["g"], found["x"])),
+        partial(_by_formula, _SILU_BACKWARD, partial(_activation_backward, aten.silu_backward.default)),
+        partial(_by_formula, _MISH_BACKWARD, partial(_activation_backward, aten.mish_backward.default)),
     ],
     aten.add.Tensor: [
-        (("add", _RMS_THROUGH_SCALE, _RMS_DIRECT), _rms_backward),
-        (("add", _RMS_THROUGH_SCALE, ("add", "rest", _RMS_DIRECT)), _rms_backward),
+        partial(_by_formula, ("add", _RMS_THROUGH_SCALE, _RMS_DIRECT), _rms_backward),
+        partial(_by_formula, ("add", _RMS_THROUGH_SCALE, ("add", "rest", _RMS_DIRECT)), _rms_backward),
     ],
+    aten.t.default: [partial(_transposed_product, _PRODUCT), partial(_transposed_product, _CAST_PRODUCT)],
+    aten.view.default: [_squeezed_sum],
 }
