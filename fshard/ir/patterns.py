@@ -76,6 +76,11 @@ def matches(pattern: Pattern, value: Any, lookup: Lookup) -> list[Bindings]:
     return _extend([{}], pattern, value, lookup)
 
 
+def match_call(pattern: tuple[Any, ...], call: Maker, lookup: Lookup) -> Bindings | None:
+    """Returns what `match` would for the call's result, even if `lookup` hides the call."""
+    return next(iter(_extend_by_call([{}], pattern, call, lookup)), None)
+
+
 def _extend(ways: list[Bindings], pattern: Pattern, item: Any, lookup: Lookup) -> list[Bindings]:
     """Returns each way in which to go on from one of `ways`, so that the item matches too."""
     if isinstance(pattern, str):

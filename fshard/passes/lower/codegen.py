@@ -10,10 +10,20 @@ from typing import Any
 from torch.profiler import record_function
 
 from fshard.compat.bindings import binding
+from fshard.compat.ops import schema_of
 from fshard.ir import Segment
 from fshard.ir.graph import leaves_of
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
-from fshard.passes.schedule.instructions import FlatUpdate, Gather, Instruction, Reduce, Reshard, Start, Wait
+from fshard.passes.schedule.instructions import (
+    Compute,
+    FlatUpdate,
+    Gather,
+    Instruction,
+    Reduce,
+    Reshard,
+    Start,
+    Wait,
+)
 from fshard.policy.paths import enclosing
 
 _FILE_NAME = "<fshard program>"
@@ -115,6 +125,8 @@ def label_of(instr: Instruction, paths: Collection[str], owners: Mapping[Segment
         return f"update of {unit_name(owners[instr.outputs[0].slot.segment])}"
     if isinstance(action, Reshard) and not instr.aliases:
         return f"{action.moves[0].kind} {action.reason}"
+    if isinstance(action, Compute) and instr.communicates:
+        return f"{schema_of(action.op.target).name} in shard_map"
     direction = "backward" if instr.origin.backward else "forward"
     return f"{unit_name(enclosing(instr.origin.module, paths))} {direction}"
 

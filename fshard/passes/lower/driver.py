@@ -12,6 +12,7 @@ from fshard.ir.graph import Op, Origin, paused_collector
 from fshard.ir.inspection import after_pass
 from fshard.ir.regions import Layered, NotPeriodicError, Port, arranged, find_regions, unroll
 from fshard.passes.lower.codegen import label_of
+from fshard.passes.lower.collectives import start_collective
 from fshard.passes.lower.gathers import start_gather
 from fshard.passes.lower.listing import ProgramListing
 from fshard.passes.lower.memory import in_place
@@ -114,7 +115,7 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
         )
         for piece in instr.outputs:
             reductions.make_room(piece)
-        if isinstance(action, Compute):
+        if isinstance(action, Compute) and not instr.communicates:
             earlier = salts[instr.origin.module]
             salt = earlier.setdefault((instr.origin.layer, action.op), len(earlier))
             lower_op(frame, reductions, instr, action, salt)
@@ -156,6 +157,8 @@ def _start(frame: RankState, in_flight: InFlight, reductions: Reductions, instr:
         start_gather(frame, in_flight, instr, instr.action)
     elif isinstance(instr.action, Reshard):
         start_reshard(frame, in_flight, instr, instr.action)
+    elif isinstance(instr.action, Compute):
+        start_collective(frame, in_flight, instr, instr.action)
     else:
         assert isinstance(instr.action, Reduce)
         reductions.start(instr, instr.action)

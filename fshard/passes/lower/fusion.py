@@ -4,7 +4,6 @@ Calls are taken in order, and each joins the recent groups that it shares a tens
 to the other's place, if no call in between is in the way. Views belong to no group: each is made when needed.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,10 +13,11 @@ from torch import Tensor
 
 from fshard.compat.ops import aten_op, is_view
 from fshard.ir.graph import Graph, Op, Value, find, map_call
+from fshard.ir.patterns import match_call
 from fshard.ir.random import UNIFORM
 from fshard.ir.simplify import TRANSPOSES, dim_order
 from fshard.kernels import ATTENTION_BACKWARD, IOTA, Fused, can_fuse, part_width
-from fshard.passes.lower.program import Call, Program, Var
+from fshard.passes.lower.program import Call, Program, Var, sole_makers
 from fshard.passes.lower.strides import CONFORMERS
 
 aten = torch.ops.aten
@@ -28,6 +28,7 @@ _MOST_OPS, _MOST_PARTS, _NARROWEST_PART = 64, 8, 8
 _MOST_WAITING = 6  # large operands that may be kept alive for a group that moves to a later place
 _FROM_NOTHING = (IOTA, aten.full.default)
 _SLOW_ALONE = (UNIFORM, aten_op("_safe_softmax.default"))  # ATen takes several passes for these
+_TRANSPOSED_COPY = (aten.clone.default, (TRANSPOSES, "made", ...), {"memory_format": torch.contiguous_format})
 
 
 @dataclass(eq=False)
@@ -49,7 +50,7 @@ class _Node:
 
     @cached_property
     def memory_written(self) -> set[Var]:
-        """A call with an effect is taken to write all that it is given, unless it names its target."""
+        """The target that a call with an effect names, or else all that it is given."""
         call = self.calls[0]
         if call.effect in ("pure", "view"):
             return set()
@@ -58,7 +59,7 @@ class _Node:
 
 
 def fuse(program: Program, device: torch.device, *, all_draws: bool) -> Program:
-    """The program with fused kernels. With `all_draws`, random values get one however few they are."""
+    """Returns the program with fused kernels. With `all_draws`, random values get one however few."""
     fuser = _Fuser(device, all_draws)
     for call in program.calls:
         fuser.add(call)
@@ -70,6 +71,8 @@ def _numel(var: Var) -> int:
 
 
 class _Fuser:
+    """Takes the calls in order, and then gives the fused program."""
+
     def __init__(self, device: torch.device, all_draws: bool) -> None:
         self._device, self._all_draws = device, all_draws
         self._nodes: list[_Node] = []
@@ -111,7 +114,7 @@ class _Fuser:
         return op
 
     def _is_large(self, call: Call, out: Var) -> bool:
-        """Or it works on one number for each row, of rows that were large."""
+        """Returns whether it has a large tensor, or works on one number for each row of one."""
         if max(map(_numel, (out, *call.reads))) >= SMALLEST:
             return True
         return out.shape[-1] == 1 and any(var in self._makers for var in call.reads)
@@ -121,7 +124,7 @@ class _Fuser:
         return self._values.setdefault(var, Value(var.shape, var.dtype, self._device))
 
     def _sources(self, var: Var, plain: bool = True) -> Iterator[tuple[Var, bool]]:
-        """What a variable is a view of, or itself; and whether a kernel can follow the views in between."""
+        """Yields what it is a view of, or itself, and whether a kernel can follow the views in between."""
         if var not in self._views:
             yield var, plain
             return
@@ -156,7 +159,7 @@ class _Fuser:
         return _Node(calls, True, (early.reads | late.reads) - early.makes, early.opaque | late.opaque)
 
     def _fits(self, calls: Sequence[Call]) -> bool:
-        """Whether the rows of these calls fall into a few parts that are wide enough to vectorize."""
+        """Returns whether the rows of these calls fall into a few parts that are wide enough to vectorize."""
         ops = [self._ops[call] for call in calls]
         width = part_width(ops) or 1
         widest = max(value.shape[-1] for op in ops for value in (*op.inputs, *op.results) if value.shape)
@@ -164,7 +167,7 @@ class _Fuser:
         return len(ops) <= _MOST_OPS and widest <= _MOST_PARTS * width and (width >= _NARROWEST_PART or drawn)
 
     def _with_views(self, calls: Sequence[Call]) -> list[Call]:
-        """The calls, with the slices and broadcasts by which they read what they make or read anyway."""
+        """Returns the calls, with the views by which they read what they make or read anyway."""
         inside = {var for call in calls for var in (*call.outs, *call.reads)}
         ordered: dict[Call, None] = {}
 
@@ -183,7 +186,7 @@ class _Fuser:
         return list(ordered)
 
     def finish(self, program: Program) -> Program:
-        """From the end, so that a kernel makes only what the calls after it still read."""
+        """Makes the kernels, from the end, so that each writes only what the calls after it still read."""
         live = {source for var in program.outputs for source, _ in self._sources(var)}
         calls: list[Call] = []
         for place in reversed(range(len(self._nodes))):
@@ -224,7 +227,7 @@ class _Fuser:
         )
 
     def _recomputation(self, var: Var, calls: Sequence[Call], before: Sequence[_Node]) -> list[Call]:
-        """Calls that make an input again inside the kernel, if that halves the bytes read for it."""
+        """Returns calls that make an input again inside the kernel, if that halves the bytes read for it."""
         if (maker := self._makers.get(var)) is not None and maker.fn in _FROM_NOTHING:
             return [maker]
         place = next((k for k, node in enumerate(before) if node.fusible and var in node.makes), None)
@@ -281,12 +284,12 @@ def _result(call: Call) -> Var:
 
 
 def _phase(call: Call) -> tuple[bool, int]:
-    """Groups stay within one, or they would undo recomputation."""
+    """Returns the call's pass. A group stays within one, or it would undo recomputation."""
     return call.origin.backward, call.origin.sweep
 
 
 def _commute(first: _Node, second: _Node) -> bool:
-    """Whether two neighbours, of which one is a group, can change places."""
+    """Returns whether two neighbours, of which one is a group, can change places."""
     return (
         first.makes.isdisjoint(second.reads)
         and first.memory_written.isdisjoint(second.memory_read)
@@ -304,7 +307,7 @@ def _inputs(calls: Sequence[Call]) -> list[Var]:
 
 
 def _needed(calls: Sequence[Call], outs: Iterable[Var], stop: Iterable[Var] = ()) -> list[Call]:
-    """The calls that make `outs`, given the variables in `stop`."""
+    """Returns the calls that make `outs`, given the variables in `stop`."""
     live, given, kept = set(outs), set(stop), []
     for call in reversed(calls):
         if _result(call) in live:
@@ -314,22 +317,21 @@ def _needed(calls: Sequence[Call], outs: Iterable[Var], stop: Iterable[Var] = ()
 
 
 def _without_copies(program: Program) -> Program:
-    """Where a kernel's output is only transposed and made contiguous, the kernel writes it that way."""
-    uses = Counter([*program.outputs, *(var for call in program.calls for var in call.reads)])
-    makers = {var: call for call in program.calls for var in call.outs if var is not None and uses[var] == 1}
+    """Has a kernel write an output transposed, where that is only transposed and made contiguous."""
+    makers = sole_makers(program)
     changed: dict[Call, Call] = {}
+    sharing: dict[Var, Sequence[Var]] = {}
     for call in program.calls:
-        copies = call.fn is aten.clone.default and call.kwargs.get("memory_format") is torch.contiguous_format
-        view = makers.get(call.args[0]) if copies else None
-        kernel = makers.get(view.args[0]) if view and view.fn in TRANSPOSES else None
-        if view is None or kernel is None:
+        found = match_call(_TRANSPOSED_COPY, call, makers.get)
+        if not found or (kernel := makers.get(found["made"])) is None:
             continue
-        fn = changed.get(kernel, kernel).fn
+        made, view, fn = found["made"], makers[call.args[0]], changed.get(kernel, kernel).fn
         if isinstance(fn, Fused):
-            order = tuple(dim_order(view.fn, len(view.args[0].shape), view.args[1:]))
-            orders = {**fn.orders, kernel.outs.index(view.args[0]): order}
-            changed[kernel] = replace(kernel, fn=Fused(fn.graph, orders))
+            order = tuple(dim_order(view.fn, len(made.shape), view.args[1:]))
+            changed[kernel] = replace(
+                kernel, fn=Fused(fn.graph, {**fn.orders, kernel.outs.index(made): order})
+            )
         if isinstance(fn, Fused) or fn is ATTENTION_BACKWARD:  # whose kernels lay their results out so
             changed[call] = replace(call, fn=Tensor.contiguous, kwargs={})
-            _result(call).bases = (call.args[0],)
-    return replace(program, calls=tuple(changed.get(call, call) for call in program.calls))
+            sharing[_result(call)] = call.args
+    return program.with_calls((changed.get(call, call) for call in program.calls), sharing=sharing)

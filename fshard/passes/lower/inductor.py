@@ -1,4 +1,4 @@
-"""`compile=True`: the stretches of compute between collectives, each through Inductor.
+"""Compiles each stretch of compute between collectives with Inductor, for `compile=True`.
 
 Collectives and writes to buffers stay outside, in their order. So Inductor can't reorder them, nor
 merge a regather with the first gather. Stretches that are alike, such as two layers', compile once.
@@ -19,13 +19,12 @@ from fshard.compat.bindings import compile_function, fused_adamw
 from fshard.ir.graph import freeze, map_arguments
 from fshard.passes.lower.codegen import to_python
 from fshard.passes.lower.memory import overwriting
-from fshard.passes.lower.peephole import renamed
 from fshard.passes.lower.program import Call, Program, Var
 from fshard.passes.lower.strides import CONFORMERS, dense_variables
 from fshard.passes.lower.updates import Tiled
 from fshard.rules import is_elementwise
 
-_SHORTEST, _LONGEST = 4, 200  # calls in a region
+_SHORTEST, _LONGEST = 4, 200  # calls in a stretch
 _TRACEABLE = (*CONFORMERS, with_dim_order, torch.reshape, torch.narrow, torch.sum, torch.neg, Tensor.to)
 
 Cache = dict[Hashable, Callable[..., Sequence[Tensor]]]
@@ -62,6 +61,7 @@ def _structure(program: Program) -> Hashable:
 
 
 def compiled(program: Program, cache: Cache) -> Program:
+    """Returns the program with one call for each stretch that gains from compilation."""
     groups = _Grouper()
     for call in program.calls:
         groups.add(call)
@@ -74,9 +74,9 @@ def compiled(program: Program, cache: Cache) -> Program:
         results = tuple(var for var in made if var in later)
         later.update(inputs)
         if _gains(group):
-            region = CompiledCalls(Program(inputs, tuple(group), results), cache)
+            stretch = CompiledCalls(Program(inputs, tuple(group), results), cache)
             origin, label = group[0].origin, group[-1].label
-            calls.append(Call(region, inputs, {}, results, "pure", single=False, origin=origin, label=label))
+            calls.append(Call(stretch, inputs, {}, results, "pure", single=False, origin=origin, label=label))
         else:
             calls += [_kernel(call, cache) for call in reversed(group)]
     result = replace(program, calls=tuple(reversed(calls)), outputs=outputs)
@@ -84,7 +84,7 @@ def compiled(program: Program, cache: Cache) -> Program:
 
 
 def _gains(group: Sequence[Call]) -> bool:
-    """Whether the stretch is long enough to repay the call of a region, and has elementwise work to fuse."""
+    """Returns whether the stretch is long enough to repay its call, and has elementwise work to fuse."""
     work = [call for call in group if not _is_view(call)]
     return len(work) >= _SHORTEST and sum(is_elementwise(call.fn) for call in work) > 1
 
@@ -107,16 +107,17 @@ def _is_view(call: Call) -> bool:
 
 
 class _Grouper:
-    """Views are made again wherever they are read, so that no region returns one.
+    """Cuts a program into stretches that can be compiled, and single calls.
 
-    Writes to buffers wait until the end of the open region, unless it reads what they write.
+    Views are made again wherever they are read, so that no stretch returns one.
+    Writes to buffers wait until the end of the open stretch, unless it reads what they write.
     """
 
     def __init__(self) -> None:
         self.groups: list[list[Call]] = []
         self._views: dict[Var | None, Call] = {}
         self._open: list[Call] = []
-        self._made: dict[Var, Var] = {}  # the open region's own copies of views
+        self._made: dict[Var, Var] = {}  # the open stretch's own copies of views
         self._writes: list[Call] = []
         self._written: set[Var] = set()
 
@@ -151,14 +152,16 @@ class _Grouper:
         self._open, self._made, self._writes, self._written = [], {}, [], set()
 
     def _with_views(self, call: Call, made: dict[Var, Var]) -> list[Call]:
-        return [*self._remade(call.reads, made), renamed(call, made)]
+        return [*self._remade(call.reads, made), call.renamed(made)]
 
     def _remade(self, variables: Iterable[Var], made: dict[Var, Var]) -> list[Call]:
         calls: list[Call] = []
         for var in variables:
             if var in self._views and var not in made:
-                made[var] = replace(var)
-                calls += self._with_views(replace(self._views[var], outs=(made[var],)), made)
+                view = self._views[var]
+                calls += self._remade(view.reads, made)
+                made[var] = replace(var, bases=tuple(made.get(base, base) for base in var.bases))
+                calls.append(view.renamed(made))
         return calls
 
 

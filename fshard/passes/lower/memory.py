@@ -1,6 +1,6 @@
-"""When each of a program's tensors holds memory, which results overwrite an operand, and where buffers go."""
+"""Finds when each tensor holds memory, where buffers go, and which results can overwrite an operand."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,11 +11,13 @@ from fshard.passes.lower.program import Call, Program, Var
 from fshard.passes.lower.strides import dense_variables
 from fshard.rules import is_elementwise
 
+aten = torch.ops.aten
+
 _ALIGNMENT = 256
 
 
 def lifetimes(program: Program, fresh: Container[Var] = ()) -> dict[Var, tuple[int, int]]:
-    """For each variable that owns memory, the first and last call during which it is needed.
+    """Returns, for each variable that owns memory, the first and last call during which it is needed.
 
     The copies in `fresh` don't keep their bases alive. What no call makes is there from the start.
     """
@@ -34,7 +36,7 @@ def lifetimes(program: Program, fresh: Container[Var] = ()) -> dict[Var, tuple[i
 
 
 def pack_arena(spans: Mapping[Var, tuple[int, int]]) -> tuple[dict[Var, int], int]:
-    """Byte offsets at which buffers that are live together don't overlap, and the arena's size.
+    """Returns byte offsets at which buffers that are live together don't overlap, and the arena's size.
 
     Each goes in the lowest gap. No order of placing them is always best, so a few are tried: the largest
     first, for the small ones to fill what is left, and by time in each direction, as an allocator would.
@@ -69,30 +71,28 @@ def _first_fit(order: Iterable[Var], rivals: Mapping[Var, Iterable[Var]]) -> tup
 
 
 def arena_spans(program: Program) -> dict[Var, tuple[int, int]]:
-    """The lifetimes of the buffers that never leave the program."""
+    """Returns the lifetimes of the buffers that never leave the program."""
     scratch = {call.outs[0] for call in program.calls if call.effect == "scratch"}
     return {var: span for var, span in lifetimes(program).items() if var in scratch}
 
 
-aten = torch.ops.aten
-
-
 def in_place(program: Program) -> Program:
-    """The program with `out=` arguments. Its variables note which of them now share memory."""
+    """Returns the program with `out=` arguments, and with variables that say whose memory they now take."""
     program, reused = overwriting(program, dense_variables(program))
+    owners: dict[Var, list[Var]] = {}
     for out, var in reused.items():
-        out.bases = tuple(var.roots())
-    return program
+        owners[out] = [owner for root in var.roots() for owner in owners.get(root, [root])]
+    return program.with_calls(program.calls, sharing=owners)
 
 
 def overwriting(program: Program, dense: set[Var]) -> tuple[Program, dict[Var, Var]]:
-    """The program with `out=` arguments, and the operand that each such result is written over."""
+    """Returns the program with `out=` arguments, and the operand that each such result is written over."""
     spans = lifetimes(program)
     constants: set[Var | None] = set()  # made once, for all calls
     owned: set[Var | None] = set()
     calls, reused = [], {}
 
-    def is_spare(var: Var, position: int, reads: list[Var]) -> bool:
+    def is_spare(var: Var, position: int, reads: Sequence[Var]) -> bool:
         roots = set(var.roots())
         last = all(
             root in owned and spans[root][1] == position and root.nbytes == var.nbytes for root in roots
@@ -103,7 +103,7 @@ def overwriting(program: Program, dense: set[Var]) -> tuple[Program, dict[Var, V
         reads, new = call.reads, call
         if call.effect in ("pure", "view") and constants.issuperset(reads):
             constants.update(call.outs)
-        elif call.effect == "pure" or call.collectives or (call.fn is torch.empty and call.effect == "other"):
+        elif call.effect == "pure" or (call.fn is torch.empty and call.effect == "other"):
             owned.update(call.outs)
             spare = [var for var in _candidates(call, dense) if is_spare(var, position, reads)]
             targets = []
@@ -123,8 +123,8 @@ def overwriting(program: Program, dense: set[Var]) -> tuple[Program, dict[Var, V
 
 
 def _candidates(call: Call, dense: set[Var]) -> list[Var]:
-    """The operands that the call could write over, if nothing else needs them."""
-    operands = call.reads
+    """Returns the operands that the call could write over, if nothing else needs them."""
+    operands: Sequence[Var] = call.reads
     if isinstance(call.fn, Fused):  # every thread of a row reads its one-column operands
         operands = [var for var in operands if var.shape[-1:] > (1,)]
     elif len(call.outs) != 1 or not takes_out(call.fn, call.args):

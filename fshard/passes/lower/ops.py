@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +18,13 @@ from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Value, leaves_of, map_call, substitute
 from fshard.ir.random import POSITIONS
 from fshard.kernels import IOTA
-from fshard.passes.lower.program import Collective, CollectiveKind, Var
+from fshard.passes.lower.program import Var
 from fshard.passes.lower.reductions import Reductions
 from fshard.passes.lower.reshards import span_indices
 from fshard.passes.lower.state import RankState
 from fshard.passes.lower.strides import conformed
 from fshard.passes.propagate import Execution
 from fshard.passes.propagate.flat import FULL_REDUCTIONS
-from fshard.passes.propagate.markers import COLLECTIVES, collective_axis
 from fshard.passes.schedule.instructions import Compute, Instruction, LocalValue
 from fshard.rules import Handler, OpInfo, Spec, describe, localize, vacant
 from fshard.rules.registry import identity_of
@@ -175,24 +174,14 @@ def _emit(
     if instr.outputs and reductions.direct(instr.outputs[0], fn, args, kwargs):
         return
     bases = inputs if instr.aliases or is_view(fn) else ()
-    made = {piece: frame.new(piece, *bases) for piece in instr.outputs}
+    flattens = fn is aten.reshape.default and op.inputs[0].strides and not op.results[0].strides
+    copies = bool(flattens) or isinstance(fn, Handled)
+    made = {piece: frame.new(piece, *bases, copies=copies) for piece in instr.outputs}
     frame.vars.update(made)
-    if fn is aten.reshape.default and op.inputs[0].strides and not op.results[0].strides:
-        made[instr.outputs[0]].copies = True
-    if isinstance(fn, Handled):
-        for var in made.values():
-            var.copies = True
     pure = made and op.effect in (Effect.PURE, Effect.DRAWS) and not isinstance(fn, Handled)
     effect = "view" if packet_of(fn) in _TRUE_VIEWS else "pure" if pure else "other"
     outs = [None if piece is None else made[piece] for piece in _result_pieces(instr, op)] if made else []
-    call = frame.code.emit(fn, args, outs, kwargs=kwargs, effect=effect, single=returns_one_tensor(fn))
-    if op.target in COLLECTIVES and inputs and frame.mesh.sizes[axis := collective_axis(op, frame.mesh)] > 1:
-        kind = cast(CollectiveKind, op_name(op.target).split(".")[1])
-        nbytes = max(var.nbytes for var in (*inputs, *made.values()))
-        what = spell(op.inputs[0].shape, op.inputs[0].dtype, instr.inputs[0].layout, frame.mesh)
-        call.collectives = (
-            Collective(kind, frame.mesh.named([axis]), nbytes, "in shard_map", what, op.origin.source),
-        )
+    frame.code.emit(fn, args, outs, kwargs=kwargs, effect=effect, single=returns_one_tensor(fn))
 
 
 def _spec(frame: RankState, piece: LocalValue) -> Spec:

@@ -1,21 +1,22 @@
-"""A rank's program: a list of calls on variables.
-
-A pass makes new calls, but updates the `bases` of the variables that it keeps: don't reuse its input.
-"""
+"""A rank's program: a list of calls on variables. None of them ever changes, so programs can share them."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, Literal
 
 import torch
 
 from fshard.ir import Shape
-from fshard.ir.graph import Origin, find_in_call
+from fshard.ir.graph import Origin, find_in_call, map_call
 from fshard.ir.groups import Transfer
 from fshard.passes.schedule.bundles import Bundle
 
 CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute"]
+
+_EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Collective:
         return f"{self.kind} {self.what}"
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Var:
     """A tensor on this rank, or the handle of a collective in flight."""
 
@@ -51,13 +52,19 @@ class Var:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0
 
-    def roots(self, fresh: Container["Var"] = ()) -> Iterator["Var"]:
-        """The variables that own the memory which this one may be, if those in `fresh` are copies."""
-        if not self.bases or self.copies:
-            yield self
-        if self not in fresh:
-            for base in self.bases:
-                yield from base.roots(fresh)
+    def roots(self, fresh: Container["Var"] = ()) -> list["Var"]:
+        """Returns, once each, the variables whose memory this one may be, if those in `fresh` are copies."""
+        if not self.bases:
+            return [self]
+        found, seen, stack = [], set(), [self]
+        while stack:
+            if (var := stack.pop()) not in seen:
+                seen.add(var)
+                if not var.bases or var.copies:
+                    found.append(var)
+                if var not in fresh:
+                    stack += var.bases[::-1]
+        return found
 
 
 @dataclass(frozen=True)
@@ -67,8 +74,10 @@ class GroupOf:
     axes: tuple[int, ...]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Call:
+    """`fn(*args, **kwargs)`, with variables for tensors."""
+
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -80,10 +89,25 @@ class Call:
     collectives: tuple[Collective, ...] = ()
     origin: Origin = field(default_factory=Origin)
     label: str = ""  # what a profile calls it
+    reads: tuple[Var, ...] = field(init=False, repr=False)  # the variables among its arguments, then `holds`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reads", (*find_in_call(self.args, self.kwargs, Var), *self.holds))
 
     @property
-    def reads(self) -> list[Var]:
-        return [*find_in_call(self.args, self.kwargs, Var), *self.holds]
+    def target(self) -> Callable[..., Any]:
+        """`fn`, by the name that patterns know."""
+        return self.fn
+
+    def renamed(self, names: Mapping[Var, Var]) -> "Call":
+        """Returns the call with other variables for those in `names`, as operands and as results."""
+        if names.keys().isdisjoint((*self.reads, *self.outs)):
+            return self
+        args, kwargs = map_call(self.args, self.kwargs, Var, lambda var: names.get(var, var))
+        outs = tuple([var and names.get(var, var) for var in self.outs])
+        holds = tuple([names.get(var, var) for var in self.holds])
+        details = self.collectives, self.origin, self.label
+        return Call(self.fn, args, kwargs, outs, self.effect, self.single, self.dense, holds, *details)
 
 
 @dataclass(frozen=True)
@@ -95,9 +119,43 @@ class Program:
     outputs: tuple[Var, ...]
     overwrites: frozenset[Bundle] = frozenset()  # the input bundles that it writes to
 
+    def with_calls(
+        self,
+        calls: Iterable[Call],
+        replaced: Mapping[Var, Var] = _EMPTY,
+        sharing: Mapping[Var, Sequence[Var]] = _EMPTY,
+    ) -> "Program":
+        """Returns a program of these calls. A variable whose bases change gets a new one in its place.
+
+        Args:
+            replaced: For each variable that no call makes any more, the one to read in its place.
+            sharing: The variables that now lie in the memory of others, each with its new bases.
+        """
+        names = dict(replaced)
+        stands_for: dict[Var, list[Var]] = {}
+        for old, new in replaced.items():
+            stands_for.setdefault(new, []).append(old)
+        result = []
+        for call in calls:
+            for var in call.outs:
+                if var is not None and (var in sharing or not names.keys().isdisjoint(var.bases)):
+                    bases, copies = (sharing[var], False) if var in sharing else (var.bases, var.copies)
+                    new = Var(var.shape, var.dtype, tuple([names.get(base, base) for base in bases]), copies)
+                    names.update(dict.fromkeys((var, *stands_for.get(var, ())), new))
+            result.append(call.renamed(names))
+        return replace(self, calls=tuple(result), outputs=tuple(names.get(var, var) for var in self.outputs))
+
+
+def sole_makers(program: Program) -> dict[Var, Call]:
+    """Returns the call that makes each variable which is read exactly once."""
+    uses = Counter([*program.outputs, *[var for call in program.calls for var in call.reads]])
+    return {var: call for call in program.calls for var in call.outs if var is not None and uses[var] == 1}
+
 
 @dataclass
 class Emitter:
+    """Appends calls, each with the current `origin` and `label`."""
+
     calls: list[Call] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
     label: str = ""
@@ -110,25 +168,25 @@ class Emitter:
         return self.calls[-1]
 
     def do(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        """A call that writes to one of its arguments."""
+        """Emits a call that writes to one of its arguments."""
         self.emit(fn, args, (), kwargs=kwargs)
 
     def make(
         self, shape: Shape, dtype: torch.dtype | None, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Var:
-        """A new tensor that depends only on the arguments."""
+        """Returns a new tensor that depends only on the arguments."""
         out = Var(shape, dtype)
         self.emit(fn, args, (out,), kwargs=kwargs, effect="pure")
         return out
 
     def alias(self, shape: Shape, fn: Callable[..., Any], base: Var, /, *args: Any, **kwargs: Any) -> Var:
-        """A view of `base`, or a copy where no view will do."""
+        """Returns a view of `base`, or a copy where no view will do."""
         out = Var(shape, base.dtype, (base,))
         self.emit(fn, (base, *args), (out,), kwargs=kwargs, effect="pure")
         return out
 
     def window(self, buffer: Var, start: int, shape: Shape) -> Var:
-        """The view of a contiguous 1-D buffer that starts at `start`."""
+        """Returns the view of a contiguous 1-D buffer that starts at `start`."""
         if shape == buffer.shape:
             return buffer
         out = Var(shape, buffer.dtype, (buffer,))
@@ -138,7 +196,7 @@ class Emitter:
         return out
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device, *, scratch: bool) -> Var:
-        """A 1-D buffer. A scratch one never leaves the program, so its memory can serve every call."""
+        """Returns a 1-D buffer. A scratch one never leaves the program, so its memory can serve each run."""
         out = Var((numel,), dtype)
         effect, options = "scratch" if scratch else "other", {"dtype": dtype, "device": device}
         self.emit(torch.empty, (numel,), (out,), kwargs=options, effect=effect, dense=True)

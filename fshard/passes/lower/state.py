@@ -3,14 +3,14 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from fshard.compat.bindings import COPY_EACH
 from fshard.ir import Coords, MeshShape, Run, Segment, Shape
 from fshard.ir.groups import Transfer, Waiter
-from fshard.passes.lower.program import Call, Collective, CollectiveKind, Emitter, GroupOf, Var
+from fshard.passes.lower.program import Collective, CollectiveKind, Emitter, GroupOf, Var
 from fshard.passes.schedule import Schedule
 from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.instructions import FlatUpdate, Instruction, LocalValue, Reduce, Wait, makers_of
@@ -56,8 +56,8 @@ class RankState:
     def shape(self, piece: LocalValue) -> Shape:
         return piece.layout.local_shape(piece.value.shape, self.coords)
 
-    def new(self, piece: LocalValue, *bases: Var) -> Var:
-        return Var(self.shape(piece), piece.value.dtype, bases)
+    def new(self, piece: LocalValue, *bases: Var, copies: bool = False) -> Var:
+        return Var(self.shape(piece), piece.value.dtype, bases, copies)
 
     def place(self, pieces: Sequence[LocalValue], buffer: Var, run: Run) -> None:
         self.blocks.update(dict.fromkeys(pieces, (buffer, run)))
@@ -177,8 +177,8 @@ def wait_for(wait: Waiter) -> None:
 class _Started:
     """One buffer of a collective that has started."""
 
-    launch: Call
-    transfer: Transfer
+    position: int  # of the call that starts it
+    transfer: Transfer | None
     then: Callable[[], None]  # writes the calls that follow the wait
 
 
@@ -199,8 +199,20 @@ class InFlight:
         then: Callable[[], None],
     ) -> None:
         """Start `fn(group, *args)`, which sends `transfer`."""
-        call = self._frame.code.emit(fn, (GroupOf(axes), *args), (Var(),))
-        self._open[instr].append(_Started(call, transfer, then))
+        self._open[instr].append(_Started(len(self._frame.code.calls), transfer, then))
+        self._frame.code.emit(fn, (GroupOf(axes), *args), (Var(),))
+
+    def start(
+        self,
+        instr: Instruction,
+        fn: Callable[..., Waiter],
+        args: tuple[object, ...],
+        then: Callable[[], None],
+        listed: Collective,
+    ) -> None:
+        """Starts `fn(*args)`, which is all of a collective that the plan lists as given."""
+        self._open[instr].append(_Started(len(self._frame.code.calls), None, then))
+        self._frame.code.emit(fn, args, (Var(),), collectives=(listed,))
 
     def announce(
         self,
@@ -213,14 +225,18 @@ class InFlight:
     ) -> None:
         """List what the instruction has launched, if anything, in the plan."""
         if in_flight := self._open[instr]:
-            mesh, transfers = self._frame.mesh, tuple(flight.transfer for flight in in_flight)
+            mesh, transfers = (
+                self._frame.mesh,
+                tuple(flight.transfer for flight in in_flight if flight.transfer),
+            )
             names = mesh.named(axis for axis in axes if mesh.sizes[axis] > 1)
             nbytes = sum(transfer.nbytes for transfer in transfers)
-            in_flight[0].launch.collectives = (
-                Collective(kind, names, nbytes, reason, what, instr.origin.source, unit, transfers),
-            )
+            collective = Collective(kind, names, nbytes, reason, what, instr.origin.source, unit, transfers)
+            calls, first = self._frame.code.calls, in_flight[0].position
+            calls[first] = replace(calls[first], collectives=(collective,))
 
     def finish(self, instr: Instruction) -> None:
         for flight in self._open.pop(instr, ()):
-            self._frame.code.emit(wait_for, flight.launch.outs, (), holds=tuple(flight.launch.reads))
+            launch = self._frame.code.calls[flight.position]
+            self._frame.code.emit(wait_for, launch.outs, (), holds=launch.reads)
             flight.then()

@@ -4,38 +4,49 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fshard.compat.bindings import fused_adamw, takes_out
-from fshard.compat.ops import packet_of
+from fshard.compat.ops import aten_op
 from fshard.ir.graph import Value, substitute
+from fshard.ir.patterns import Bindings, Named, Term, matches
 from fshard.passes.lower.codegen import to_python
 from fshard.passes.lower.program import Emitter, Program, Var
 from fshard.passes.lower.state import RankState
-from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, LocalValue
+from fshard.passes.schedule.instructions import (
+    Compute,
+    FlatUpdate,
+    Instruction,
+    LocalValue,
+    ancestors,
+    makers_of,
+)
 
-Pattern = str | int | tuple[Any, ...]
-"""A name that captures, a literal, or an op's name followed by its arguments and keyword values."""
+_TILE = 1 << 17  # elements. On a CPU, a chain of ops on one tile stays in the cache
+_DEVICE_TILE = 1 << 24  # elsewhere, tiles only bound the temporaries
 
 _PRECISE = (torch.float32, torch.float64)
 _KERNEL_DTYPES = {"cpu": _PRECISE, "cuda": (torch.float32, torch.bfloat16)}
-_MU = ("lerp", "mu", "grad", "1-b1")
-_NU = ("addcmul", ("mul", "nu", "b2"), "grad", "grad", "1-b2")
+_MU = Named("new mu", ("lerp", "mu", "grad", "1-b1"))
+_NU = Named("new nu", ("addcmul", ("mul", "nu", "b2"), "grad", "grad", {"value": "1-b2"}))
 _ROOT = ("sqrt", ("rsub", ("pow", "b2", "steps"), 1))
 _GAIN = ("div", _ROOT, ("rsub", ("pow", "b1", "steps"), 1))
 _DIRECTION = ("mul", ("div", _MU, ("add", ("sqrt", _NU), ("mul", _ROOT, "eps"))), _GAIN)
 _UPDATES = [
     ("add", "param", ("mul", direction, "-lr"))
-    for direction in (("add", _DIRECTION, "param", "weight_decay"), _DIRECTION)
+    for direction in (("add", _DIRECTION, "param", {"alpha": "weight_decay"}), _DIRECTION)
 ]
 
 
 @dataclass(frozen=True)
-class Adam:
-    instrs: frozenset[Instruction]  # the kernel's instructions that it stands for
+class _Adam:
+    """The part of a flat update that torch's one-pass AdamW can do."""
+
+    instrs: frozenset[Instruction]  # those of the first member that it stands for
     old: tuple[LocalValue, LocalValue, LocalValue]  # the parameter and its two moments
     new: tuple[LocalValue, LocalValue, LocalValue]
     grad: LocalValue
@@ -44,51 +55,34 @@ class Adam:
     settings: Mapping[str, float]
 
 
-def find_adam(
+def _find_adam(
     chain: Sequence[Instruction], makers: Mapping[LocalValue, Instruction], exported: Collection[LocalValue]
-) -> Adam | None:
+) -> _Adam | None:
+    @cache
+    def lookup(item: object) -> Term | None:
+        """Sees the chain, and the scalars that it reads."""
+        if not isinstance(item, LocalValue) or (instr := makers.get(item)) is None:
+            return None
+        if not isinstance(instr.action, Compute) or (item.layout.slot and instr not in chain):
+            return None
+        op = instr.action.op
+        if op.target is aten_op("_to_copy.default") and not item.layout.slot and item.value.dtype in _PRECISE:
+            return lookup(instr.inputs[0])  # a scalar, cast for the parameter's dtype
+        return Term(op.target, *substitute(op.args, op.kwargs, Value, instr.inputs))
+
     for last in chain:
-        for pattern in _UPDATES:
-            match = _Match(makers, chain)
-            if match.fits(pattern, last.outputs[0]) and (adam := _checked(match, last, chain, exported)):
-                return adam
+        for pattern in _UPDATES if last.outputs[0] in exported else ():
+            for found in matches(pattern, last.outputs[0], lookup):
+                if adam := _checked(found, last, chain, exported):
+                    return adam
     return None
 
 
-class _Match:
-    def __init__(self, makers: Mapping[LocalValue, Instruction], chain: Sequence[Instruction]) -> None:
-        self._makers, self._chain = makers, chain
-        self.found: dict[Pattern, Any] = {}
-        self.instrs: set[Instruction] = set()
-
-    def fits(self, pattern: Pattern, item: Any) -> bool:
-        if isinstance(pattern, int):
-            return bool(item == pattern)
-        if isinstance(pattern, str):
-            return bool(self.found.setdefault(pattern, item) == item)
-        instr = self._makers.get(item) if isinstance(item, LocalValue) else None
-        if instr is None or not isinstance(instr.action, Compute):
-            return False
-        op = instr.action.op
-        name = getattr(packet_of(op.target), "__name__", None)
-        if instr not in self._chain and item.layout.slot:
-            return False
-        if name == "_to_copy" and item.layout.slot is None and item.value.dtype in _PRECISE:
-            return self.fits(pattern, instr.inputs[0])  # a scalar, cast for the parameter's dtype
-        args, kwargs = substitute(op.args, op.kwargs, Value, instr.inputs)
-        given = (*args, *kwargs.values())
-        self.found[pattern] = item
-        self.instrs.add(instr)
-        return (
-            name == pattern[0] and len(given) == len(pattern) - 1 and all(map(self.fits, pattern[1:], given))
-        )
-
-
 def _checked(
-    match: _Match, last: Instruction, chain: Sequence[Instruction], exported: Collection[LocalValue]
-) -> Adam | None:
-    found, instrs = match.found, frozenset(match.instrs.intersection(chain))
-    old, new = (found["param"], found["mu"], found["nu"]), (last.outputs[0], found[_MU], found[_NU])
+    found: Bindings, last: Instruction, chain: Sequence[Instruction], exported: Collection[LocalValue]
+) -> _Adam | None:
+    """Returns the match, if the kernel takes its operands and nothing else needs what it would skip."""
+    old, new = (found["param"], found["mu"], found["nu"]), (last.outputs[0], found["new mu"], found["new nu"])
     numbers = [found.get(name, 0.0) for name in ("b1", "b2", "1-b1", "1-b2", "eps", "weight_decay")]
     tensors, lr, count = (*old, *new, found["grad"]), found["-lr"], found["steps"]
     if not all(isinstance(n, (int, float)) for n in numbers) or not isinstance(count, LocalValue):
@@ -102,6 +96,7 @@ def _checked(
     b1, b2, rest1, rest2, eps, weight_decay = numbers
     if not (math.isclose(b1 + rest1, 1, rel_tol=1e-15) and math.isclose(b2 + rest2, 1, rel_tol=1e-15)):
         return None
+    instrs = frozenset(ancestors(last.outputs, makers_of(chain), {*old, found["grad"], lr, count}))
     inner = {instr.outputs[0] for instr in instrs}
     position = chain.index(last)
     for k, instr in enumerate(chain):  # it all happens at once, where the parameter is made, and in place
@@ -113,11 +108,7 @@ def _checked(
     if count.layout.slot or (isinstance(lr, LocalValue) and lr.layout.slot):  # the kernel takes one of each
         return None
     settings = {"beta1": b1, "beta2": b2, "eps": eps, "weight_decay": weight_decay}
-    return Adam(instrs, old, new, found["grad"], count, lr, settings)
-
-
-_TILE = 1 << 17  # elements. On a CPU, a chain of ops on one tile stays in the cache
-_DEVICE_TILE = 1 << 24  # elsewhere, tiles only bound the temporaries
+    return _Adam(instrs, old, new, found["grad"], count, lr, settings)
 
 
 class Tiled:
@@ -137,25 +128,28 @@ class Tiled:
             self._run([*tiles, *scalars])
 
 
-def lower_update(frame: RankState, instr: Instruction, kernel: FlatUpdate) -> None:
-    chain, exported = kernel.members[0], set(instr.outputs)
+def lower_update(frame: RankState, instr: Instruction, update: FlatUpdate) -> None:
+    """Emits one call that runs the first member's instructions on the buffers of all the members."""
+    chain, exported = update.members[0], set(instr.outputs)
     made = {member.outputs[0] for member in chain}
     columns = {  # an operand of the first member, and the same one of them all
-        piece: [other[k].inputs[j] for other in kernel.members]
+        piece: [other[k].inputs[j] for other in update.members]
         for k, member in enumerate(chain)
         for j, piece in enumerate(member.inputs)
         if piece.layout.slot and piece not in made
     }
     sources = {piece: frame.joined(column) for piece, column in columns.items()}
     results = {
-        member.outputs[0]: frame.destination([other[k].outputs[0] for other in kernel.members])
+        member.outputs[0]: frame.destination([other[k].outputs[0] for other in update.members])
         for k, member in enumerate(chain)
         if member.outputs[0] in exported
     }
     if not next(iter(results.values())).nbytes:
         return
     replaces = {new: old for new in results for old in sources if frame.blocks[new] == frame.blocks.get(old)}
-    adam = find_adam(chain, ChainMap({member.outputs[0]: member for member in chain}, frame.makers), exported)
+    adam = _find_adam(
+        chain, ChainMap({member.outputs[0]: member for member in chain}, frame.makers), exported
+    )
     if adam and any(replaces.get(new, old) is not old for new, old in zip(adam.new, adam.old, strict=True)):
         adam = None
     rest = [member for member in chain if not (adam and member in adam.instrs)]
@@ -179,7 +173,7 @@ def _scalar(frame: RankState, piece: LocalValue) -> Var:
     return var if len(var.shape) <= 1 else frame.code.alias((1,), torch.reshape, var, (1,))
 
 
-def _adam_scalars(frame: RankState, adam: Adam) -> dict[LocalValue | str, Var]:
+def _adam_scalars(frame: RankState, adam: _Adam) -> dict[LocalValue | str, Var]:
     code, device = frame.code, adam.grad.value.device
     scalars: dict[LocalValue | str, Var] = {
         "count": code.make((), torch.float32, Tensor.to, frame.var(adam.count), device, torch.float32)
@@ -192,7 +186,10 @@ def _adam_scalars(frame: RankState, adam: Adam) -> dict[LocalValue | str, Var]:
 
 
 class _Body:
-    """Each op writes to its result's buffer if that is free, else over a temporary that it reads last."""
+    """Writes the program that runs on one tile.
+
+    Each op writes to its result's buffer if that is free, else over a temporary that it reads last.
+    """
 
     def __init__(
         self,
@@ -204,7 +201,7 @@ class _Body:
         self._homes = {piece: operands[replaces.get(piece, piece)] for piece in results}
         self._held = dict(operands)
 
-    def write(self, chain: Sequence[Instruction], adam: Adam | None) -> Program:
+    def write(self, chain: Sequence[Instruction], adam: _Adam | None) -> Program:
         last = {piece: k for k, member in enumerate(chain) for piece in member.inputs}
         if adam:
             position = max(k for k, member in enumerate(chain) if member in adam.instrs)
@@ -244,7 +241,7 @@ class _Body:
             target = self._code.make((), out.value.dtype, op.target, *args, **kwargs)
         held[out] = target
 
-    def _adam(self, adam: Adam) -> None:
+    def _adam(self, adam: _Adam) -> None:
         for new, old in zip(adam.new, adam.old, strict=True):
             self._move(self._homes[new], self._held[old])
             self._held[new] = self._homes[new]

@@ -2,8 +2,8 @@
 
 Each is waited for as late as possible, and then started as early as its memory allows. In tensor
 parallelism, that puts the weights' gradients behind the all-reduce or the reduce-scatter of the input's,
-and prefetches the gather that a recomputed block begins with. Only the schedule decides, so every rank
-has the same order.
+and prefetches the gather that a recomputed block begins with. A collective in `shard_map` counts as a
+reshard. Only the schedule decides, so every rank has the same order.
 """
 
 import math
@@ -42,9 +42,13 @@ def hide_reshards(instrs: Sequence[Instruction]) -> list[Instruction]:
 
 
 def _reshard(instr: Instruction, half: type[Start] | type[Wait]) -> Instruction | None:
-    """The reshard, if `instr` is this half of one."""
+    """Returns the reshard, or the collective of a `shard_map`, if `instr` is this half of one."""
     action = instr.action
-    return action.instr if isinstance(action, half) and isinstance(action.instr.action, Reshard) else None
+    return (
+        action.instr
+        if isinstance(action, half) and isinstance(action.instr.action, (Reshard, Compute))
+        else None
+    )
 
 
 def _is_product(instr: Instruction) -> bool:

@@ -131,7 +131,10 @@ class Instruction:
 
     @property
     def communicates(self) -> bool:
-        """Of a `Reshard`, a `Gather` or a `Reduce`: whether it has other ranks to talk to."""
+        """Whether it is a collective that has other ranks to talk to. A rule's handler doesn't count."""
+        if isinstance(self.action, Compute):
+            op = self.action.op
+            return op.effect is Effect.COMMUNICATES and bool(op.inputs) and op.arguments["size"] > 1
         if isinstance(self.action, Reshard):
             return not self.action.moves[0].local
         if isinstance(self.action, Gather):
