@@ -1,4 +1,4 @@
-"""Small calls of every op that has a rule or a rewrite, recorded from ordinary torch code."""
+"""Small calls of every op that has a rule or a decomposition, recorded from ordinary torch code."""
 
 import functools
 import warnings

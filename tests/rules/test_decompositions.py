@@ -1,4 +1,4 @@
-"""Every rewrite computes what its op does, out of ops that have rules."""
+"""Every decomposition computes what its op does, out of ops that have rules."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 NAN, INF = float("nan"), float("inf")
 
 
-def assert_rewritten(sample: Sample, **tolerance) -> None:
+def assert_decomposed(sample: Sample, **tolerance) -> None:
     pairs = zip(leaves(sample.run(own_decomposition(sample.op))), leaves(sample.run()), strict=True)
     compared = [
         (got, want) for got, want in pairs if got is not None
@@ -26,17 +26,17 @@ def assert_rewritten(sample: Sample, **tolerance) -> None:
 
 
 @pytest.mark.parametrize("op", [op for op in DECOMPOSITIONS if "rms" not in str(op)], ids=str)
-def test_rewrite_matches_its_op(op):
+def test_decomposition_matches_its_op(op):
     applicable = [sample for sample in samples()[op] if sample.run(DECOMPOSITIONS[op]) is not NotImplemented]
     assert applicable
     for sample in applicable:
-        assert_rewritten(sample)
+        assert_decomposed(sample)
         made = record(DECOMPOSITIONS[op], *sample.args, **sample.kwargs)
         assert all(rule_for(call.op) or torch_decomposition(call.op) or is_replaced(call.op) for call in made)
         assert sample.signature() not in [call.signature() for call in made if call.op is op]
 
 
-def test_rms_norm_rewrites_match_autograd():
+def test_rms_norm_decompositions_match_autograd():
     x, weight, grad = (torch.randn(shape, dtype=torch.float64) for shape in ((3, 4), (4,), (3, 4)))
     want, pull = torch.func.vjp(lambda x, w: torch.nn.functional.rms_norm(x, (4,), w, 1e-6), x, weight)
     got, rstd = own_decomposition(aten._fused_rms_norm.default)(x, [4], weight, 1e-6)
@@ -46,26 +46,26 @@ def test_rms_norm_rewrites_match_autograd():
 
 def test_half_precision_sums_do_not_overflow():
     x = torch.full((4096, 2), 100.0, dtype=torch.float16)
-    assert_rewritten(Sample(aten.mean.default, (x,), {}))
-    assert_rewritten(Sample(aten.linalg_vector_norm.default, (x,), {}))
-    assert_rewritten(Sample(aten.mse_loss.default, (x, x * 0), {}))
+    assert_decomposed(Sample(aten.mean.default, (x,), {}))
+    assert_decomposed(Sample(aten.linalg_vector_norm.default, (x,), {}))
+    assert_decomposed(Sample(aten.mse_loss.default, (x, x * 0), {}))
     loss, count = own_decomposition(aten.nll_loss_forward.default)(x, torch.arange(4096) % 2, None, 1, 0)
     assert (loss.item(), count.item(), loss.dtype) == (-100, 2048, torch.float16)
 
 
 def test_variance_is_stable_far_from_zero():
-    assert_rewritten(Sample(aten.var.correction, (torch.arange(64.0) + 1e6,), {}))
+    assert_decomposed(Sample(aten.var.correction, (torch.arange(64.0) + 1e6,), {}))
 
 
 @pytest.mark.parametrize(
     "op", [aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default], ids=str
 )
 def test_extremes_take_the_first_tie_and_any_nan(op):
-    assert_rewritten(Sample(op, (torch.tensor([[1, 3, 3, 1], [2, NAN, 5, NAN], [-INF] * 4]), 1), {}))
+    assert_decomposed(Sample(op, (torch.tensor([[1, 3, 3, 1], [2, NAN, 5, NAN], [-INF] * 4]), 1), {}))
 
 
 def test_logsumexp_of_infinities():
-    assert_rewritten(
+    assert_decomposed(
         Sample(aten.logsumexp.default, (torch.tensor([[-INF, -INF], [INF, 0], [900, 0]]), [1]), {})
     )
 

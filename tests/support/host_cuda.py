@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from fshard.ir.graph import Value, map_call
+from fshard.ir.graph import Op, Value, map_call
 from fshard.kernels import build, can_fuse, fused
 from fshard.kernels.source import NAME
 
@@ -47,7 +47,7 @@ def _compiled(source):
 
 def _fuses_on_cuda(op):
     args, kwargs = map_call(op.args, op.kwargs, Value, lambda value: replace(value, device=CUDA))
-    return can_fuse(replace(op, args=args, kwargs=kwargs, outputs=(replace(op.outputs[0], device=CUDA),)))
+    return can_fuse(Op(op.target, args, kwargs, (replace(op.outputs[0], device=CUDA),)))
 
 
 @contextlib.contextmanager
