@@ -8,7 +8,7 @@ import pickle
 import re
 import sys
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -47,17 +47,29 @@ def pack(value: object) -> bytes:
     return archive.getvalue()
 
 
-def unpack(archive: BinaryIO | io.RawIOBase) -> Any:
-    """What `torch.save` wrote, provided that building it runs no code."""
+def unpack(archive: BinaryIO | io.RawIOBase, aliases: Sequence[tuple[Any, str]] = ()) -> Any:
+    """Returns what `torch.save` wrote, provided that building it runs no code that the user hasn't allowed.
+
+    A pickle names a class by its module, which for fshard's own may have changed since the save. So one
+    that the user has allowed is also allowed under its old name, as one of the `aliases`.
+    """
     allowed = torch.serialization.get_safe_globals()
+    extra: list[Any] = [kind for kind in (*_ALSO_DATA, *aliases) if kind not in allowed]
     try:
-        with torch.serialization.safe_globals([kind for kind in _ALSO_DATA if kind not in allowed]):
+        with torch.serialization.safe_globals(extra):
             return torch.load(cast(BinaryIO, archive), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        raise DamageError(
-            f"it needs {named[1] if named else 'code'} to be run, which load never does"
-        ) from error
+        name = found[1] if (found := re.search(r"GLOBAL (\S+)", str(error))) else "code"
+        moved = next((kind for kind in allowed if _may_have_moved_from(name, kind)), None)
+        if moved is None or (moved, name) in aliases:
+            raise DamageError(f"it needs {name} to be run, which load never does") from error
+    archive.seek(0)
+    return unpack(archive, [*aliases, (moved, name)])
+
+
+def _may_have_moved_from(name: str, kind: object) -> bool:
+    ours = name.startswith("fshard.") and getattr(kind, "__module__", "").startswith("fshard.")
+    return ours and name.rpartition(".")[2] == getattr(kind, "__qualname__", None)
 
 
 def write_file(file: Path, payloads: Iterable[Payload]) -> list[Record]:
