@@ -1,4 +1,4 @@
-"""The tensor-parallel plan that a Hugging Face model declares, as a policy."""
+"""Turns the tensor-parallel plan that a Hugging Face model declares into a policy."""
 
 from collections.abc import Iterator, Mapping
 
@@ -43,7 +43,7 @@ def hf_tp_policy(model: nn.Module, axis: str = "tp") -> Policy:
 
 
 def _declared(module: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:
-    """Patterns and their styles. A wrapper may forward `tp_plan`, so those that fit nothing are harmless."""
+    """Yields patterns and styles. A wrapper may forward `tp_plan`: patterns that fit nothing do no harm."""
     plan = getattr(module, "tp_plan", None) or getattr(module, "_tp_plan", None)
     if isinstance(plan, Mapping):
         yield from ((prefix + pattern, style) for pattern, style in plan.items() if isinstance(style, str))

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.errors import ArgumentError, CheckpointError
+from fshard.hf.private import Init
 from fshard.io.init.expressions import InitExpr
-from fshard.io.init.initialise import Init, Workspace, assign, has_unset, initialise
+from fshard.io.init.initialise import Workspace, assign, has_unset, initialise
 from fshard.io.init.sharing import SharedWork, scatter
 from fshard.io.matching import ModelLeaf, listed, match
 from fshard.io.safetensors import StoredTensor, ranges_of, read

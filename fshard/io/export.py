@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import struct
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,8 @@ from pathlib import Path
 from torch import Tensor
 
 from fshard.errors import CheckpointError, MeshError
+from fshard.hf.adapters import ADAPTER_FILE, is_adapter_name, saved_adapter_name
+from fshard.hf.weights import MODEL_FILE
 from fshard.io.checkpoint.folder import as_path, make_folder, sync_folder
 from fshard.io.checkpoint.index import NamedLeaf
 from fshard.io.checkpoint.ranks import RankGroup
@@ -19,13 +20,6 @@ from fshard.io.checkpoint.saving import check_data
 from fshard.io.safetensors import DTYPES
 from fshard.runtime.tensors.checksums import memory_of, on_host
 from fshard.runtime.tensors.values import whole_of
-
-_MODEL, _ADAPTER = "model.safetensors", "adapter_model.safetensors"
-
-# A PEFT model's parameters carry the adapter's name, which its files leave out.
-_ADAPTER_NAME = re.compile(
-    r"(\.(?:lora|ia3|loha|lokr|hada|oft|boft|vera)_\w+)\.[^.]+(?=\.|$)|\.modules_to_save\.[^.]+(?=\.)"
-)
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -76,10 +70,10 @@ def _plan(target: Path, leaves: Sequence[NamedLeaf]) -> tuple[Path, dict[str, Na
     if not leaves:
         raise CheckpointError(f"There are no tensors to write to {target}. Pass the parameters by name.")
     if target.suffix != ".safetensors":
-        target /= _ADAPTER if all(_ADAPTER_NAME.search(leaf.name) for leaf in leaves) else _MODEL
+        target /= ADAPTER_FILE if all(is_adapter_name(leaf.name) for leaf in leaves) else MODEL_FILE
     named: dict[str, NamedLeaf] = {}
     for leaf in sorted(leaves, key=lambda leaf: -leaf.value.itemsize):
-        name = _ADAPTER_NAME.sub(r"\1", leaf.name) if target.name == _ADAPTER else leaf.name
+        name = saved_adapter_name(leaf.name) if target.name == ADAPTER_FILE else leaf.name
         if named.setdefault(name, leaf) is not leaf:
             raise CheckpointError(f"{named[name].name} and {leaf.name} are of two adapters. Save each alone.")
     return target, named

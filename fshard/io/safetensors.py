@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from fshard.errors import CheckpointError
+from fshard.hf.weights import ENTRY_FILES
 from fshard.ir import Coords, Layout, Shape, Spans
 
 DTYPES = {
@@ -47,6 +48,11 @@ class StoredTensor:
     dtype: torch.dtype
     extents: tuple[tuple[Path, int], ...]
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self], shape: Shape) -> Self:
+        """Returns the tensor whose bytes are those of these equal parts, laid end to end."""
+        return cls(shape, parts[0].dtype, tuple(extent for part in parts for extent in part.extents))
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -73,21 +79,8 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     return {name: headers[file][name] for name, file in homes.items() if name in headers[file]}
 
 
-def architectures(path: Path) -> list[str]:
-    """The classes that a Hugging Face folder says it was saved from."""
-    try:
-        return list(json.loads((path / "config.json").read_bytes())["architectures"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return []
-
-
 def _entry_of(folder: Path) -> Path:
-    for pattern in (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "*.safetensors.index.json",
-        "*.safetensors",
-    ):
+    for pattern in ENTRY_FILES:
         found = sorted(folder.glob(pattern))
         if len(found) > 1:
             names = ", ".join(file.name for file in found)

@@ -1,7 +1,7 @@
 """Runs `init` over a model whose leaves are never all in memory."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fshard.compat.tensors import make_wrapper, no_torch_function, storage_users
 from fshard.errors import CheckpointError
-from fshard.hf.adapters import adapter_prefixes
-from fshard.hf.private import initialiser_of, is_pretrained
+from fshard.hf.private import Init
+from fshard.hf.weights import default_init
 from fshard.io.init import deferral
 from fshard.io.init.expressions import InitExpr, Search
 from fshard.io.matching import ModelLeaf
@@ -158,46 +158,10 @@ def has_unset(x: Tensor) -> bool:
     return any(chunk.isnan().any() for chunk in suspects)
 
 
-Init = Callable[[nn.Module], object]
-
-
-def default_init(model: nn.Module) -> Init:
-    """`_init_weights` inside a Hugging Face model, LoRA's own reset, and else `reset_parameters`."""
-    adapters = adapter_prefixes(model)
-    by_path: dict[str, Init] = {}
-    chosen: dict[nn.Module, Init] = {}
-    configs: dict[str, Any] = {}
-    for path, module in model.named_modules():
-        configs.update(getattr(module, "peft_config", {}))
-        inherited = by_path.get(path.rpartition(".")[0], _reset)
-        by_path[path] = initialiser_of(module) if is_pretrained(module) else inherited
-        if hasattr(type(module), "reset_lora_parameters"):
-            chosen[module] = lambda layer: _reset_lora(layer, configs)
-        elif not f"{path}.".startswith(adapters):
-            chosen[module] = by_path[path]
-    return lambda module: chosen[module](module) if module in chosen else None
-
-
 def _reset(module: nn.Module) -> None:
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     if reset is not None:
         reset()
-
-
-def _reset_lora(layer: Any, configs: Mapping[str, Any]) -> None:
-    for adapter in layer.r:
-        method = getattr(configs.get(adapter), "init_lora_weights", True)
-        if method is False:
-            for factor in (layer.lora_A, layer.lora_B):
-                if adapter in factor:
-                    _reset(factor[adapter])
-        elif method in (True, "gaussian"):
-            layer.reset_lora_parameters(adapter, method)
-        else:
-            raise CheckpointError(
-                f"LoRA's init_lora_weights={method!r} can't be applied to a model on the meta device. "
-                "Build the model in memory, or pass init=."
-            )
 
 
 def initialise(
@@ -208,7 +172,7 @@ def initialise(
     Each call draws from the CPU generator, seeded by `seed` and the module's path alone. With no `init`
     it is the model's own, and a tied leaf keeps its first owner's values, as if it were tied afterwards.
     """
-    function = init or default_init(model)
+    function = init or default_init(model, _reset)
     under: dict[str, list[tuple[int, str]]] = {}
     lazies: dict[str, Tensor] = {}
     try:
