@@ -283,7 +283,7 @@ class _Subtrees:
 # Results
 
 
-class _Claim(NamedTuple):
+class _Fit(NamedTuple):
     """How well a leaf fits a result that bears its name. Each field only breaks the ties of those above."""
 
     whole_name: bool  # and not a parameter's name less a prefix
@@ -308,20 +308,20 @@ def find_successors(
         yield path[1:], [index for index in named.get((path[1:], shape), ()) if paths[index] == position]
         yield from ((name, named.get((name, shape), ())) for name in suffixes(path))
 
-    def claim(index: int, name: Parts, value: Value) -> _Claim | None:
+    def fit(index: int, name: Parts, value: Value) -> _Fit | None:
         source = flow.graph.inputs[index]
         unchanged = flow.original(value) is source
         could_be_loss = not (value.shape or unchanged or value in flow.from_gradient)
         if could_be_loss and index in is_parameter and not _is_distinctive(name, leaves[index]):
             return None
         related = flow.family(value) is flow.family(source)
-        return _Claim(name == paths[index][1:], unchanged, index in is_parameter, related)
+        return _Fit(name == paths[index][1:], unchanged, index in is_parameter, related)
 
     def successor(path: Parts, value: Value) -> int | None:
         for name, indices in candidates(path, value.shape):
-            claims = {index: found for index in sorted(indices) if (found := claim(index, name, value))}
-            if claims:
-                return max(claims, key=claims.__getitem__)
+            fits = {index: found for index in sorted(indices) if (found := fit(index, name, value))}
+            if fits:
+                return max(fits, key=fits.__getitem__)
         return None
 
     return [successor(split(*keys), value) for keys, value in zip(results, flow.graph.outputs, strict=False)]
