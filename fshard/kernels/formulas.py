@@ -175,7 +175,7 @@ def part_width(ops: Iterable[Op]) -> int:
     return math.gcd(*edges)
 
 
-class Term(NamedTuple):
+class ScalarTerm(NamedTuple):
     """A scalar. `text` has a `{}` field for each of `args`, which are the numbers of earlier terms."""
 
     kind: Literal["load", "number", "map", "sum", "max"]
@@ -197,7 +197,7 @@ class Formula:
     """What a kernel computes. It iterates over `shape`, whose last size is the width of a part."""
 
     shape: tuple[int, ...]
-    terms: list[Term] = field(default_factory=list)
+    terms: list[ScalarTerm] = field(default_factory=list)
     operands: list[KernelInput] = field(default_factory=list)
     numbers: list[float | int] = field(default_factory=list)
     stores: dict[int, int] = field(default_factory=dict)  # the term for each operand that is written
@@ -232,29 +232,29 @@ class _TermWriter:
     def __init__(self, formula: Formula) -> None:
         self.formula, self.width = formula, formula.shape[-1]
         self._parts: dict[Value, list[int]] = {}
-        self._numbered: dict[Term, int] = {}
+        self._numbered: dict[ScalarTerm, int] = {}
 
-    def add(self, term: Term) -> int:
+    def add(self, term: ScalarTerm) -> int:
         if term not in self._numbered:
             self._numbered[term] = len(self.formula.terms)
             self.formula.terms.append(term)
         return self._numbered[term]
 
     def map(self, ctype: str, text: str, *args: int) -> int:
-        return self.add(Term("map", ctype, text, args))
+        return self.add(ScalarTerm("map", ctype, text, args))
 
     def reduce(self, kind: Literal["sum", "max"], ctype: str, parts: Sequence[int]) -> int:
         term = parts[0]
         for other in parts[1:]:
             term = self.map(ctype, "{0} + {1}" if kind == "sum" else "{0} > {1} ? {0} : {1}", term, other)
-        return self.add(Term(kind, ctype, "", (term,)))
+        return self.add(ScalarTerm(kind, ctype, "", (term,)))
 
     def number(self, ctype: str, number: float) -> int:
         """Adds an argument of the kernel, so that calls that differ only in such numbers share its code."""
         if type(number) is int and number in (0, 1):
             return self.map(ctype, str(number))
         self.formula.numbers.append(number)
-        return self.add(Term("number", ctype, slot=len(self.formula.numbers) - 1))
+        return self.add(ScalarTerm("number", ctype, slot=len(self.formula.numbers) - 1))
 
     def operand(self, value: Value, part: int) -> int:
         self.formula.operands.append(KernelInput(value, part * self.width))
@@ -267,7 +267,7 @@ class _TermWriter:
         if value not in self._parts:
             slots = [self.operand(value, k) for k in range(self.count(value))]
             self._parts[value] = [
-                self.add(Term("load", COMPUTED_AS[value.dtype], slot=slot)) for slot in slots
+                self.add(ScalarTerm("load", COMPUTED_AS[value.dtype], slot=slot)) for slot in slots
             ]
         return self._parts[value]
 
