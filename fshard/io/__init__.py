@@ -1,4 +1,8 @@
-"""Checkpoints: atomic, verified, and readable by `torch.distributed.checkpoint`."""
+"""Moves values between sharded tensors and the world outside a step.
+
+Trees go out to checkpoints and safetensors files. Sharded trees come in from those, from rank 0's memory, or
+from a model's `init`. It may import every other folder, and none imports it.
+"""
 
 from fshard.io.checkpoint.folder import has_checkpoint
 from fshard.io.checkpoint.loading import load

@@ -30,6 +30,9 @@ from fshard.runtime.tensors.relayout import relayout
 from fshard.runtime.tensors.values import local_held, local_in, spec_held, wrap, wrap_member
 from fshard.trees import flatten, refuse_opaque
 
+T = TypeVar("T")
+
+
 _WHAT = "distribute()"
 
 
@@ -40,85 +43,6 @@ class _Destination:
     leaf: ModelLeaf
     spec: TensorSpec
     local: Tensor
-
-
-def _fill_from_files(
-    targets: Sequence[_Destination], stored: Mapping[int, StoredTensor], comm: Communicator
-) -> None:
-    with all_or_none(comm.control, _WHAT):
-        for index, source in stored.items():
-            spec = targets[index].spec
-            read(targets[index].local, source, ranges_of(spec.shape, spec.layout, comm.coords))
-
-
-def _fill_from_memory(target: _Destination) -> None:
-    x = target.leaf.tensor
-    if spec_held(x) is None:
-        scatter(target.local, x, target.spec, f"{_WHAT} of {target.leaf.names[0]}")
-    else:
-        target.local.copy_(local_in(x, target.spec).reshape(-1))
-
-
-def _fill_from_init(
-    targets: Sequence[_Destination],
-    unset: Collection[int],
-    model: nn.Module | None,
-    init: Init | None,
-    seed: int,
-    comm: Communicator,
-) -> None:
-    """Buffers that the user's `init` leaves alone get the model's own initialisation."""
-    leaves, sharing = [target.leaf for target in targets], SharedWork(comm, _WHAT)
-    with all_or_none(comm.control, _WHAT) as check:
-
-        def store(index: int, whole: Tensor) -> None:
-            targets[index].local.copy_(piece_of(whole, targets[index].spec.layout, comm.coords))
-
-        def fetch(index: int, expr: InitExpr | None) -> Tensor | InitExpr:
-            spec, local = targets[index].spec, targets[index].local
-            reading = f"an init that reads {leaves[index].names[0]}"
-            if sharing.in_step(f"{reading} as {expr and expr.key}") and expr:
-                return expr
-            if expr:
-                expr.write(local, ranges_of(spec.shape, spec.layout, comm.coords))
-            check()
-            comm.control.agree(_WHAT, [reading])
-            whole = relayout(local, spec.shape, spec.layout, Layout.whole(comm.shape), comm)
-            return whole.to("cpu", copy=True).view(spec.shape)
-
-        def unwritten_after(indices: Collection[int], function: Init | None) -> set[int]:
-            if model is None or not indices:
-                return set(indices)
-            workspace = Workspace(indices, store, fetch, sharing.search, shared=comm.control.size > 1)
-            with sharing.leaving_on_error():
-                initialise(model, leaves, workspace, function, seed)
-            exprs = sorted(workspace.exprs.items())
-            pieces = [(expr, targets[index].spec, targets[index].local) for index, expr in exprs]
-            sharing.compute(pieces, check)
-            gaps = {index for index, _ in exprs if has_unset(targets[index].local)}
-            check()
-            if comm.control.agree(_WHAT, (), flag=bool(gaps))[0]:
-                gaps = gaps.union(*comm.control.share(gaps, _WHAT))
-            return workspace.unwritten | gaps
-
-        unwritten = unwritten_after(unset, init)
-        if init is not None:
-            buffers = {index for index in unwritten if targets[index].spec.layout.slot is None}
-            unwritten = unwritten - buffers | unwritten_after(buffers, None)
-        if unwritten:
-            advice = (
-                "Pass weights= that hold them, or give distribute the module itself."
-                if model is None
-                else "Pass weights= that hold them, or an init(module) that fills them in place, or give "
-                "their modules a reset_parameters()."
-            )
-            raise CheckpointError(
-                "These leaves are on the meta device, and nothing wrote all their values: "
-                f"{listed([leaves[index].names[0] for index in sorted(unwritten)])}. {advice}"
-            )
-
-
-T = TypeVar("T")
 
 
 @overload
@@ -154,7 +78,7 @@ def distribute(
     seed: int = 0,
     strict: bool = True,
 ) -> Any:
-    """Parameters in new memory, laid out as `shard` wants them under the same policy.
+    """Returns parameters in new memory, laid out as `shard` wants them under the same policy.
 
     A module gives a dict by name, and its buffers are filled in, on the mesh's device. A leaf's values
     come from `weights`, else from rank 0's memory, else, if it is on the meta device, from `init`.
@@ -241,7 +165,7 @@ def _tensor_paths(items: Sequence[object], paths: Sequence[tuple[str, ...]]) -> 
 def _allocate(
     specs: Sequence[TensorSpec], roles: Sequence[str | None], leaves: Sequence[Leaf]
 ) -> list[Tensor]:
-    """The tensors to fill. Those of one segment and role share a buffer."""
+    """Returns the tensors to fill. Those of one segment and role share a buffer."""
     groups: defaultdict[tuple[Segment, str | None], dict[int, int]] = defaultdict(dict)
     made: dict[int, Tensor] = {}
     for k, (spec, role, leaf) in enumerate(zip(specs, roles, leaves, strict=True)):
@@ -274,7 +198,7 @@ def _buffers(model: nn.Module, comm: Communicator) -> list[_Destination]:
 
 
 def _describe(target: _Destination, from_file: bool) -> str:
-    """What the ranks must agree on about one leaf."""
+    """Returns what the ranks must agree on about one leaf."""
     x, slot = target.leaf.tensor, target.spec.layout.slot
     source = "the weights" if from_file else spec_held(x) or "a plain tensor"
     place = (
@@ -282,3 +206,79 @@ def _describe(target: _Destination, from_file: bool) -> str:
     )
     label = " that requires grad" * x.requires_grad
     return f"{target.leaf.names[0]}: {target.spec}{label}{place}, from {source}"
+
+
+def _fill_from_files(
+    targets: Sequence[_Destination], stored: Mapping[int, StoredTensor], comm: Communicator
+) -> None:
+    with all_or_none(comm.control, _WHAT):
+        for index, source in stored.items():
+            spec = targets[index].spec
+            read(targets[index].local, source, ranges_of(spec.shape, spec.layout, comm.coords))
+
+
+def _fill_from_memory(target: _Destination) -> None:
+    x = target.leaf.tensor
+    if spec_held(x) is None:
+        scatter(target.local, x, target.spec, f"{_WHAT} of {target.leaf.names[0]}")
+    else:
+        target.local.copy_(local_in(x, target.spec).reshape(-1))
+
+
+def _fill_from_init(
+    targets: Sequence[_Destination],
+    unset: Collection[int],
+    model: nn.Module | None,
+    init: Init | None,
+    seed: int,
+    comm: Communicator,
+) -> None:
+    """Initialises the `unset` leaves. Buffers that the user's `init` leaves alone get the model's own."""
+    leaves, sharing = [target.leaf for target in targets], SharedWork(comm, _WHAT)
+    with all_or_none(comm.control, _WHAT) as check:
+
+        def store(index: int, whole: Tensor) -> None:
+            targets[index].local.copy_(piece_of(whole, targets[index].spec.layout, comm.coords))
+
+        def fetch(index: int, expr: InitExpr | None) -> Tensor | InitExpr:
+            spec, local = targets[index].spec, targets[index].local
+            reading = f"an init that reads {leaves[index].names[0]}"
+            if sharing.agreed(f"{reading} as {expr and expr.key}") and expr:
+                return expr
+            if expr:
+                expr.write(local, ranges_of(spec.shape, spec.layout, comm.coords))
+            check()
+            comm.control.agree(_WHAT, [reading])
+            whole = relayout(local, spec.shape, spec.layout, Layout.whole(comm.shape), comm)
+            return whole.to("cpu", copy=True).view(spec.shape)
+
+        def unwritten_after(indices: Collection[int], function: Init | None) -> set[int]:
+            if model is None or not indices:
+                return set(indices)
+            workspace = Workspace(indices, store, fetch, sharing.search, shared=comm.control.size > 1)
+            with sharing.leaving_on_error():
+                initialise(model, leaves, workspace, function, seed)
+            exprs = sorted(workspace.exprs.items())
+            pieces = [(expr, targets[index].spec, targets[index].local) for index, expr in exprs]
+            sharing.compute(pieces, check)
+            gaps = {index for index, _ in exprs if has_unset(targets[index].local)}
+            check()
+            if comm.control.agree(_WHAT, (), flag=bool(gaps))[0]:
+                gaps = gaps.union(*comm.control.share(gaps, _WHAT))
+            return workspace.unwritten | gaps
+
+        unwritten = unwritten_after(unset, init)
+        if init is not None:
+            buffers = {index for index in unwritten if targets[index].spec.layout.slot is None}
+            unwritten = unwritten - buffers | unwritten_after(buffers, None)
+        if unwritten:
+            advice = (
+                "Pass weights= that hold them, or give distribute the module itself."
+                if model is None
+                else "Pass weights= that hold them, or an init(module) that fills them in place, or give "
+                "their modules a reset_parameters()."
+            )
+            raise CheckpointError(
+                "These leaves are on the meta device, and nothing wrote all their values: "
+                f"{listed([leaves[index].names[0] for index in sorted(unwritten)])}. {advice}"
+            )

@@ -61,7 +61,7 @@ def _raise(failure: Exception | None) -> None:
 
 
 def _plan(target: Path, leaves: Sequence[NamedLeaf]) -> tuple[Path, dict[str, NamedLeaf]]:
-    """The file, and its tensors by name: widest dtypes first, so that each is aligned."""
+    """Returns the file, and its tensors by name: widest dtypes first, so that each is aligned."""
     leaves = [leaf for leaf in leaves if leaf.value is not None]
     for leaf in leaves:
         if not isinstance(leaf.value, Tensor) or leaf.value.dtype not in _CODES:

@@ -34,7 +34,7 @@ def match(
     allow_missing: bool,
     allow_extra: bool,
 ) -> dict[int, StoredTensor]:
-    """The stored tensors, by the position of their leaves. Raises if the two don't fit."""
+    """Returns the stored tensors, by the position of their leaves. Raises if the two don't fit."""
     aliases, tensors = [leaf.names for leaf in leaves], list_tensors(path)
     translated = Translation(aliases, tensors) if model is None else translate(model, aliases, tensors, path)
     keys, stored = translated.keys, translated.tensors
@@ -72,12 +72,13 @@ def match(
 
 
 def listed(names: Sequence[str]) -> str:
+    """Joins the first few names, and counts the rest."""
     rest = len(names) - _MOST_LISTED
     return ", ".join(names[:_MOST_LISTED]) + f", and {rest} more" * (rest > 0)
 
 
 def _look_equal(first: StoredTensor, second: StoredTensor) -> bool:
-    """Whether they have one shape, and begin alike."""
+    """Returns whether they have one shape, and begin alike."""
     if first.shape != second.shape:
         return False
     samples = torch.empty(2, min(_SAMPLE, math.prod(first.shape)), dtype=first.dtype, device="cpu")

@@ -1,4 +1,7 @@
-"""Reads safetensors files: their headers, and one rank's piece of a tensor and no other byte of it."""
+"""Reads safetensors files: their headers, and one rank's piece of a tensor and no other byte of it.
+
+A file is eight bytes of length, then a JSON header, then the tensors' raw bytes.
+"""
 
 import itertools
 import json
@@ -16,6 +19,9 @@ from torch import Tensor
 from fshard.errors import CheckpointError
 from fshard.hf.weights import ENTRY_FILES
 from fshard.ir import Coords, Layout, Shape, Spans
+
+Ranges = Iterable[tuple[int, int]]
+
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -37,6 +43,7 @@ DTYPES = {
     "C64": torch.complex64,
 }
 _LONGEST_HEADER = 100_000_000
+_BUFFER_BYTES = 1 << 22
 _ZIP = b"PK\x03\x04"
 
 
@@ -59,7 +66,7 @@ class StoredTensor:
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    """The tensors of a safetensors file, of an index of such files, or of a Hugging Face folder."""
+    """Returns the tensors of a safetensors file, of an index of such files, or of a Hugging Face folder."""
     if path.is_dir():
         path = _entry_of(path)
     if not path.exists():
@@ -124,21 +131,8 @@ def _stored(name: str, entry: dict[str, Any], file: Path, base: int, size: int) 
     return stored
 
 
-_BUFFER_BYTES = 1 << 22
-
-Ranges = Iterable[tuple[int, int]]
-
-
-def ranges_of(shape: Shape, layout: Layout, coords: Coords) -> Ranges:
-    """The ranges of the flattened tensor that the rank at `coords` stores, in order."""
-    ranges = box_ranges(shape, layout.spans(shape, coords))
-    return (
-        ranges if layout.slot is None else clip(ranges, *layout.slot.segment.piece(layout.slot.index, coords))
-    )
-
-
 def read(out: Tensor, stored: StoredTensor, ranges: Ranges) -> None:
-    """Fill the 1-D `out` with these ranges of elements, cast to its dtype, through one small buffer."""
+    """Fills the 1-D `out` with these ranges of elements, cast to its dtype, through one small buffer."""
     if not len(out):
         return
     itemsize = stored.dtype.itemsize
@@ -170,8 +164,16 @@ def _read_at(stream: FileIO, file: Path, offset: int, into: memoryview) -> int:
     return count
 
 
+def ranges_of(shape: Shape, layout: Layout, coords: Coords) -> Ranges:
+    """Returns the ranges of the flattened tensor that the rank at `coords` stores, in order."""
+    ranges = box_ranges(shape, layout.spans(shape, coords))
+    return (
+        ranges if layout.slot is None else clip(ranges, *layout.slot.segment.piece(layout.slot.index, coords))
+    )
+
+
 def box_ranges(shape: Shape, spans: Sequence[Spans]) -> Iterator[tuple[int, int]]:
-    """The ranges of the flattened tensor that hold these indices of each dimension."""
+    """Yields the ranges of the flattened tensor that hold these indices of each dimension."""
     cut = [dim for dim, size in enumerate(shape) if spans[dim] != ((0, size),)]
     if not cut:
         yield 0, math.prod(shape)
@@ -185,7 +187,7 @@ def box_ranges(shape: Shape, spans: Sequence[Spans]) -> Iterator[tuple[int, int]
 
 
 def clip(ranges: Ranges, first: int, last: int) -> Iterator[tuple[int, int]]:
-    """Elements `first` to `last` of the ranges laid end to end."""
+    """Yields elements `first` to `last` of the ranges laid end to end, as ranges."""
     seen = 0
     for start, stop in ranges:
         low, high = max(first - seen, 0), min(last - seen, stop - start)

@@ -1,4 +1,8 @@
-"""The interfaces through which programs, handlers and `shard_map` bodies call collectives."""
+"""The interfaces through which collectives are called, and what each call sends.
+
+Programs use a `Group`. Handlers and `shard_map` bodies use an `Axis`, which they find by name. The real ones
+are in `runtime.ranks`. `transfer_of` tells the planner what those ask of the backend.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +16,10 @@ import torch
 from torch import Tensor
 
 from fshard.errors import MeshError
+
+Route = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast"]
+NCCL_SUMS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+
 
 Waiter = Callable[[], None]
 """Blocks (on CUDA: makes the current stream wait) until a collective's output can be read."""
@@ -30,18 +38,18 @@ class Group(Protocol):
     def index(self) -> int: ...
 
     def all_gather(self, whole: Tensor, part: Tensor, sizes: Sequence[int], what: str) -> Waiter:
-        """Lay the ranks' parts end to end in `whole`. `part` may be this rank's own range of it."""
+        """Lays the ranks' parts end to end in `whole`. `part` may be this rank's own range of it."""
 
     def reduce_scatter(self, part: Tensor, whole: Tensor, sizes: Sequence[int], what: str) -> Waiter:
-        """Fill `part` with the sum of this rank's range of every `whole`."""
+        """Fills `part` with the sum of this rank's range of every `whole`."""
 
     def all_reduce(self, out: Tensor, x: Tensor, kind: str, what: str) -> Waiter:
-        """Fill `out` with the ranks' reduction, the same to the bit on each. `x` is another tensor."""
+        """Fills `out` with the ranks' reduction, the same to the bit on each. `x` is another tensor."""
 
     def all_to_all(
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int], what: str
     ) -> Waiter:
-        """Send each rank its range of `x`, and lay what they send end to end in `out`."""
+        """Sends each rank its range of `x`, and lays what they send end to end in `out`."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ class Sizes(Sequence[int]):
 
     @staticmethod
     def grouped(groups: Iterable[tuple[int, int]]) -> "Sizes":
-        """The sizes of these groups, which may be empty, or equal to a neighbour."""
+        """Returns the sizes of these groups, which may be empty, or equal to a neighbour."""
         by_size = itertools.groupby((group for group in groups if group[0]), lambda group: group[1])
         return Sizes(tuple((sum(ranks for ranks, _ in equal), size) for size, equal in by_size))
 
@@ -80,7 +88,7 @@ class Sizes(Sequence[int]):
         return self.offset(rank + 1) - self.offset(rank)
 
     def offset(self, rank: int) -> int:
-        """The sum of the sizes before that of `rank`."""
+        """Returns the sum of the sizes before that of `rank`."""
         offset = 0
         for ranks, size in self.groups:
             offset, rank = offset + min(ranks, rank) * size, max(rank - ranks, 0)
@@ -119,11 +127,6 @@ class Sizes(Sequence[int]):
         return (self.first + 1) * self.largest - self.offset(self.first + 1)
 
 
-Route = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast"]
-
-NCCL_SUMS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
-
-
 class Transfer(NamedTuple):
     """One call of the backend, on a buffer of `nbytes`."""
 
@@ -149,7 +152,7 @@ def nccl_route(kind: Literal["all_gather", "reduce_scatter"], sizes: Sizes, dtyp
 def transfer_of(
     kind: Literal["all_gather", "reduce_scatter"], sizes: Sizes, dtype: torch.dtype, *, nccl: bool
 ) -> Transfer:
-    """What the backend is asked to send. Gloo sends each part as it is."""
+    """Returns what the backend is asked to send. Gloo sends each part as it is."""
     route = nccl_route(kind, sizes, dtype) if nccl else kind
     if nccl and route == kind:
         return Transfer(kind, len(sizes) * sizes.largest * dtype.itemsize)
@@ -158,7 +161,7 @@ def transfer_of(
 
 
 def reduce_stacked(stacked: Tensor, kind: str) -> Tensor:
-    """Reduce over the first dimension, keeping the dtype and any NaN."""
+    """Reduces over the first dimension, keeping the dtype and any NaN."""
     if kind == "max":
         return stacked.amax(0)
     if kind == "min":
@@ -182,19 +185,19 @@ class Axis(Protocol):
     def index(self) -> int: ...
 
     def all_reduce(self, x: Tensor, kind: str) -> Tensor:
-        """The ranks' "sum", "avg", "max", "min" or "product"."""
+        """Returns the ranks' "sum", "avg", "max", "min" or "product"."""
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """The ranks' tensors, stacked on a new first dimension."""
+        """Returns the ranks' tensors, stacked on a new first dimension."""
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """The sum of the ranks' `x[index]`."""
+        """Returns the sum of the ranks' `x[index]`."""
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        """The ranks' `x[index]`, stacked."""
+        """Returns the ranks' `x[index]`, stacked."""
 
     def permute(self, x: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
-        """The tensor of the rank that a `(source, destination)` pair sends here, else zeros."""
+        """Returns the tensor of the rank that a `(source, destination)` pair sends here, else zeros."""
 
 
 _BOUND: ContextVar[Mapping[str, Axis] | None] = ContextVar("fshard_axes", default=None)
@@ -202,6 +205,7 @@ _BOUND: ContextVar[Mapping[str, Axis] | None] = ContextVar("fshard_axes", defaul
 
 @contextmanager
 def bind_axes(axes: Mapping[str, Axis]) -> Iterator[None]:
+    """Makes `find_axis` look among these axes."""
     token = _BOUND.set(axes)
     try:
         yield
@@ -210,6 +214,7 @@ def bind_axes(axes: Mapping[str, Axis]) -> Iterator[None]:
 
 
 def find_axis(name: str) -> Axis:
+    """Returns the bound axis of this name."""
     axes = _BOUND.get()
     if axes is None:
         raise MeshError(

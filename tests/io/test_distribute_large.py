@@ -21,7 +21,7 @@ from torch.utils.dlpack import to_dlpack
 import fshard
 from fshard import Place, Shard, Wrap
 from fshard.io.init import expressions
-from fshard.io.init.expressions import jumped
+from fshard.io.init.twister import jumped
 from support import mesh
 
 ROWS, WIDTH = 1031, 517  # no multiple of a tile, a vector or the ranks

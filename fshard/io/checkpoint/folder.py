@@ -1,4 +1,4 @@
-"""The checkpoint's folder: claiming it, publishing a new index at one stroke, and tidying up."""
+"""Locks a checkpoint's folder, publishes a new index at one stroke, and deletes what is left over."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ _DCP_FILE = re.compile(r"__\d+_\d+\.distcp")
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
-    """Absolute, so that a save in the background doesn't follow the working directory."""
+    """Returns an absolute path, so that a save in the background doesn't follow the working directory."""
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"The first argument must be a path, but it is a {type(path).__name__}.")
     if "://" in os.fspath(path):
@@ -28,7 +28,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 
 def has_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether a save to `path` has ever finished. The folder alone may be left from one that was killed.
+    """Returns whether a save to `path` has ever finished. A killed one may leave just the folder.
 
     >>> has_checkpoint("nothing-was-saved-here")
     False
@@ -37,6 +37,7 @@ def has_checkpoint(path: str | os.PathLike[str]) -> bool:
 
 
 def data_file(folder: Path, token: str, rank: int) -> Path:
+    """Returns the file that a rank writes in the save that has this token."""
     return folder / f"fshard-{token}-{rank}.distcp"
 
 
@@ -55,6 +56,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
+    """Makes a folder and its parents, durably."""
     if not folder.exists():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
@@ -64,7 +66,7 @@ def make_folder(folder: Path) -> None:
 
 
 class Transaction:
-    """The first rank's hold on a folder during one save. Only it publishes or deletes."""
+    """Holds a folder during one save, on the first rank. Only it publishes or deletes."""
 
     def __init__(self, folder: Path) -> None:
         make_folder(folder)
@@ -105,7 +107,7 @@ class Transaction:
             _unlock(self._lock)
 
     def _survey(self) -> set[str]:
-        """The data files to keep until the new checkpoint is published."""
+        """Returns the data files to keep until the new checkpoint is published."""
         names = sorted(os.listdir(self._folder))
         if METADATA in names:
             try:
@@ -126,7 +128,7 @@ class Transaction:
         return set()
 
     def _sweep(self) -> None:
-        """What can't be deleted now is left for the next save."""
+        """Deletes the data files that are not to be kept. Any that resist are left for the next save."""
         with suppress(OSError):
             for name in set(os.listdir(self._folder)) - self._keep:
                 if OUR_FILE.fullmatch(name) or (self._published and _DCP_FILE.fullmatch(name)):

@@ -1,4 +1,4 @@
-"""What a checkpoint holds: a tree's named leaves, and the boxes of each that a rank stores."""
+"""Describes what a checkpoint holds: a tree's named leaves, and the boxes of each that a rank stores."""
 
 import itertools
 import math
@@ -34,7 +34,7 @@ class Box:
         return math.prod(self.sizes)
 
     def overlap(self, other: "Box") -> "Box | None":
-        """The elements in both, if there are any.
+        """Returns the elements in both, if there are any.
 
         >>> Box((0, 0), (4, 4)).overlap(Box((2, 3), (4, 4)))
         Box(offsets=(2, 3), sizes=(2, 1))
@@ -49,7 +49,7 @@ class Box:
         return Box(tuple(offsets), tuple(sizes))
 
     def select(self, data: Tensor, part: "Box") -> Tensor:
-        """The view of `part` in `data`, which holds this box."""
+        """Returns the view of `part` in `data`, which holds this box."""
         for dim, (origin, start, size) in enumerate(zip(self.offsets, part.offsets, part.sizes, strict=True)):
             data = data.narrow(dim, start - origin, size)
         return data
@@ -82,7 +82,7 @@ Index = Mapping[str, Item]
 
 
 def files_of(index: Index) -> dict[str, int]:
-    """The data files, and how long each must be."""
+    """Returns the data files, and how long each must be."""
     sizes: dict[str, int] = {}
     for item in index.values():
         for record in item.records:
@@ -91,7 +91,7 @@ def files_of(index: Index) -> dict[str, int]:
 
 
 def boxes_held(x: Tensor) -> list[tuple[Box, Tensor]]:
-    """The boxes that this rank holds, each with a view of its memory. None is empty."""
+    """Returns the boxes that this rank holds, each with a view of its memory. None is empty."""
     spec, local = spec_held(x), local_held(x)
     if not local.numel():
         return []
@@ -110,7 +110,7 @@ def boxes_held(x: Tensor) -> list[tuple[Box, Tensor]]:
 
 
 def range_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The elements from `start` to `stop` of a row-major tensor, as boxes in that order.
+    """Yields the elements from `start` to `stop` of a row-major tensor, as boxes in that order.
 
     >>> [(box.offsets, box.sizes) for box in range_boxes((4, 4), 2, 13)]
     [((0, 2), (1, 2)), ((1, 0), (2, 4)), ((3, 0), (1, 1))]
@@ -132,7 +132,7 @@ def range_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def _spread(part: Box, spans: tuple[Spans, ...]) -> Iterator[tuple[Box, Box]]:
-    """A box of the local piece, cut wherever the piece skips: each cut in local and in global indices."""
+    """Cuts a box of the local piece wherever the piece skips. Yields each cut in local and global indices."""
     for cuts in itertools.product(*map(_cuts, part.offsets, part.sizes, spans)):
         own, found, sizes = (tuple(cut[field] for cut in cuts) for field in range(3))
         yield Box(own, sizes), Box(found, sizes)
@@ -149,6 +149,8 @@ def _cuts(offset: int, size: int, spans: Spans) -> Iterator[tuple[int, int, int]
 
 @dataclass(frozen=True)
 class NamedLeaf:
+    """One leaf of a tree that is being saved or loaded."""
+
     path: Path
     value: Any
     spec: TensorSpec | None  # None for a plain tensor, or a Python value
@@ -169,10 +171,12 @@ class NamedLeaf:
 
 
 def describe(item: Item) -> str:
+    """Spells an item's dtype and shape, for errors."""
     return "a Python value" if item.dtype is None else spell(item.shape, item.dtype)
 
 
 def named_leaves(tree: object) -> tuple[list[NamedLeaf], Structure]:
+    """Flattens a tree into leaves, with the names that `torch.distributed.checkpoint` would give them."""
     values, structure = flatten(tree, _is_plain_sequence)
     leaves: dict[str, NamedLeaf] = {}
     for path, value in zip(structure.paths(), values, strict=True):
@@ -191,7 +195,7 @@ def named_leaves(tree: object) -> tuple[list[NamedLeaf], Structure]:
 
 
 def _is_plain_sequence(node: Any) -> bool:
-    """A list or tuple of Python values is one leaf, so its length needn't be known before loading it."""
+    """Returns whether it is a list or tuple of Python values: one leaf, whose length may change."""
     return type(node) in (list, tuple) and all(
         type(child) in (int, float, str)
         or _is_plain_sequence(child)

@@ -14,7 +14,7 @@ from fshard.errors import CheckpointError
 from fshard.io.checkpoint.folder import as_path
 from fshard.io.checkpoint.index import Box, Index, Item, NamedLeaf, Record, boxes_held, describe, files_of
 from fshard.io.checkpoint.metadata import read_index
-from fshard.io.checkpoint.ranks import RankGroup, settle
+from fshard.io.checkpoint.ranks import RankGroup, wait_for_background
 from fshard.io.checkpoint.records import DamageError, read_box, read_value
 from fshard.runtime.tensors.buffers import empty_like_all
 from fshard.trees import Structure
@@ -34,7 +34,7 @@ class _RecordRead:
 
 
 def load(path: str | os.PathLike[str], like: T) -> T:
-    """The checkpoint in `path` as a new tree, laid out as `like`. Every rank must call it.
+    """Returns the checkpoint in `path` as a new tree, laid out as `like`. Every rank must call it.
 
     Leaves are found by name, so `like` may be on any mesh and policy, and may be a part of what was
     saved. It is not changed. A meta tensor in it comes back on the CPU. Checkpoints that
@@ -48,7 +48,7 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     """
     folder = as_path(path)
     ranks = RankGroup.of(like, f"load({os.fspath(path)!r})")
-    ranks.each(settle)
+    ranks.each(wait_for_background)
     leaves, structure = ranks.leaves(like)
     index, identity = ranks.each(lambda: read_index(folder))
     if len(set(ranks.control.share(identity, ranks.what))) > 1:
@@ -86,7 +86,7 @@ def _read_all(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> list[A
 
 
 def _check_containers(folder: Path, index: Index, structure: Structure) -> None:
-    """What grows during a run, such as a history or a `torch.optim` state, mustn't come back cut short."""
+    """Refuses to cut short what grows during a run, such as a history or a `torch.optim` state."""
     for path, kind, length in structure.containers():
         if not length:
             _refuse_under(folder, index, ".".join(path))

@@ -1,4 +1,7 @@
-"""The `.metadata` file: a pickle for `dcp.load`, then the same index as JSON, then a footer."""
+"""Writes and reads the `.metadata` file: a pickle for `dcp.load`, the same index as JSON, and a footer.
+
+`pickle.load` stops where the pickle ends, so one atomic rename publishes both. See docs/checkpoints.md.
+"""
 
 import io
 import json
@@ -16,56 +19,6 @@ from fshard.compat.distributed import DCP_VERSION, METADATA_GLOBALS, storage_inf
 from fshard.errors import CheckpointError
 from fshard.io.checkpoint.index import Box, Index, Item, Record, files_of
 
-
-class _Inert:
-    """Stands in for each class and function in the pickle. It keeps its state, and does nothing."""
-
-    state: Any = None
-
-    def __init__(self, *args: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in METADATA_GLOBALS:
-            return type(name, (_Inert,), {})  # a new class, since a pickle can set attributes on it
-        if (module, name) == ("torch", "Size"):
-            return tuple
-        if (module, name) == ("collections", "OrderedDict"):
-            return dict
-        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-            return dtype
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and loading never runs code from a file")
-
-
-def foreign_index(data: bytes) -> Index:
-    metadata = _Unpickler(io.BytesIO(data)).load().state
-    places = {
-        (key.state["fqn"], key.state.get("offset")): v.state for key, v in metadata["storage_data"].items()
-    }
-
-    def record(name: str, box: Box | None) -> Record:
-        place = places[name, box.offsets if box else None]
-        if transforms := place.get("transform_descriptors"):
-            raise ValueError(f"{name} was written through {transforms}, which fshard can't undo")
-        return Record(place["relative_path"], place["offset"], place["length"], box)
-
-    index = {}
-    for name, entry in metadata["state_dict_metadata"].items():
-        if not entry.state:
-            index[name] = Item((name,), None, (), (record(name, None),))
-            continue
-        properties = entry.state["properties"].state
-        boxes = (Box(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"])
-        records = tuple(record(name, box) for box in boxes if box.numel)
-        index[name] = Item((name,), properties[0], entry.state["size"], records)
-    return index
-
-
 METADATA = ".metadata"
 VERSION = 1
 OUR_FILE = re.compile(r"fshard-[0-9a-f]{16}(-\d+\.distcp|\.tmp)")
@@ -80,13 +33,14 @@ class NewerFormatError(CheckpointError):
 
 
 def encode(index: Index) -> bytes:
+    """Returns the bytes of the `.metadata` file."""
     text = json.dumps({"items": [_to_json(item) for item in index.values()]}, separators=(",", ":")).encode()
     body = pickle.dumps(_for_dcp(index), protocol=4) + text + _FIELDS.pack(len(text), VERSION)
     return body + _SEAL.pack(zlib.crc32(body), _MAGIC)
 
 
 def read_index(folder: Path) -> tuple[Index, int]:
-    """The index of our checkpoint or of `dcp.save`'s, and a number that tells it from any other."""
+    """Returns the index of our checkpoint or of `dcp.save`'s, and a number that tells it from any other."""
     file = folder / METADATA
     try:
         data = file.read_bytes()
@@ -120,7 +74,7 @@ def _decode(data: bytes, file: Path) -> Index:
 
 
 def _decode_foreign(data: bytes) -> Index:
-    index = foreign_index(data)
+    index = _unpickle_index(data)
     if any(map(OUR_FILE.fullmatch, files_of(index))):
         raise ValueError("its end, which holds the checksums, is missing")
     return index
@@ -175,3 +129,55 @@ def _for_dcp(index: Index) -> dcp.Metadata:
         )
     paths = {name: item.path for name, item in index.items()}
     return dcp.Metadata(entries, paths, places, dcp.StorageMeta(), DCP_VERSION)
+
+
+def _unpickle_index(data: bytes) -> Index:
+    """Reads the `.metadata` pickle of `dcp.save` without running anything that it names."""
+    metadata = _Unpickler(io.BytesIO(data)).load().state
+    places = {
+        (key.state["fqn"], key.state.get("offset")): v.state for key, v in metadata["storage_data"].items()
+    }
+
+    def record(name: str, box: Box | None) -> Record:
+        place = places[name, box.offsets if box else None]
+        if transforms := place.get("transform_descriptors"):
+            raise ValueError(f"{name} was written through {transforms}, which fshard can't undo")
+        return Record(place["relative_path"], place["offset"], place["length"], box)
+
+    index = {}
+    for name, entry in metadata["state_dict_metadata"].items():
+        if not entry.state:
+            index[name] = Item((name,), None, (), (record(name, None),))
+            continue
+        properties = entry.state["properties"].state
+        boxes = (Box(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"])
+        records = tuple(record(name, box) for box in boxes if box.numel)
+        index[name] = Item((name,), properties[0], entry.state["size"], records)
+    return index
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds only inert objects, and refuses any name that `dcp.save` wouldn't write."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in METADATA_GLOBALS:
+            return type(name, (_Inert,), {})  # a new class, since a pickle can set attributes on it
+        if (module, name) == ("torch", "Size"):
+            return tuple
+        if (module, name) == ("collections", "OrderedDict"):
+            return dict
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and loading never runs code from a file")
+
+
+class _Inert:
+    """Stands in for each class and function in the pickle. It keeps its state, and does nothing."""
+
+    state: Any = None
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state

@@ -1,4 +1,4 @@
-"""The ranks of one save or load, which succeed or fail together, and the save in the background."""
+"""Makes the ranks of a save or load succeed or fail together, and runs a save in the background."""
 
 import atexit
 import logging
@@ -28,13 +28,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RankGroup:
+    """The ranks of one save or load."""
+
     control: ControlPlane
     what: str
     """The call, for comparing and for errors: "save('run/latest')"."""
 
     @staticmethod
     def of(tree: object, what: str) -> "RankGroup":
-        """Every rank of the process group, with the timeout of the tree's mesh."""
+        """Returns every rank of the process group, with the timeout of the tree's mesh."""
         tensors = (leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor))
         sharded = next((x for x in tensors if isinstance(x, FlatShard | DTensor)), None)
         if sharded is None:
@@ -50,13 +52,13 @@ class RankGroup:
         self.control.agree(self.what, lines)
 
     def leaves(self, tree: object) -> tuple[list[NamedLeaf], Structure]:
-        """The tree's leaves, once every rank is known to have the same."""
+        """Returns the tree's leaves, once every rank is known to have the same."""
         leaves, structure = self.each(lambda: named_leaves(tree))
         self.agree([str(leaf) for leaf in leaves])
         return leaves, structure
 
     def each(self, action: Callable[[], T]) -> T:
-        """This rank's result of `action`. If it fails on any rank, all raise `CheckpointError`."""
+        """Returns this rank's result of `action`. If it fails on any rank, all raise `CheckpointError`."""
         try:
             result = action()
         except CheckpointError as error:
@@ -97,7 +99,7 @@ class _Save(Future[None]):
 _pending: list[_Save] = []
 
 
-def start(work: Callable[[], None]) -> Future[None]:
+def start_in_background(work: Callable[[], None]) -> Future[None]:
     """Runs `work` on a thread that the interpreter waits for at exit."""
     future = _Save()
     future.set_running_or_notify_cancel()
@@ -117,7 +119,7 @@ def start(work: Callable[[], None]) -> Future[None]:
     return future
 
 
-def settle() -> None:
+def wait_for_background() -> None:
     """Waits for the save in the background, and raises its failure unless the user has read it."""
     if _pending:
         error = _pending[0].unseen_error()
@@ -126,9 +128,9 @@ def settle() -> None:
             raise CheckpointError(f"An earlier save with block=False failed. {error}") from error
 
 
-def _settle_at_exit() -> None:
+def _wait_at_exit() -> None:
     try:
-        settle()
+        wait_for_background()
     except CheckpointError:
         traceback.print_exc()
         for stream in (sys.stdout, sys.stderr):
@@ -137,7 +139,7 @@ def _settle_at_exit() -> None:
         os._exit(1)  # Python ignores an exit handler's error, and would report success.
 
 
-UNFINISHED.append(settle)
-atexit.register(_settle_at_exit)
+UNFINISHED.append(wait_for_background)
+atexit.register(_wait_at_exit)
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_pending.clear)

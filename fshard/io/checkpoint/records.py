@@ -23,13 +23,6 @@ _MADV_POPULATE_WRITE = 23
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
-def prefault(address: int, nbytes: int) -> None:
-    """Only a hint: it changes no data, and kernels before Linux 5.14 refuse it."""
-    if _madvise is not None:
-        start = address - address % mmap.PAGESIZE
-        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_POPULATE_WRITE)
-
-
 Payload = tuple[Box, Tensor] | bytes
 """A box with its elements, or a Python value from `pack`."""
 
@@ -42,6 +35,7 @@ class DamageError(Exception):
 
 
 def pack(value: object) -> bytes:
+    """Returns a Python value as a `torch.save` archive."""
     archive = io.BytesIO()
     torch.save(value, archive)
     return archive.getvalue()
@@ -98,7 +92,7 @@ def _write(stream: BinaryIO, file: str, payload: Payload) -> Record:
 
 
 def _alone(x: Tensor) -> Tensor:
-    """`x` on a storage of just its own bytes, without a copy: `torch.save` writes a view's whole buffer."""
+    """Returns `x` on a storage of just its bytes, with no copy: `torch.save` writes a view's whole buffer."""
     if not x.numel():
         return x.new_empty(x.shape)
     start = int(x.storage_offset()) * x.itemsize
@@ -151,7 +145,7 @@ class _Window(io.RawIOBase):
 
 
 def read_value(stream: BinaryIO, record: Record) -> Any:
-    """Whatever the record holds, once it has been verified."""
+    """Returns whatever the record holds, once it has been verified."""
     window = _Window(stream, record.offset, record.length)
     if record.crc is not None:
         data = window.readall()
@@ -168,7 +162,7 @@ def read_value(stream: BinaryIO, record: Record) -> Any:
 
 
 def read_box(stream: BinaryIO, record: Record, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    """The record's box. Where it can, it reads straight into `out` and returns that."""
+    """Returns the record's box. Where it can, it reads straight into `out` and returns that."""
     assert record.box is not None
     if record.elements is None:
         found = read_value(stream, record)
@@ -181,7 +175,7 @@ def read_box(stream: BinaryIO, record: Record, dtype: torch.dtype, out: Tensor |
     crc, memory = crc32(stream.read(record.elements)), memory_of(out)
     for start in range(0, len(memory), _CHUNK_BYTES):
         chunk = memory[start : start + _CHUNK_BYTES]
-        prefault(out.data_ptr() + start, len(chunk))
+        _prefault(out.data_ptr() + start, len(chunk))
         crc = crc32(chunk[: cast(io.BufferedIOBase, stream).readinto(chunk)], crc)
     _compare(crc32(stream.read(record.length - record.elements - len(memory)), crc), record)
     return out
@@ -200,3 +194,13 @@ def _verify_archive(window: _Window) -> None:
                 with archive.open(member) as stream:
                     while stream.read(_CHUNK_BYTES):
                         pass
+
+
+def _prefault(address: int, nbytes: int) -> None:
+    """Maps new memory in bulk: one fault for each page would be most of the time that a load takes.
+
+    It is only a hint, which changes no data, and which kernels before Linux 5.14 refuse.
+    """
+    if _madvise is not None:
+        start = address - address % mmap.PAGESIZE
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_POPULATE_WRITE)

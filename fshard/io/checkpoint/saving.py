@@ -15,7 +15,7 @@ from torch import Tensor
 from fshard.errors import CheckpointError
 from fshard.io.checkpoint.folder import Transaction, as_path, data_file, make_folder
 from fshard.io.checkpoint.index import Box, Index, NamedLeaf, Record, boxes_held
-from fshard.io.checkpoint.ranks import RankGroup, settle, start
+from fshard.io.checkpoint.ranks import RankGroup, start_in_background, wait_for_background
 from fshard.io.checkpoint.records import DamageError, Payload, pack, unpack, write_file
 from fshard.runtime.tensors.checksums import on_host
 from fshard.runtime.tensors.flat_shard import FlatShard, TensorSpec
@@ -47,7 +47,7 @@ def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> F
     """
     folder = as_path(path)
     ranks = RankGroup.of(tree, f"save({os.fspath(path)!r}{'' if block else ', block=False'})")
-    ranks.each(settle)
+    ranks.each(wait_for_background)
     leaves, _ = ranks.leaves(tree)
     share = ranks.each(lambda: _share(leaves, ranks.leads, snapshot=not block))
     index = {leaf.name: leaf.item for leaf in leaves}
@@ -55,7 +55,7 @@ def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> F
         _write(ranks, folder, index, share)
         return None
     aside = replace(ranks, control=ranks.control.aside())
-    return start(lambda: _write(aside, folder, index, share))
+    return start_in_background(lambda: _write(aside, folder, index, share))
 
 
 def check_data(leaf: NamedLeaf) -> None:
@@ -84,7 +84,7 @@ def _share(leaves: Sequence[NamedLeaf], leads: bool, snapshot: bool) -> Share:
 
 
 def _writes(spec: TensorSpec, turn: int) -> bool:
-    """Whether this rank writes its piece. Replicas take turns; of several sub-meshes, rank 0's does it."""
+    """Returns whether this rank writes its piece. Replicas take turns, on the sub-mesh that has rank 0."""
     comm, layout = spec.comm, spec.layout
     cut = {*layout.split_axes, *(layout.slot.segment.over if layout.slot else ())}
     replicas = [axis for axis in range(comm.shape.ndim) if axis not in cut]
@@ -92,7 +92,7 @@ def _writes(spec: TensorSpec, turn: int) -> bool:
 
 
 def _packed(leaf: NamedLeaf) -> bytes:
-    """A value that `load` would refuse is refused now, while the run can still be saved another way."""
+    """Packs a Python value. One that `load` would refuse is refused now, while the run can be saved."""
     kind = type(leaf.value).__name__
     try:
         data = pack(leaf.value)

@@ -1,7 +1,7 @@
-"""Running `init` without computing its large tensors, so that each rank can compute only its own piece.
+"""Runs `init` without computing its large tensors, so that each rank can compute only its own piece.
 
-A *deferred* tensor is a plain CPU tensor whose memory is still untouched, and whose storage has a `InitExpr`
-in its place. Fills, draws and elementwise ops change only the formula. Any other use computes it first.
+A *deferred* tensor is a plain CPU tensor whose memory is still untouched, and whose storage has an `InitExpr`
+in its place. Fills, draws and elementwise ops change only the expression. Any other use computes it first.
 So does a call of native code, which could reach the memory without an op. Access that escapes even that is
 found out afterwards, and refused.
 """
@@ -62,6 +62,8 @@ _SIGNALS = frozenset(
 
 @dataclass
 class _Contents:
+    """What a deferred storage stands for."""
+
     expr: InitExpr
     computed: bool = False  # something has read it, so the memory holds the values too
 
@@ -131,7 +133,7 @@ class Deferral:
         return x
 
     def expr_of(self, x: Tensor) -> InitExpr | None:
-        """The values of `x`, if it is a contiguous range of a deferred tensor."""
+        """Returns the values of `x`, if it is a contiguous range of a deferred tensor."""
         contents = self._contents_of(x)
         if contents is None or x.dtype != contents.expr.dtype or not x.is_contiguous():
             return None
@@ -141,7 +143,7 @@ class Deferral:
         return contents.expr.between(start, start + x.numel())
 
     def compute(self, tensors: Iterable[Tensor], *, for_good: bool) -> None:
-        """Put the values in memory. Unless it is only to be read, the formula is dropped `for_good`."""
+        """Puts the values in memory. Unless they are only to be read, the expression goes `for_good`."""
         for x in tensors:
             if self._contents_of(x):
                 self._compute(x.untyped_storage(), for_good)
@@ -154,7 +156,7 @@ class Deferral:
                 self._compute(storage, for_good=True)
 
     def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Defer the op, or else run it."""
+        """Defers the op, or else runs it."""
         tensors = list(find_in_call(args, kwargs, Tensor))
         opaque = not is_op(op) or op.namespace != "aten" or any(map(is_wrapper_subclass, tensors))
         if opaque or self._native_calls or threading.get_ident() != self._thread:
@@ -238,7 +240,7 @@ class Deferral:
         return op(args[0].new_full((1,), found == sought))
 
     def _temporary(self, shape: Sequence[int], expr: InitExpr) -> Tensor:
-        """A deferred tensor that outlives `init`'s use of it, for one last look at its memory."""
+        """Returns a deferred tensor that outlives `init`'s use of it, for one last look at its memory."""
         self._forget_unused()
         x = self.make(shape, expr)
         alias = _tensor_on(x.untyped_storage(), x.dtype)
@@ -304,7 +306,7 @@ class _Escapes(TorchFunctionMode):
 
 
 def _bypasses_ops(function: BuiltinFunctionType) -> bool:
-    """Whether a C function may use a tensor's memory with no op and no method of the tensor."""
+    """Returns whether a C function may use a tensor's memory with no op and no method of the tensor."""
     package = (function.__module__ or "builtins").partition(".")[0]
     return "to_dlpack" in function.__name__ if package == "torch" else package not in sys.stdlib_module_names
 
@@ -318,7 +320,7 @@ def _draws(op: Target) -> bool:
 
 
 def _started(node: InitOp, generator: torch.Generator | None) -> InitOp | None:
-    """The node, or None if it can't be deferred. A draw moves its generator on, as if it had run."""
+    """Returns the node, or None if it can't be deferred. A draw moves its generator on, as if it had run."""
     if not _draws(node.op):
         return node
     generator = generator or torch.default_generator

@@ -1,101 +1,22 @@
-"""A flat tensor's values as a formula, of which any range can be computed without the rest."""
+"""Holds a flat tensor's values as an expression, of which any range can be computed without the rest.
+
+An expression is made of fills, draws and elementwise ops. Each is computed by torch's own kernel, on fixed
+tiles, so a range has the values that running the ops on the whole tensor gives, to the bit.
+"""
 
 import hashlib
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache, reduce
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fshard.compat.ops import Target
-from fshard.compat.tensors import BLOCK, is_twister, read_twister, with_twister
+from fshard.compat.tensors import is_twister
+from fshard.io.init.twister import jumped
 from fshard.ir.graph import find_in_call, map_call
-
-Words = NDArray[np.uint32]
-
-_DEGREE = 19937
-_MIDDLE = 397
-_TWIST = 0x9908B0DF
-_NEAR = 1 << 20  # words that it is quicker to step over
-_BATCH = 128  # blocks that fit in the L2 cache
-
-
-def jumped(state: Tensor, words: int) -> Tensor:
-    """The generator's state after it has drawn this many more 32-bit words."""
-    block, drawn = read_twister(state)
-    blocks, last = divmod(drawn + words - 1, BLOCK)
-    if blocks > 0:
-        # Count from the next block: the first word of a seeded one doesn't follow the recurrence.
-        twister = np.random.MT19937(0)
-        twister.state = {"bit_generator": "MT19937", "state": {"key": block, "pos": BLOCK}}
-        distance = (blocks - 1) * BLOCK
-        if distance < _NEAR:
-            twister.random_raw(distance, output=False)
-            block = _next_words(twister, BLOCK)
-        else:
-            terms = _power_terms(distance)
-            windows = np.lib.stride_tricks.sliding_window_view(_next_words(twister, _DEGREE + BLOCK), BLOCK)
-            batches = (windows[terms[at : at + _BATCH]] for at in range(0, len(terms), _BATCH))
-            block = reduce(np.bitwise_xor, (np.bitwise_xor.reduce(batch) for batch in batches))
-    return with_twister(state, block, last + 1)
-
-
-def _next_words(twister: np.random.MT19937, count: int) -> Words:
-    """The next words of the recurrence. NumPy gives them tempered, which is undone here."""
-    words: NDArray[Any] = twister.random_raw(count).astype(np.uint32)
-    words ^= words >> 18
-    words ^= (words << 15) & np.uint32(0xEFC60000)
-    tempered = words
-    for _ in range(4):  # each round recovers seven more bits
-        words = tempered ^ ((words << 7) & np.uint32(0x9D2C5680))
-    words ^= (words >> 11) ^ (words >> 22)
-    return words
-
-
-@lru_cache(maxsize=256)
-def _power_terms(exponent: int) -> NDArray[np.int16]:
-    """The terms of t^exponent modulo the characteristic polynomial."""
-    power = 1
-    for bit in f"{exponent:b}":
-        square = int(f"{power:b}", 4)  # over GF(2), squaring doubles each term's exponent
-        power = _remainder(square << int(bit))
-    return _terms(power)
-
-
-def _remainder(polynomial: int) -> int:
-    """Write the modulus as t^n (1 + u). Dividing by 1 + u is multiplying by (1 + u)(1 + u^2)(1 + u^4)..."""
-    terms, quotient = _characteristic_terms(), polynomial >> _DEGREE
-    gaps = [_DEGREE - term for term in terms[:-1]]
-    while gaps := [gap for gap in gaps if gap < quotient.bit_length()]:
-        quotient ^= _total(quotient >> gap for gap in gaps)
-        gaps = [2 * gap for gap in gaps]
-    return polynomial ^ _total(quotient << term for term in terms)
-
-
-@cache
-def _characteristic_terms() -> list[int]:
-    """Horner's rule over the twist's bits. The lower 31 come from the next word, one step later."""
-    polynomial = 1
-    for bit in range(32):
-        later = bit < 31
-        polynomial = (polynomial << BLOCK - later) ^ (polynomial << _MIDDLE - later) ^ (_TWIST >> bit & 1)
-    terms: list[int] = _terms(polynomial).tolist()
-    return terms
-
-
-def _terms(polynomial: int) -> NDArray[np.int16]:
-    data = np.frombuffer(polynomial.to_bytes(_DEGREE // 8 + 1, "little"), np.uint8)
-    return np.flatnonzero(np.unpackbits(data, bitorder="little")).astype(np.int16)
-
-
-def _total(polynomials: Iterable[int]) -> int:
-    return reduce(operator.xor, polynomials, 0)
-
 
 TILE = 1 << 17  # elements: a multiple of every kernel's vector width, that stays in the cache
 
@@ -142,6 +63,8 @@ class InitOp:
 
 
 class OpRange(NamedTuple):
+    """A range of one op's result."""
+
     node: InitOp
     start: int
     stop: int
@@ -149,7 +72,7 @@ class OpRange(NamedTuple):
 
 @dataclass(frozen=True)
 class InitExpr:
-    """Ranges of nodes of one dtype, laid end to end."""
+    """A flat tensor's values: ranges of ops' results, of one dtype, laid end to end."""
 
     dtype: torch.dtype
     parts: tuple[OpRange, ...]
@@ -188,7 +111,7 @@ class InitExpr:
         return InitExpr(self.dtype, (*before.parts, *by.parts, *after.parts))
 
     def chunks(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Tensor]:
-        """The values of these ranges, a tile at most at a time. They must not be written to."""
+        """Yields the values of these ranges, a tile at most at a time. They must not be written to."""
         evaluator = _Evaluator()
         for start, stop in ranges:
             for at in range(start, stop, TILE):
@@ -196,7 +119,7 @@ class InitExpr:
                 evaluator.forget()
 
     def write(self, out: Tensor, ranges: Iterable[tuple[int, int]]) -> None:
-        """Fill the 1-D `out` with these ranges."""
+        """Fills the 1-D `out` with these ranges."""
         done = 0
         for chunk in self.chunks(ranges):
             out[done : done + len(chunk)].copy_(chunk)
@@ -204,7 +127,7 @@ class InitExpr:
 
 
 Search = Callable[[InitExpr, Callable[[Tensor], bool]], bool]
-"""Says whether a test holds for some chunk of a formula."""
+"""Says whether a test holds for some chunk of an expression."""
 
 
 class _Evaluator:
@@ -259,7 +182,7 @@ class _Evaluator:
 
 
 def state_after(draw: InitOp) -> Tensor:
-    """The state that the draw leaves its generator in."""
+    """Returns the state that the draw leaves its generator in."""
     evaluator = _Evaluator()
     evaluator.tile(draw, draw.last_tile)
     return evaluator.generators[draw][1].get_state()
@@ -267,7 +190,7 @@ def state_after(draw: InitOp) -> Tensor:
 
 @cache
 def words_per_element(op: Target, dtype: torch.dtype) -> int:
-    """What an in-place sampler takes from the generator, or 0 if it can't be drawn a tile at a time.
+    """Returns what an in-place sampler takes from the generator, or 0 if it can't be drawn a tile at a time.
 
     torch promises neither, so this tries it.
     """

@@ -1,4 +1,7 @@
-"""Runs `init` over a model whose leaves are never all in memory."""
+"""Runs `init` over a model whose leaves are never all in memory.
+
+Each leaf is replaced by a stand-in, which is whole in a `Workspace` only while something is using it.
+"""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -23,6 +26,44 @@ _UNSET_BYTE = 0xA5
 _CHUNK = 1 << 18
 
 
+def initialise(
+    model: nn.Module, leaves: Sequence[ModelLeaf], workspace: "Workspace", init: Init | None, seed: int
+) -> None:
+    """Calls `init` on each module that has a leaf to write, children first, as `model.apply` would.
+
+    Each call draws from the CPU generator, seeded by `seed` and the module's path alone. With no `init`
+    it is the model's own, and a tied leaf keeps its first owner's values, as if it were tied afterwards.
+    """
+    function = init or default_init(model, _reset)
+    under: dict[str, list[tuple[int, str]]] = {}
+    lazies: dict[str, Tensor] = {}
+    try:
+        for index, leaf in enumerate(leaves):
+            first = _stand_in(workspace, index, leaf.tensor, defers=False)
+            tied = first if init else _stand_in(workspace, index, leaf.tensor, defers=True)
+            assign(model, leaf.names[1:], tied)
+            assign(model, leaf.names[:1], first)
+            for name in leaf.names:
+                lazies[name], parts = _held(model, name), name.split(".")
+                for depth in range(len(parts)):
+                    under.setdefault(".".join(parts[:depth]), []).append((index, name))
+        defers = any(workspace.defers(leaves[index].tensor) for index in workspace.writable)
+        with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            with workspace.deferral.active(LazyLeaf) if defers else nullcontext():
+                for path, module in _children_first(model, "", set()):
+                    if any(index in workspace.writable for index, _ in under.get(path, ())):
+                        digest = hashlib.blake2b(f"{seed} {path}".encode(), digest_size=8).digest()
+                        torch.default_generator.manual_seed(int.from_bytes(digest))
+                        function(module)
+                        for _, name in under[path]:
+                            _adopt(model, name, lazies[name])
+            workspace.release(force=True)
+    finally:
+        for leaf in leaves:
+            assign(model, leaf.names, leaf.tensor)
+        workspace.deferral.compute_all()  # what `init` has kept for itself
+
+
 class Workspace:
     """The leaves that are whole just now. Leaves are known by their positions.
 
@@ -31,8 +72,8 @@ class Workspace:
     Args:
         writable: The leaves that have no value yet. Writes to the others are dropped.
         store: Keeps this rank's piece of a whole leaf.
-        fetch: A new, whole copy of a leaf, from its pieces. It is given the leaf's formula if this rank has
-            one, and returns that if all the ranks have it.
+        fetch: A new, whole copy of a leaf, from its pieces. It is given the leaf's expression if this rank
+            has one, and returns that if all the ranks have it.
         shared: Whether there are other ranks. If not, deferring would save nothing.
     """
 
@@ -48,7 +89,7 @@ class Workspace:
         self.writable, self._store, self._fetch = frozenset(writable), store, fetch
         self.deferral, self._shared = deferral.Deferral(search), shared
         self.exprs: dict[int, InitExpr] = {}
-        self.unwritten = set(writable)  # a formula may have gaps too, which show when it is computed
+        self.unwritten = set(writable)  # an expression may have gaps too, which show when it is computed
         self._valueless = set(writable)
         self._open: dict[int, tuple[Tensor, int]] = {}
 
@@ -70,7 +111,7 @@ class Workspace:
         return self._open[leaf.position][0]
 
     def release(self, keep: Collection[int] = (), *, force: bool = False) -> None:
-        """Store and free the whole leaves, but for those to `keep` and those that still have views."""
+        """Stores and frees the whole leaves, but for those to `keep` and those that still have views."""
         for index, (x, users) in list(self._open.items()):
             if index in keep or (storage_users(x) > users and not force):
                 continue
@@ -87,7 +128,7 @@ class Workspace:
                     self.unwritten.add(index)
 
     def _unset(self, like: Tensor) -> Tensor:
-        """A tensor in which `has_unset` can tell that nothing was written."""
+        """Returns a tensor in which `has_unset` can tell that nothing was written."""
         if self.defers(like):
             return self.deferral.make(like.shape, InitExpr.full(like.numel(), like.dtype, torch.nan))
         x = torch.empty(like.shape, dtype=like.dtype, device="cpu")
@@ -151,6 +192,7 @@ def _is_inexact(x: Tensor) -> bool:
 
 
 def has_unset(x: Tensor) -> bool:
+    """Returns whether any of a `Workspace`'s tensor was left unwritten."""
     if not _is_inexact(x):
         return bool((x.view(-1).view(torch.uint8) == _UNSET_BYTE).all())
     # A sum is many times quicker than `isnan`, but inf - inf is NaN too, and float8 has no sum.
@@ -164,46 +206,8 @@ def _reset(module: nn.Module) -> None:
         reset()
 
 
-def initialise(
-    model: nn.Module, leaves: Sequence[ModelLeaf], workspace: Workspace, init: Init | None, seed: int
-) -> None:
-    """Call `init` on each module that has a leaf to write, children first, as `model.apply` would.
-
-    Each call draws from the CPU generator, seeded by `seed` and the module's path alone. With no `init`
-    it is the model's own, and a tied leaf keeps its first owner's values, as if it were tied afterwards.
-    """
-    function = init or default_init(model, _reset)
-    under: dict[str, list[tuple[int, str]]] = {}
-    lazies: dict[str, Tensor] = {}
-    try:
-        for index, leaf in enumerate(leaves):
-            first = _stand_in(workspace, index, leaf.tensor, defers=False)
-            tied = first if init else _stand_in(workspace, index, leaf.tensor, defers=True)
-            assign(model, leaf.names[1:], tied)
-            assign(model, leaf.names[:1], first)
-            for name in leaf.names:
-                lazies[name], parts = _held(model, name), name.split(".")
-                for depth in range(len(parts)):
-                    under.setdefault(".".join(parts[:depth]), []).append((index, name))
-        defers = any(workspace.defers(leaves[index].tensor) for index in workspace.writable)
-        with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
-            with workspace.deferral.active(LazyLeaf) if defers else nullcontext():
-                for path, module in _children_first(model, "", set()):
-                    if any(index in workspace.writable for index, _ in under.get(path, ())):
-                        digest = hashlib.blake2b(f"{seed} {path}".encode(), digest_size=8).digest()
-                        torch.default_generator.manual_seed(int.from_bytes(digest))
-                        function(module)
-                        for _, name in under[path]:
-                            _adopt(model, name, lazies[name])
-            workspace.release(force=True)
-    finally:
-        for leaf in leaves:
-            assign(model, leaf.names, leaf.tensor)
-        workspace.deferral.compute_all()  # what `init` has kept for itself
-
-
 def assign(model: nn.Module, names: Sequence[str], x: Tensor) -> None:
-    """Make `x` the parameter or buffer of each name."""
+    """Makes `x` the parameter or buffer of each name."""
     for name in names:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, x)
@@ -220,7 +224,7 @@ def _stand_in(workspace: Workspace, index: int, x: Tensor, *, defers: bool) -> T
 
 
 def _adopt(model: nn.Module, name: str, lazy: Tensor) -> None:
-    """If `init` replaced a leaf instead of filling it, take the new one's values."""
+    """Takes the new leaf's values, if `init` replaced a leaf instead of filling it."""
     now = _held(model, name)
     if now is lazy:
         return

@@ -16,9 +16,11 @@ from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import digest
 from fshard.runtime.tensors.flat_shard import TensorSpec
 
+_LONG_RUN = 1 << 21  # elements, beside which a jump of the generator is cheap
+
 
 def scatter(out: Tensor, whole: Tensor, spec: TensorSpec, what: str) -> None:
-    """Fill `out` with this rank's piece of the first rank's `whole`. The others' is not read."""
+    """Fills `out` with this rank's piece of the first rank's `whole`. The others' is not read."""
     comm, layout = spec.comm, spec.layout
     split = tuple(sorted({*layout.split_axes, *(layout.slot.segment.over if layout.slot else ())}))
     copied = tuple(axis for axis in range(comm.shape.ndim) if axis not in split)
@@ -47,47 +49,50 @@ def _plain(x: Tensor) -> Tensor:
     return x.detach().resolve_conj().resolve_neg()
 
 
-_LONG_RUN = 1 << 21  # elements, beside which a jump of the generator is cheap
-
-
 class SharedWork:
+    """Shares out among the ranks the computing of what `init` deferred.
+
+    Every rank runs `init` itself, and as a rule all arrive at the same expressions. If they don't, as when
+    `init` depends on the rank, they find that out together, and from then on each works alone.
+    """
+
     def __init__(self, comm: Communicator, what: str) -> None:
         self._comm, self._what = comm, what
-        self._in_step = comm.control.size > 1
+        self._agreed = comm.control.size > 1
 
-    def in_step(self, key: str) -> bool:
-        """Whether all ranks have given the same keys so far. It must precede any exchange during `init`."""
-        if self._in_step:
-            self._in_step = False
-            self._in_step = not self._comm.control.agree(self._what, (), detail=digest(key))[0]
-        return self._in_step
+    def agreed(self, key: str) -> bool:
+        """Returns whether all ranks have given the same keys so far. Call it before any exchange."""
+        if self._agreed:
+            self._agreed = False
+            self._agreed = not self._comm.control.agree(self._what, (), detail=digest(key))[0]
+        return self._agreed
 
     @contextmanager
     def leaving_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception:
-            self.in_step("an error")
+            self.agreed("an error")
             raise
 
     def search(self, expr: InitExpr, test: Callable[[Tensor], bool]) -> bool:
-        """Whether `test` holds for some chunk. Each rank tries an equal part."""
-        if self._in_step:
+        """Returns whether `test` holds for some chunk. Each rank tries an equal part."""
+        if self._agreed:
             control = self._comm.control
             start, stop = (expr.numel * index // control.size for index in (control.index, control.index + 1))
             found = any(map(test, expr.chunks([(start, stop)])))
-            if self.in_step(f"a search of {expr.key}"):
+            if self.agreed(f"a search of {expr.key}"):
                 return bool(control.agree(self._what, (), flag=found)[0])
         return any(map(test, expr.chunks([(0, expr.numel)])))
 
     def compute(
         self, pieces: Sequence[tuple[InitExpr, TensorSpec, Tensor]], check: Callable[[], None]
     ) -> None:
-        """Fill each flat tensor with this rank's piece of its formula. `check` raises if a rank failed."""
-        in_step = self.in_step(" ".join(f"{spec}: {expr.key}" for expr, spec, _ in pieces))
+        """Fills each flat tensor with this rank's piece of its values. `check` raises if a rank failed."""
+        agreed = self.agreed(" ".join(f"{spec}: {expr.key}" for expr, spec, _ in pieces))
         exchanged = []
         for expr, spec, local in pieces:
-            if in_step and (exchange := _ColumnExchange.of(spec)):
+            if agreed and (exchange := _ColumnExchange.of(spec)):
                 exchanged.append((expr, exchange, local))
             else:
                 expr.write(local, ranges_of(spec.shape, spec.layout, self._comm.coords))
@@ -109,7 +114,7 @@ class SharedWork:
 
 
 class _ColumnExchange:
-    """A leaf that is split by columns. The ranks that share its rows each compute some, and swap columns.
+    """Shares out a leaf that is split by columns: each rank computes some rows, and they swap columns.
 
     A draw goes along the rows, so a rank that computed only its own columns would pay for all of them.
     A row here is one index of the dimensions before `dim`, the last that is split.
@@ -139,7 +144,7 @@ class _ColumnExchange:
         self.receive = [len(self._stored(own, *band)) for band in bands]
 
     def pack(self, expr: InitExpr, outbox: Tensor) -> None:
-        """Compute this rank's rows, and lay out each peer's part of them."""
+        """Computes this rank's rows, and lays out each peer's part of them."""
         shape, layout, dim = self._spec.shape, self._spec.layout, self._dim
         spans = (*layout.spans(shape, self._spec.comm.coords)[:dim], *(((0, n),) for n in shape[dim:]))
         width, (first, last) = math.prod(shape[dim:]), self._rows
@@ -157,6 +162,6 @@ class _ColumnExchange:
         return 0, math.prod(layout.piece_shape(self._spec.shape, coords))
 
     def _stored(self, peer: int, first: int, last: int) -> range:
-        """What a peer stores of its columns of these rows, counted from the first row's start."""
+        """Returns what a peer stores of its columns of these rows, counted from the first row's start."""
         (start, stop), width = self._windows[peer], self._widths[peer]
         return range(max(start - first * width, 0), min(stop, last * width) - first * width)

@@ -1,1 +1,6 @@
-"""A call of a sharded step: its cache, its checks, and its way into a program and out."""
+"""Makes one call of a sharded step.
+
+Arguments go in at `sharded`. `dispatch` finds their entry, with `cache` and `agreement` the first time.
+`entry` turns them into buffers, `executable` runs the program, and `entry` wraps the results. `recovery`
+takes over on a rank that fails. It may import `tensors`, `ranks`, and the folders before `runtime`.
+"""

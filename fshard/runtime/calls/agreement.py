@@ -1,4 +1,4 @@
-"""The checks on a signature's first call: that every rank could trace it, and traced the same thing."""
+"""Checks, on a signature's first call, that every rank could trace it and traced the same thing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,6 +35,7 @@ class Report:
 def checksums(
     scheduled: Scheduled, options: Options, tensors: Sequence[Tensor]
 ) -> tuple[tuple[str, int], ...]:
+    """Returns the name and checksum of each plain tensor, which must be the same on every rank."""
     traced = scheduled.traced
     named: list[tuple[str, Any]] = [
         (f"The argument {options.name(leaf.arg, leaf.keys)}", x)
@@ -52,7 +53,7 @@ def checksums(
 
 
 def compare(control: ControlPlane, what: str, mine: Report, scheduled: Scheduled | None) -> None:
-    """Raise on every rank if any failed or they differ. A rank that failed raises its own error instead."""
+    """Raises on every rank if any failed or they differ. One that failed raises its own error instead."""
     fault = control.reduce(mine.fault, earlier, what)
     if scheduled is None:
         return
@@ -77,4 +78,5 @@ def compare(control: ControlPlane, what: str, mine: Report, scheduled: Scheduled
 
 
 def plan_code(scheduled: Scheduled) -> int:
+    """Returns a digest of the schedule, which is equal on ranks that agree."""
     return digest("\n".join(outline(scheduled)))

@@ -52,7 +52,7 @@ class InputChecks:
 
 
 def _shared_write(tensors: Sequence[Tensor], written: Sequence[int]) -> tuple[int, int] | None:
-    """A written tensor and another that it overlaps. Sharded ones count if they are the same pieces."""
+    """Returns a written input and another that it overlaps. Sharded ones must be the same pieces."""
     ranges, targets = MemoryRanges(), set(written)
     specs = [spec_held(x) for x in tensors]
     at_risk = {spec for i in written if (spec := specs[i])}
@@ -69,7 +69,7 @@ def _shared_write(tensors: Sequence[Tensor], written: Sequence[int]) -> tuple[in
 
 
 def _identity(x: Tensor, spec: TensorSpec) -> Hashable:
-    """Equal for aliases, on every rank or on none. Only a slot tells empty pieces of one buffer apart."""
+    """Returns a key that aliases share, on all ranks or on none. Only a slot tells empty pieces apart."""
     last = tuple(size - 1 for size in spec.comm.shape.sizes)
     if spec.layout.slot is None and 0 in spec.layout.local_shape(spec.shape, last):
         return id(x)
@@ -78,12 +78,13 @@ def _identity(x: Tensor, spec: TensorSpec) -> Hashable:
 
 
 class MemoryRanges:
-    """Ranges of memory that a call reads, and those that it would overwrite."""
+    """Collects the ranges of memory that a call reads or would overwrite, to find those that overlap."""
 
     def __init__(self) -> None:
         self._ranges: list[tuple[int, int, int]] = []
 
     def add(self, local: Tensor, writer: int | None) -> None:
+        """Adds a tensor's range, under the caller's number for it, or None if it is only read."""
         start, stop = _extent(local)
         if start < stop:
             self._ranges.append((start, stop, -1 if writer is None else writer))
@@ -93,7 +94,7 @@ class MemoryRanges:
             self.add(local_held(x), None)
 
     def overlaps(self) -> list[tuple[int, int]]:
-        """Pairs of claims that overlap: at least one pair for each claim that overlaps any."""
+        """Returns pairs of overlapping ranges' numbers: at least one for each range that overlaps any."""
         pairs, reach, owner = [], 0, -1
         for start, stop, writer in sorted(self._ranges):
             if start < reach:
@@ -103,14 +104,14 @@ class MemoryRanges:
         return pairs
 
     def conflicting_writers(self) -> set[int]:
-        """The writers whose memory something else claims too."""
+        """Returns the numbers of the ranges that overlap another."""
         return {writer for pair in self.overlaps() for writer in pair if writer >= 0}
 
 
 def _extent(x: Tensor) -> tuple[int, int]:
-    """The addresses from its first element to just past its last."""
+    """Returns the addresses from its first element to just past its last."""
     start = x.data_ptr()
     if x.is_contiguous():
         return start, start + x.nbytes
-    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    last = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
     return start, start + x.itemsize * (last + 1)

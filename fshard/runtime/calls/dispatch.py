@@ -1,4 +1,4 @@
-"""From a call's arguments to its cached entry, once all the ranks agree on it."""
+"""Finds the cached entry for a call's arguments, or builds it, once all the ranks agree on the call."""
 
 import zlib
 from collections.abc import Hashable, Sequence
@@ -39,11 +39,13 @@ class _AgreedCall:
     entry: Entry
     lines: list[str]  # its signature
     code: int  # their digest
-    plan: int
-    watched: tuple[int, ...]
+    plan: int  # a digest of its schedule
+    watched: tuple[int, ...]  # the arguments whose checksums are compared on every call
 
 
 class Dispatcher:
+    """Keeps one step's entries, by all that tells one call from another."""
+
     def __init__(self, options: Options, traces: TraceCache, compile: bool, check_ranks: bool) -> None:
         self._options, self._traces, self._check_ranks = options, traces, check_ranks
         self._compiled: Cache | None = {} if compile else None
@@ -53,7 +55,7 @@ class Dispatcher:
         self._arena = Arena()
 
     def prepare(self, comm: Communicator, arguments: object) -> tuple[Entry, list[Any], list[Tensor], int]:
-        """The entry for `(args, kwargs)`, their leaves, the tensors among those, and this call's seed."""
+        """Returns the entry for `(args, kwargs)`, their leaves, the tensors among those, and a seed."""
         try:
             items, structure = flatten(arguments)
             tensors, kinds = self._kinds(items, structure)
@@ -88,7 +90,7 @@ class Dispatcher:
         return known.entry, items, tensors, seed
 
     def _kinds(self, items: Sequence[Any], structure: Structure) -> tuple[list[Tensor], tuple[Hashable, ...]]:
-        """The tensors, and all that tells this call from another. It runs on every call."""
+        """Returns the tensors, and all that tells this call from another. It runs on every call."""
         tensors: list[Tensor] = []
         kinds: list[Hashable] = []
         for position, item in enumerate(items):
@@ -120,6 +122,7 @@ class Dispatcher:
         return tensors, tuple(kinds)
 
     def _lines(self, items: Sequence[Any], structure: Structure) -> list[str]:
+        """Returns the call's signature in words, for the ranks to compare."""
         signature = self._traces.signature(items, structure)
         specs = (
             (leaf, spec_held(items[position]))
@@ -141,6 +144,7 @@ class Dispatcher:
         structure: Structure,
         tensors: Sequence[Tensor],
     ) -> _AgreedCall:
+        """Builds the entry unless this rank has it, and compares it in full with the other ranks'."""
         checking = self._check_ranks and comm.control.size > 1
         try:
             new = known or self._build(comm, self._traces.scheduled(items, structure), lines, tensors)
@@ -190,6 +194,7 @@ class Dispatcher:
 
 
 def _unusable(x: Tensor) -> str | None:
+    """Returns why a step can't take this tensor, if it can't."""
     if isinstance(x, FlatShard):
         return "was donated to an earlier call. Pass the value that it returned." if x.donated else None
     if x.is_meta:

@@ -166,6 +166,8 @@ class _Donation:
 
 
 class _InputBundle(NamedTuple):
+    """What `place` needs to know of one bundle."""
+
     inputs: tuple[int, ...]
     finder: BufferFinder
     laid_out: bool  # all its members are, so they may already lie in one buffer

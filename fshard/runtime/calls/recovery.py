@@ -37,7 +37,7 @@ from fshard.runtime.tensors.values import lies_in
 T = TypeVar("T")
 
 Reshards = Sequence[tuple[TensorSpec | None, TensorSpec]]
-"""For each call of `local_in`: how the tensor is held, and the form that it must have."""
+"""For each call of `local_in`: how the tensor is held, and the spec that it must have."""
 
 _WHAT = "the end of a step"
 _CODE = digest(_WHAT)
@@ -48,7 +48,7 @@ _META = torch.device("meta")
 
 @dataclass(frozen=True)
 class Recovery:
-    """Runs the calls of one program."""
+    """Runs the calls of one program, so that they fail on all ranks or on none."""
 
     comm: Communicator
     program: Program
@@ -56,7 +56,7 @@ class Recovery:
     confirms: bool  # without the closing check, zeros would reach the other ranks' results
 
     def run(self, call: Callable[[], T], reshards: Callable[[], tuple[Reshards, Reshards]]) -> T:
-        """The result of `call`, whose collectives are those of `reshards` before and after the program's."""
+        """Returns what `call` does. Its collectives are the program's, between those of `reshards`."""
         progress = Progress()
         try:
             try:
@@ -77,8 +77,8 @@ class Recovery:
         return result
 
     def _failure_elsewhere(self) -> FshardError:
-        fault, in_step = _outcome(self.comm.control, None, math.inf, None)
-        if not in_step:
+        fault, aligned = _outcome(self.comm.control, None, math.inf, None)
+        if not aligned:
             self.comm.disconnect()
             return _broken(fault)
         return FshardError(
@@ -104,15 +104,15 @@ class Recovery:
                 self.comm.store.compare_set(_STRANDED_KEY, "", f"{fault.rank} {fault.text}")
                 control = control.within(_GRACE)
             control.agree(_WHAT, (), _CODE, flag=1)
-            first, in_step = _outcome(control, fault, failed_at, None if finished else progress.position)
-            if in_step and not finished:
+            first, aligned = _outcome(control, fault, failed_at, None if finished else progress.position)
+            if aligned and not finished:
                 progress.settle()
                 self.comm.store.delete_key(_STRANDED_KEY)
         except (FshardError, RuntimeError):
-            first, in_step = self._stranded_fault() or fault, False
+            first, aligned = self._stranded_fault() or fault, False
         if first.text != fault.text:
             error.add_note(f"Rank {first.rank} failed too, which may be the cause. {first.text}")
-        if not in_step:
+        if not aligned:
             self.comm.disconnect()
             error.add_note("The ranks could not finish the step's collectives, so restart the job.")
 
@@ -135,7 +135,7 @@ class Recovery:
         return None
 
     def _events(self, before: Reshards, after: Reshards) -> list[Event] | None:
-        """The starts and waits of a whole call. None if a handler can't run without its real inputs."""
+        """Returns the starts and waits of a whole call, or None if a handler needs its real inputs."""
         dry_run, handles = DryRun(), dict[Var, Any]()
         with suppress(Exception), dry_run, torch.no_grad(), no_autocast(), bind_axes(self.comm.axes):
             for held, spec in before:
@@ -186,7 +186,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _outcome(
     control: ControlPlane, fault: Fault | None, failed_at: float, stranded_at: int | None
 ) -> tuple[Fault, bool]:
-    """The earliest fault, since its zeros may cause others, and whether all ranks stopped at one place."""
+    """Returns the earliest fault, whose zeros may cause others, and whether all stopped at one place."""
     *_, first = control.reduce((failed_at, control.index, fault), min, _WHAT)
     assert first is not None
     return first, control.compare(stranded_at, _WHAT) is None

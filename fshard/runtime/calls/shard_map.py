@@ -29,13 +29,13 @@ from fshard.trees import flatten
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_ROUNDING_STEPS = 8  # by which copies of one value may differ: not every GPU kernel is deterministic
+_ULPS = 8  # by which copies of one value may differ: not every GPU kernel is deterministic
 
 
 def shard_map(
     fn: Callable[P, R], mesh: DeviceMesh | AbstractMesh, in_specs: object, out_specs: object
 ) -> Callable[P, R]:
-    """Make `fn` run on each rank's pieces of its arguments, and join the pieces that it returns.
+    """Makes `fn` run on each rank's pieces of its arguments, and joins the pieces that it returns.
 
     `fn` communicates through `psum` and the other collectives. The result works alone and inside a
     step given to `shard`, and under `grad` and `vmap`. Alone, it takes whole plain tensors or sharded
@@ -84,6 +84,8 @@ def shard_map(
 
 
 class _RankBoundary(Boundary):
+    """Takes tensors into and out of a body that runs eagerly."""
+
     def __init__(self, comm: Communicator) -> None:
         self.comm, self.mesh = comm, comm.shape
 
@@ -116,7 +118,7 @@ class _RankBoundary(Boundary):
         return make_dtensor(moved, self.comm.mesh, _placements(dims), shape) if distributed else moved
 
     def check_arguments(self, arguments: Any, checked: set[tuple[str, ...]]) -> None:
-        """Compare the ranks' signatures and, the first time each is seen, their plain tensors."""
+        """Compares the ranks' signatures and, the first time each is seen, their plain tensors."""
         leaves, structure = flatten(arguments)
         paths = (".".join(path[1:]) for path in structure.paths())
         tensors = [
@@ -135,7 +137,7 @@ class _RankBoundary(Boundary):
     def check_results(
         self, results: Sequence[tuple[str, Tensor, Dims]], others: Mapping[str, object]
     ) -> None:
-        claims = [
+        replicated = [
             (what, x, name)
             for what, x, dims in results
             for name, dim in zip(self.mesh.names, dims, strict=True)
@@ -144,10 +146,10 @@ class _RankBoundary(Boundary):
         with untransformed():
             shapes = [f"{what} as {_spelled(innermost(x))}" for what, x, _ in results]
             self._check_alike(shapes, {what: spell_static(value) for what, value in others.items()})
-            varying = [n for n, (_, x, name) in enumerate(claims, 1) if self._varies(innermost(x), name)]
+            varying = [n for n, (_, x, name) in enumerate(replicated, 1) if self._varies(innermost(x), name)]
             found, _ = self.comm.control.agree("shard_map's results", (), flag=max(varying, default=0))
         if found:
-            what, x, name = claims[found - 1]
+            what, x, name = replicated[found - 1]
             raise PolicyError(
                 f"{what} is {_spelled(x)} and varies along {name!r}, but out_specs calls it replicated. "
                 f"Reduce it with psum or pmean, or split it, as in Place({name}=Shard(0)). "
@@ -169,7 +171,7 @@ class _RankBoundary(Boundary):
     def _varies(self, x: Tensor, name: str) -> bool:
         copies = self.axes[name].all_gather(x.detach().to(self.comm.device))
         inexact = x.is_floating_point() or x.is_complex()
-        tolerance = _ROUNDING_STEPS * torch.finfo(x.dtype).eps if inexact and x.itemsize > 2 else 0
+        tolerance = _ULPS * torch.finfo(x.dtype).eps if inexact and x.itemsize > 2 else 0
         same = (
             torch.isclose(copies, copies[:1], tolerance, 0, equal_nan=True)
             if inexact

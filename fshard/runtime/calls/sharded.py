@@ -43,7 +43,7 @@ def shard(
     compile: bool = False,
     check_ranks: bool = True,
 ) -> "Sharded[P, R]":
-    """Run a single-device function over a mesh. It returns what `fn` would.
+    """Makes a single-device function run over a mesh. It returns what `fn` would.
 
     Args:
         policy: Decides, for each subtree of the parameters, how it is stored. Or `auto()`.
@@ -89,7 +89,7 @@ class Sharded(Generic[P, R]):
         self._dispatcher = Dispatcher(options, self._traces, compile, check_ranks)
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
-        """What a call with these arguments would do. They and the model's buffers may be meta tensors.
+        """Returns what a call with these arguments would do. They and buffers may be meta tensors.
 
         Nothing communicates, unless the policy is `auto()` on a real mesh: then every rank must call it.
         """

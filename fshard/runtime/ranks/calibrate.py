@@ -1,4 +1,4 @@
-"""Measuring the mesh at hand."""
+"""Measures the rates of a mesh's devices and links, for the planner."""
 
 import statistics
 import time
@@ -18,7 +18,7 @@ _MEASURED: dict[DeviceMesh, Hardware] = {}
 
 
 def calibrate(mesh: DeviceMesh) -> Hardware:
-    """Time the mesh's devices and each of its axes. Every rank calls it, and gets the same figures.
+    """Times the mesh's devices and each of its axes. Every rank calls it, and gets the same figures.
 
     From then on, plans on this mesh use them.
 
@@ -38,16 +38,18 @@ def calibrate(mesh: DeviceMesh) -> Hardware:
 
 
 def calibrated(mesh: object) -> Hardware | None:
-    """The last result of `calibrate` for this mesh."""
+    """Returns the last result of `calibrate` for this mesh."""
     return _MEASURED.get(mesh) if isinstance(mesh, DeviceMesh) else None
 
 
 class _Bench:
+    """Takes one rank's measurements."""
+
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._cpu = comm, comm.device.type == "cpu"
 
     def measure(self) -> dict[str, float]:
-        """Rates of the device, and seconds for each axis's collectives."""
+        """Returns the rates of the device, and the seconds for each axis's collectives."""
         comm = self._comm
         found = {str(dtype): self._flops(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float64)}
         x, y = (self._ones(1 << (22 if self._cpu else 25)) for _ in range(2))
@@ -84,7 +86,7 @@ class _Bench:
         return 2 * len(x) ** 3 / self._seconds(lambda: x @ x)
 
     def _interruption(self, group: Group, compute: Callable[[], None]) -> float:
-        """What a tiny collective adds between two ops, once the ranks have drifted and threads sleep."""
+        """Times what a tiny collective adds between two ops, once ranks have drifted and threads sleep."""
         out, x, rounds = self._ones(16), self._ones(16), 6
 
         def run(exchange: bool) -> None:
@@ -96,7 +98,7 @@ class _Bench:
         return (self._seconds(lambda: run(True)) - self._seconds(lambda: run(False))) / rounds
 
     def _link(self, group: Group) -> dict[str, float]:
-        """A gather and a reduce-scatter: of next to nothing, of a lot, and of a lot beside compute."""
+        """Times a gather and a reduce-scatter: of next to nothing, of a lot, and of a lot beside compute."""
         count = (1 << (20 if self._cpu else 24)) // group.size
         x = self._square(torch.float32 if self._cpu else torch.bfloat16)
 

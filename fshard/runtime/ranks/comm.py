@@ -1,4 +1,4 @@
-"""A rank's connections to the rest of its mesh."""
+"""Connects a rank to the rest of its mesh."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
@@ -37,13 +37,13 @@ class Communicator:
         self._pairwise: list[PairwiseGroup] = []
 
     def ranks(self, axes: Sequence[int]) -> list[int]:
-        """The global ranks that differ from this one only along `axes`, in row-major order."""
+        """Returns the global ranks that differ from this one only along `axes`, in row-major order."""
         index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coords))
         ranks: list[int] = self._grid[index].flatten().tolist()
         return ranks
 
     def group(self, axes: tuple[int, ...]) -> Group:
-        """The ranks along `axes`, which ascend. On NCCL, the first use of several axes is a collective."""
+        """Returns the group along ascending `axes`. On NCCL, the first use of several is a collective."""
         if axes not in self._groups:
             self._groups[axes] = self._connect(axes)
         return self._groups[axes]
@@ -108,7 +108,7 @@ _COMMUNICATORS: dict[int, Communicator] = {}
 
 
 def communicator(mesh: DeviceMesh) -> Communicator:
-    """The one communicator of `mesh`."""
+    """Returns the one communicator of `mesh`."""
     if not isinstance(mesh, DeviceMesh):
         raise MeshError(
             f"Expected a DeviceMesh from make_mesh, but got {mesh!r}, which has no ranks to run on."
@@ -119,7 +119,7 @@ def communicator(mesh: DeviceMesh) -> Communicator:
 
 
 def world_control(mesh: DeviceMesh | None) -> ControlPlane:
-    """Every rank of the process group, if there is one. It waits as long as `mesh` does."""
+    """Returns the control plane of the whole process group, if any. It waits as long as `mesh` does."""
     world = dist.group.WORLD
     if world is None or world.size() == 1 or dist.get_backend() == "fake":
         return ControlPlane(None)

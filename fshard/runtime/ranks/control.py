@@ -1,4 +1,8 @@
-"""How ranks agree, and fail together, on the CPU and before any tensor moves."""
+"""Lets ranks agree, and fail together, on the CPU and before any tensor moves.
+
+Everything here follows the rounds of a dissemination barrier: a rank sends to those 1 to 7 places after
+it, then 8 to 56, then 64 to 448, and so on. So it talks to O(log n) ranks, and always to the same ones.
+"""
 
 import hashlib
 import operator
@@ -24,7 +28,7 @@ _MODULUS = 1 << 62
 
 
 def digest(text: str) -> int:
-    """A 62-bit hash that is the same in every process."""
+    """Returns a 62-bit hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()) >> 2
 
 
@@ -53,7 +57,7 @@ class _Round:
         self._sends = [(peer, _tensor(self._outbox)) for peer in self.targets]
 
     def swap(self, numbers: Sequence[int], what: str) -> list[tuple[int, ...]]:
-        """The sources' eight numbers, nearest first."""
+        """Returns the sources' eight numbers, nearest first."""
         _MESSAGE.pack_into(self._outbox, 0, *numbers)
         self._group.exchange(self._receives, self._sends, what)()
         return [*map(_MESSAGE.unpack, self._inboxes)]
@@ -67,9 +71,10 @@ class _Round:
 
 
 class ControlPlane:
-    """Every entry point that communicates opens with `agree`, whose messages have one fixed size.
+    """Exchanges small Python values between ranks. Without a group, this rank is the only one.
 
-    So ranks that are in different calls find that out. Call the other methods only after an `agree`.
+    Every entry point that communicates opens with `agree`, whose messages have one fixed size. So ranks that
+    are in different calls find that out. Call the other methods only after an `agree`.
     """
 
     def __init__(self, group: PairwiseGroup | None) -> None:
@@ -80,11 +85,11 @@ class ControlPlane:
             self._rounds.append(_Round(group, stride))
 
     def aside(self) -> "ControlPlane":
-        """The same ranks, for one thread in the background."""
+        """Returns the same ranks, for one thread in the background."""
         return ControlPlane(self._group and self._group.aside())
 
     def within(self, timeout: timedelta) -> "ControlPlane":
-        """The same ranks, with another timeout."""
+        """Returns the same ranks, with another timeout."""
         return ControlPlane(self._group and self._group.within(timeout))
 
     def disconnect(self) -> None:
@@ -101,7 +106,7 @@ class ControlPlane:
         detail: int = 0,
         balance: int | None = None,
     ) -> tuple[int, int]:
-        """Check that all ranks are in the call `what` and have the same `lines`, whose digest is `code`.
+        """Checks that all ranks are in the call `what` and have the same `lines`, whose digest is `code`.
 
         Returns the largest `flag`, and the `key` of the first rank. Neither may be negative. Ranks that
         differ in `detail`, or whose `balance`s don't add up to zero, raise the flag instead of an error,
@@ -124,7 +129,7 @@ class ControlPlane:
         return max(largest[4], largest[2] != -largest[3] or sums[1] != 0), largest[5]
 
     def _added(self, sums: Sequence[Sequence[int]], stride: int) -> tuple[int, int]:
-        """The next round's sums, from those of this rank and of its sources.
+        """Returns the next round's sums, from those of this rank and of its sources.
 
         Each rank has two: over the `stride` ranks that end with it, and over the last `size % stride` of
         those. The last round takes the second from its farthest source, so that no rank counts twice.
@@ -136,24 +141,24 @@ class ControlPlane:
         return sum(pair[0] for pair in sums) % _MODULUS, rest % _MODULUS
 
     def reduce(self, value: T, merge: Callable[[T, T], T], what: str) -> T:
-        """The ranks' values merged, on every rank. They come in any order, and some more than once."""
+        """Merges the ranks' values, on every rank. They come in any order, and some more than once."""
         for round_ in self._rounds:
             for theirs in round_.swap_objects(value, what):
                 value = merge(value, theirs)
         return value
 
     def compare(self, value: T, what: str) -> Difference[T] | None:
-        """How the ranks' values differ, if they do. No message holds more than two of them."""
+        """Returns how the ranks' values differ, if they do. No message holds more than two of them."""
         (_, first), *others = self.reduce([(self.index, value)], _first_two, what)
         return Difference(first, *others[0]) if others else None
 
     def share(self, value: T, what: str) -> list[T]:
-        """Every rank's `value`. Its cost grows with their number, so keep it out of steady calls."""
+        """Returns every rank's `value`. Its cost grows with their number, so keep it out of steady calls."""
         values = self.reduce({self.index: value}, operator.or_, what)
         return [values[rank] for rank in range(self.size)]
 
     def collect(self, value: T, what: str) -> list[T]:
-        """`share`, for large values that only the first rank needs. The others get an empty list."""
+        """Returns every rank's `value` on the first rank, and an empty list on the others."""
         if self._group is None:
             return [value]
         parts = [pickle.dumps(value)]  # of this rank and those that follow it
@@ -173,7 +178,7 @@ class ControlPlane:
 
 
 def _first_two(some: list[tuple[int, T]], more: list[tuple[int, T]]) -> list[tuple[int, T]]:
-    """Of these ranks and their values: the lowest, and the lowest that differs from it."""
+    """Returns the lowest of these ranks, and the lowest whose value differs, each with its value."""
     first, *others = sorted(some + more, key=lambda pair: pair[0])
     return [first, *[pair for pair in others if pair[1] != first[1]][:1]]
 
@@ -211,11 +216,12 @@ class Fault:
 
 
 def earlier(one: Fault | None, other: Fault | None) -> Fault | None:
+    """Returns the fault of the lower rank."""
     return min(one, other, key=lambda fault: fault.rank) if one and other else one or other
 
 
 def first_fault(control: ControlPlane, what: str, error: Exception | None) -> Fault | None:
-    """Every rank says whether it failed, and hears of the first that did. Success is one small exchange."""
+    """Reports this rank's error, and returns the lowest rank's. Success is one small exchange."""
     if not control.agree(what, (), flag=error is not None)[0]:
         return None
     return control.reduce(None if error is None else Fault.of(control, error), earlier, what)
@@ -223,7 +229,7 @@ def first_fault(control: ControlPlane, what: str, error: Exception | None) -> Fa
 
 @contextmanager
 def before_agreeing(control: ControlPlane, what: str) -> Iterator[None]:
-    """For work that leads up to an `agree`. If it raises, the other ranks' `agree` raises and quotes it."""
+    """Guards work that leads up to an `agree`: if it raises, the others' `agree` raises and quotes it."""
     try:
         yield
     except Exception as error:
@@ -232,13 +238,14 @@ def before_agreeing(control: ControlPlane, what: str) -> Iterator[None]:
 
 
 def report_instead_of_agreeing(control: ControlPlane, what: str, error: Exception) -> None:
+    """Makes the `agree` that the other ranks are in raise, and quote this rank's error."""
     with suppress(RankMismatchError):
         control.agree(what, [f"the error {error!r}"])
 
 
 @contextmanager
 def all_or_none(control: ControlPlane, what: str) -> Iterator[Callable[[], None]]:
-    """If the block raises on one rank, it raises on every rank.
+    """Makes a block that raises on one rank raise on every rank.
 
     It gives a function that raises if another rank has failed: call that before each collective.
     """

@@ -1,4 +1,4 @@
-"""Collectives on the CPU."""
+"""Runs collectives on the CPU, as Gloo's sends and receives."""
 
 import re
 import time
@@ -14,7 +14,7 @@ from torch import Tensor
 from fshard.errors import MeshError
 from fshard.ir.cut import chunk_sizes
 from fshard.ir.groups import Waiter
-from fshard.runtime.ranks.groups import ranges_of, reduce_gathered, then
+from fshard.runtime.ranks.groups import parts_of, reduce_gathered, then
 
 DATA_TAG = 0x66736864  # keeps our messages apart from the user's own on the same process group
 CONTROL_TAG = DATA_TAG + 2  # a check between the ranks never pairs with a tensor
@@ -28,7 +28,7 @@ Messages = Iterable[tuple[int, Tensor]]
 
 
 class PairwiseGroup:
-    """Gloo: direct sends between ranks, which beat its own collectives and show who didn't answer.
+    """A `Group` of direct sends, which beat Gloo's own collectives and show who didn't answer.
 
     `ranks` are ranks of `process_group`, so one process group serves every subset of the mesh.
     """
@@ -42,10 +42,10 @@ class PairwiseGroup:
 
     @cached_property
     def _peers(self) -> list[int]:
-        return [(self.index + step) % self.size for step in range(1, self.size)]
+        return [(self.index + hop) % self.size for hop in range(1, self.size)]
 
     def aside(self) -> "PairwiseGroup":
-        """The same ranks, for another thread: its messages never pair with this group's."""
+        """Returns the same ranks, for another thread: its messages never pair with this group's."""
         return PairwiseGroup(self._process_group, self._ranks, self._timeout, self._tag + 1)
 
     def within(self, timeout: timedelta) -> "PairwiseGroup":
@@ -96,21 +96,21 @@ class PairwiseGroup:
         )
 
     def all_gather(self, whole: Tensor, part: Tensor, sizes: Sequence[int], what: str) -> Waiter:
-        ranges = ranges_of(whole, sizes)
-        wait = self.exchange([(p, ranges[p]) for p in self._peers], [(p, part) for p in self._peers], what)
-        if ranges[self.index].data_ptr() != part.data_ptr():
-            ranges[self.index].copy_(part)
+        parts = parts_of(whole, sizes)
+        wait = self.exchange([(p, parts[p]) for p in self._peers], [(p, part) for p in self._peers], what)
+        if parts[self.index].data_ptr() != part.data_ptr():
+            parts[self.index].copy_(part)
         return wait
 
     def reduce_scatter(self, part: Tensor, whole: Tensor, sizes: Sequence[int], what: str) -> Waiter:
-        ranges = ranges_of(whole, sizes)
+        parts = parts_of(whole, sizes)
         inboxes = [part, *(torch.empty_like(part) for _ in self._peers[1:])]
 
         def finish() -> None:
-            for addend in (ranges[self.index], *inboxes[1:]):
+            for addend in (parts[self.index], *inboxes[1:]):
                 part.add_(addend)
 
-        sends = [(p, ranges[p]) for p in self._peers]
+        sends = [(p, parts[p]) for p in self._peers]
         return then(self.exchange(zip(self._peers, inboxes, strict=True), sends, what), finish)
 
     def all_reduce(self, out: Tensor, x: Tensor, kind: str, what: str) -> Waiter:
@@ -123,7 +123,7 @@ class PairwiseGroup:
         if kind != "sum" or x.nbytes <= _SMALL_BYTES:
             return reduce_gathered(self, out, x, kind, what)
         sizes = chunk_sizes(len(x), self.size)
-        part = ranges_of(out, sizes)[self.index]
+        part = parts_of(out, sizes)[self.index]
 
         def spread() -> None:
             self.all_gather(out, part, sizes, what)()
@@ -133,7 +133,7 @@ class PairwiseGroup:
     def all_to_all(
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int], what: str
     ) -> Waiter:
-        inboxes, outboxes = ranges_of(out, receive), ranges_of(x, send)
+        inboxes, outboxes = parts_of(out, receive), parts_of(x, send)
         wait = self.exchange(
             [(p, inboxes[p]) for p in self._peers], [(p, outboxes[p]) for p in self._peers], what
         )

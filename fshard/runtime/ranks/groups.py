@@ -8,11 +8,14 @@ from torch import Tensor
 from fshard.ir.groups import Group, Waiter, reduce_stacked
 
 
-def ranges_of(whole: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+def parts_of(whole: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+    """Splits `whole` into a view for each rank."""
     return whole.split_with_sizes(list(sizes))
 
 
 def then(first: Waiter, second: Waiter) -> Waiter:
+    """Returns a waiter that calls both."""
+
     def wait() -> None:
         first()
         second()
@@ -21,7 +24,7 @@ def then(first: Waiter, second: Waiter) -> Waiter:
 
 
 def reduce_gathered(group: Group, out: Tensor, x: Tensor, kind: str, what: str) -> Waiter:
-    """An all-reduce for any dtype and kind: every rank reduces all the values, in the same order."""
+    """Starts an all-reduce of any dtype and kind: every rank reduces all the values, in the same order."""
     stacked = x.new_empty(group.size, len(x))
 
     def finish() -> None:
@@ -31,7 +34,7 @@ def reduce_gathered(group: Group, out: Tensor, x: Tensor, kind: str, what: str) 
 
 
 class SoloGroup:
-    """One rank, with no process group."""
+    """The `Group` of one rank, which needs no process group."""
 
     size, index = 1, 0
 
@@ -52,7 +55,7 @@ class SoloGroup:
 
 
 class MeshAxis:
-    """`Axis` on real ranks."""
+    """Gives handlers and `shard_map` bodies an `Axis`, from a group of real ranks."""
 
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._name = group, name

@@ -30,113 +30,11 @@ from fshard.runtime.ranks.world import (
     warn_of_separate_tasks,
 )
 
-_LINGER_SECONDS = 2.0
-
-
-class RankTracebackError(Exception):
-    """The traceback of an error in another process, shown as that error's cause."""
-
-
-@dataclass(frozen=True)
-class Success:
-    result: bytes
-    """Pickled by value. `multiprocessing` would share tensors' memory, which dies with the rank."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    when: float
-    summary: str
-    trace: str
-    pickles: tuple[bytes, ...]
-    """The error itself, then its class and message, as far as they can be pickled."""
-
-    @staticmethod
-    def capture(rank: int, error: BaseException) -> "Failure":
-        when, pickles = time.monotonic(), []
-        for version in (error, (type(error), str(error))):
-            with suppress(Exception):
-                pickles.append(pickle.dumps(version))
-        trace = "".join(traceback.format_exception(error))
-        return Failure(rank, when, f"{type(error).__name__}: {error}", trace, tuple(pickles))
-
-    def error(self) -> BaseException:
-        """The error again, of its own class where that can be imported here."""
-        error = self._revive()
-        error.__cause__ = RankTracebackError(f"on rank {self.rank}:\n{self.trace}")
-        return error
-
-    def _revive(self) -> BaseException:
-        for data in self.pickles:
-            with suppress(Exception):
-                loaded = pickle.loads(data)
-                error: BaseException = loaded[0].__new__(*loaded) if isinstance(loaded, tuple) else loaded
-                return error
-        return RuntimeError(self.summary)
-
-
-def join_ranks(rank: int, nprocs: int, folder: str, device: str | None = None) -> None:
-    """Sets up this process as a local rank. The ranks find each other through a file in `folder`."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends every rank.
-    threading.Thread(target=_die_with_parent, args=(folder,), daemon=True).start()
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs)
-    )
-    if "OMP_NUM_THREADS" not in os.environ:
-        os.environ["OMP_NUM_THREADS"] = "1"
-        torch.set_num_threads(1)
-    bind_to_loopback()
-    store = dist.FileStore(os.path.join(folder, "store"), nprocs)
-    start_world(torch.device(device) if device else None, DEFAULT_TIMEOUT, store)
-
-
-def report(parent: Connection, outcome: Success | Failure) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    parent.send(outcome)
-
-
-def run_rank(rank: int, nprocs: int, folder: str, parent: Connection) -> None:
-    """The whole life of a rank: receives one call, makes it, and reports."""
-    try:
-        call = parent.recv_bytes()
-        join_ranks(rank, nprocs, folder)
-        fn, args = pickle.loads(call)
-        result = fn(*args)
-        for finish in UNFINISHED:
-            finish()
-        report(parent, Success(pickle.dumps(result)))
-    except BaseException as error:
-        report(parent, Failure.capture(rank, error))
-        # Exiting would close this rank's sockets, and raise errors on the others that hide this one.
-        parent.poll(None)
-    else:
-        # A slower rank may still be connecting to this one. One that waits for more must get an error.
-        parent.poll(_LINGER_SECONDS)
-
-
-def _die_with_parent(folder: str) -> None:
-    parent = multiprocessing.parent_process()
-    if parent is not None:
-        parent.join()
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
-
-
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
 _POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Child:
-    """The parent's hold on one rank."""
-
-    process: BaseProcess
-    pipe: Connection
+_LINGER_SECONDS = 2.0
 
 
 def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
@@ -165,7 +63,7 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
         try:
             for rank in range(nprocs):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=run_rank, args=(rank, nprocs, folder, theirs))
+                process = context.Process(target=_run_rank, args=(rank, nprocs, folder, theirs))
                 process.start()
                 children.append(Child(process, ours))
                 theirs.close()
@@ -177,14 +75,70 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
             kill(children)
 
 
+class RankTracebackError(Exception):
+    """The traceback of an error in another process, shown as that error's cause."""
+
+
+@dataclass(frozen=True)
+class Success:
+    """A rank's report of its result."""
+
+    result: bytes
+    """Pickled by value. `multiprocessing` would share tensors' memory, which dies with the rank."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A rank's report of its error."""
+
+    rank: int
+    when: float
+    summary: str
+    trace: str
+    pickles: tuple[bytes, ...]
+    """The error itself, then its class and message, as far as they can be pickled."""
+
+    @staticmethod
+    def capture(rank: int, error: BaseException) -> "Failure":
+        when, pickles = time.monotonic(), []
+        for version in (error, (type(error), str(error))):
+            with suppress(Exception):
+                pickles.append(pickle.dumps(version))
+        trace = "".join(traceback.format_exception(error))
+        return Failure(rank, when, f"{type(error).__name__}: {error}", trace, tuple(pickles))
+
+    def error(self) -> BaseException:
+        """Returns the error again, of its own class where that can be imported here."""
+        error = self._revive()
+        error.__cause__ = RankTracebackError(f"on rank {self.rank}:\n{self.trace}")
+        return error
+
+    def _revive(self) -> BaseException:
+        for data in self.pickles:
+            with suppress(Exception):
+                loaded = pickle.loads(data)
+                error: BaseException = loaded[0].__new__(*loaded) if isinstance(loaded, tuple) else loaded
+                return error
+        return RuntimeError(self.summary)
+
+
+@dataclass(frozen=True)
+class Child:
+    """The process of one rank, and the parent's pipe to it."""
+
+    process: BaseProcess
+    pipe: Connection
+
+
 def broadcast(children: Sequence[Child], message: bytes) -> None:
+    """Sends every rank a message."""
     for child in children:
         with suppress(ConnectionError):  # `collect` says why the rank is gone.
             child.pipe.send_bytes(message)
 
 
 def collect(children: Sequence[Child], timeout: float = float("inf")) -> list[Any]:
-    """Each rank's next result. Raises the error that came first, as soon as there is one."""
+    """Returns each rank's next result. Raises the error that came first, as soon as there is one."""
     deadline = time.monotonic() + timeout
     outcomes: dict[int, Success | Failure | None] = {}
     while not all(isinstance(outcomes.get(rank), Success) for rank in range(len(children))):
@@ -202,6 +156,7 @@ def collect(children: Sequence[Child], timeout: float = float("inf")) -> list[An
 
 
 def kill(children: Sequence[Child]) -> None:
+    """Ends the ranks, and waits until they have gone."""
     for child in children:
         child.process.kill()
     for child in children:
@@ -266,3 +221,53 @@ def _pickle_call(fn: object, args: tuple[object, ...]) -> bytes:
         return pickle.dumps((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise MeshError(f"launch can't send {fn!r} to the ranks: {error}. {remedy}") from error
+
+
+def _run_rank(rank: int, nprocs: int, folder: str, parent: Connection) -> None:
+    """Runs the whole life of a rank: receives one call, makes it, and reports."""
+    try:
+        call = parent.recv_bytes()
+        join_ranks(rank, nprocs, folder)
+        fn, args = pickle.loads(call)
+        result = fn(*args)
+        for finish in UNFINISHED:
+            finish()
+        report(parent, Success(pickle.dumps(result)))
+    except BaseException as error:
+        report(parent, Failure.capture(rank, error))
+        # Exiting would close this rank's sockets, and raise errors on the others that hide this one.
+        parent.poll(None)
+    else:
+        # A slower rank may still be connecting to this one. One that waits for more must get an error.
+        parent.poll(_LINGER_SECONDS)
+
+
+def join_ranks(rank: int, nprocs: int, folder: str, device: str | None = None) -> None:
+    """Sets up this process as a local rank. The ranks find each other through a file in `folder`."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends every rank.
+    threading.Thread(target=_die_with_parent, args=(folder,), daemon=True).start()
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs)
+    )
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+    bind_to_loopback()
+    store = dist.FileStore(os.path.join(folder, "store"), nprocs)
+    start_world(torch.device(device) if device else None, DEFAULT_TIMEOUT, store)
+
+
+def report(parent: Connection, outcome: Success | Failure) -> None:
+    """Sends the parent this rank's outcome, after all that it has printed."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    parent.send(outcome)
+
+
+def _die_with_parent(folder: str) -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)

@@ -1,4 +1,4 @@
-"""Device meshes: making one, and reading one that the user made."""
+"""Makes device meshes, and reads those that the user made."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ from fshard.runtime.ranks.world import (
 def make_mesh(
     device: str | torch.device | None = None, timeout: float | timedelta | None = None, **axes: int
 ) -> DeviceMesh:
-    """A mesh over all ranks, with the named axes in order. One size may be -1, for all that are left.
+    """Returns a mesh over all ranks, with the named axes in order. One size may be -1, for all that are left.
 
     It uses the existing process group, else torchrun's environment, else this process alone. The
     device defaults to CUDA where each rank has a GPU. A collective on any axis waits for `timeout`
@@ -61,7 +61,7 @@ def make_mesh(
 
 
 def fit_axes(axes: Mapping[str, int], ranks: int) -> MeshShape:
-    """The shape that `axes` give to `ranks` ranks, with a size of -1 filled in.
+    """Returns the shape that `axes` give to `ranks` ranks, with a size of -1 filled in.
 
     >>> print(fit_axes({"dp": -1, "tp": 2}, 8))
     (dp=4, tp=2)
@@ -85,7 +85,7 @@ def fit_axes(axes: Mapping[str, int], ranks: int) -> MeshShape:
 
 
 def mesh_shape(mesh: DeviceMesh) -> MeshShape:
-    """The names and sizes of the mesh's axes."""
+    """Returns the names and sizes of the mesh's axes."""
     if not isinstance(mesh, DeviceMesh):
         raise MeshError(f"Expected a DeviceMesh, such as make_mesh(dp=-1), but got {type(mesh).__name__}.")
     if not mesh.mesh_dim_names:
@@ -97,14 +97,14 @@ def mesh_shape(mesh: DeviceMesh) -> MeshShape:
 
 
 def mesh_device(mesh: DeviceMesh) -> torch.device:
-    """Where this rank keeps its tensors."""
+    """Returns the device on which this rank keeps its tensors."""
     if mesh.device_type == "cpu":
         return torch.device("cpu")
     return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
 
 
 def mesh_timeout(mesh: DeviceMesh) -> timedelta:
-    """How long the mesh's collectives wait for a rank."""
+    """Returns how long the mesh's collectives wait for a rank."""
     return group_timeout(mesh.get_group(0)) or DEFAULT_TIMEOUT
 
 
@@ -130,7 +130,7 @@ def _world() -> dist.ProcessGroup:
 
 
 def group_along(ranks: torch.Tensor, axes: Sequence[int], timeout: timedelta) -> dist.ProcessGroup:
-    """This rank's group along `axes` of a grid of the whole world, which must all call it.
+    """Returns this rank's group along `axes` of a grid of the whole world, which must all call it.
 
     `DeviceMesh` would make one that waits 30 minutes regardless.
     """

@@ -1,4 +1,4 @@
-"""Collectives on GPUs."""
+"""Runs collectives on GPUs, through NCCL."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -13,7 +13,7 @@ from fshard.runtime.ranks.groups import reduce_gathered, then
 
 
 class NativeGroup:
-    """NCCL: the backend's own collectives, on its own stream. Nothing here synchronises the host.
+    """A `Group` of the backend's own collectives, on its own stream. Nothing here synchronises the host.
 
     A collective starts after the work already on the current stream, and `wait` orders that stream
     after it. Its tensors are held until then, so the caching allocator can't hand them out early.
@@ -85,7 +85,7 @@ class NativeGroup:
         return _then_copy(wait, part, sums.narrow(0, sizes.offset(self.index), len(part)))
 
     def _padded(self, new: Callable[[int], Tensor], sizes: Sizes) -> tuple[Tensor, slice, Tensor]:
-        """A buffer with an equal slot for each rank, this rank's slot, and the range that the parts fill."""
+        """Returns a buffer with an equal slot for each rank, this rank's slot, and the parts' range."""
         assert sizes.lead is not None
         padded, start = new(self.size * sizes.largest), self.index * sizes.largest
         return padded, slice(start, start + sizes.largest), padded.narrow(0, sizes.lead, sizes.total)

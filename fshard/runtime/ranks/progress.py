@@ -1,4 +1,4 @@
-"""How far a call has come through its collectives, and how to finish them without its tensors.
+"""Tracks how far a call has come through its collectives, and finishes them without its tensors.
 
 A call is a sequence of events, the starts and the waits of its collectives, in the same order on every
 rank. `Progress` counts them as they happen. `DryRun` lists them all, from a run that sends nothing.
@@ -39,7 +39,7 @@ class _Uncounted:
 
 
 class Progress:
-    """Inside `with`, it sees the collectives of every `CountedGroup`."""
+    """Counts the starts and waits of every `CountedGroup`, inside `with`."""
 
     def __init__(self) -> None:
         self.position = 0
@@ -52,7 +52,7 @@ class Progress:
         _CURRENT.reset(self._token)
 
     def start(self, collective: Callable[..., Waiter], *args: Any) -> Waiter:
-        """One that raises hasn't started: a group allocates what it needs before it sends anything."""
+        """Starts a collective. One that raises hasn't started: a group allocates before it sends."""
         self._in_flight[self.position] = collective(*args)
         self.position += 1
         return partial(self._wait, self.position - 1)

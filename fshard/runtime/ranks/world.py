@@ -1,4 +1,4 @@
-"""Finds the other ranks, and starts and ends the default process group."""
+"""Starts and ends the default process group, on the right device, with the ranks that a launcher started."""
 
 import atexit
 import contextlib
@@ -16,6 +16,15 @@ from fshard.errors import MeshError, warn
 from fshard.runtime.ranks.control import ControlPlane
 from fshard.runtime.ranks.gloo import CONTROL_TAG, PairwiseGroup
 
+DEFAULT_TIMEOUT = timedelta(minutes=10)
+_LAZY = "TORCH_GLOO_LAZY_INIT"
+UNFINISHED: list[Callable[[], None]] = []
+"""Each waits for work in the background, and raises its failure. A launched rank ends by calling them."""
+
+_IDLE_GPUS: dict[dist.ProcessGroup | None, str | None] = {}
+_CHANNELS: dict[dist.ProcessGroup | None, dist.ProcessGroup] = {}
+
+
 _NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR")
 
 # Each is set only in the tasks that its launcher starts, unlike SLURM_NTASKS, which a batch script has too.
@@ -30,111 +39,19 @@ _TASK_COUNTS = {
 
 
 def under_torchrun() -> bool:
-    """Whether torchrun, or a launcher that sets the same variables, started this process."""
+    """Returns whether torchrun, or a launcher that sets the same variables, started this process."""
     return all(name in os.environ for name in _NEEDED)
 
 
-def warn_of_separate_tasks() -> None:
-    """Warns if a launcher started more tasks than the process group that is about to start will join."""
-    variable = next(filter(_task_count, _TASK_COUNTS), "")
-    missing = ", ".join(name for name in _NEEDED if name not in os.environ)
-    if missing and _task_count(variable) <= 1:
-        variable = "WORLD_SIZE"
-    tasks = _task_count(variable)
-    nodes = _task_count("GROUP_WORLD_SIZE")  # how many torchruns have met
-    started = f"{_TASK_COUNTS.get(variable, 'A launcher')} started {tasks} tasks ({variable}={tasks})"
-    if missing and tasks > 1:
-        warn(
-            f"{started}, but the environment lacks {missing}, so they can't find each other and each one "
-            "trains alone. Run torchrun once on each node, or set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR "
-            "and MASTER_PORT in every task."
-        )
-    elif not missing and tasks > nodes > 0:
-        warn(
-            f"{started}, each with a torchrun, but this one has --nnodes {nodes}, so they train apart. "
-            "Start one task on each node, and give every torchrun the same --nnodes and --rdzv-endpoint."
-        )
-
-
-def _task_count(variable: str) -> int:
-    if "srun" in _TASK_COUNTS.get(variable, "") and "SLURM_PTY_PORT" in os.environ and os.isatty(0):
-        return 0  # in the shell of `srun --pty`, whose other tasks don't run what is typed there
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else 0
-
-
-def rendezvous(on_gpu: bool, timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """An empty store that all the ranks of torchrun's job share, this rank's number, and how many there are.
-
-    torchrun's own store outlives a restart, and still holds the addresses of the ranks that died. Its
-    count of restarts differs between nodes, so rank 0 numbers the attempts.
-    """
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    store = dist.PrefixStore("fshard", store)
-    try:
-        attempt, problem = _join_attempt(store, rank, size, on_gpu)
-    except dist.DistStoreError as error:
-        raise MeshError(
-            f"Not all {size} ranks had started after {timeout.total_seconds():g} s. Look for an error in the "
-            "output of the others, and check that every node has the same address for the rendezvous."
-        ) from error
-    if problem:
-        raise MeshError(problem)
-    return dist.PrefixStore(f"{attempt}/group", store), rank, size
-
-
-def _join_attempt(store: dist.Store, rank: int, size: int, on_gpu: bool) -> tuple[int, str]:
-    """Waits for all the ranks. Returns the number of their attempt, and what stops them from going on.
-
-    A rank that is ahead of rank 0 signs in to an old attempt. That one has closed already, or rank 0
-    closes it, without admitting the rank.
-    """
-    attempt = store.add("attempts", int(rank == 0))
-    if rank == 0:
-        store.compare_set(f"{attempt - 1}/closed", "", "0 ")
-        store.set(f"{attempt}/open", "")
-    while True:
-        store.set(f"{attempt}/{'gpu' if on_gpu else 'cpu'}", f"{rank} (on {socket.gethostname()})")
-        place = store.add(f"{attempt}/arrivals", 1)
-        if place == size:
-            store.set(f"{attempt}/full", "")
-        if rank == 0:
-            store.wait([f"{attempt}/full"])
-            store.set(f"{attempt}/closed", f"{size} {_mixed_devices(store, attempt)}")
-        admitted, problem = store.get(f"{attempt}/closed").decode().split(" ", 1)
-        if place <= int(admitted):
-            return attempt, problem
-        attempt += 1
-        store.wait([f"{attempt}/open"])
-
-
-def _mixed_devices(store: dist.Store, attempt: int) -> str:
-    keys = [f"{attempt}/gpu", f"{attempt}/cpu"]
-    if not store.check(keys):
-        return ""
-    with_gpu, without = (store.get(key).decode() for key in keys)
-    return (
-        f"Rank {with_gpu} would run on a GPU, but rank {without} on the CPU. Check that every node shows a "
-        "GPU for each of its ranks, or pass the same device to make_mesh on all of them."
-    )
-
-
-DEFAULT_TIMEOUT = timedelta(minutes=10)
-_LAZY = "TORCH_GLOO_LAZY_INIT"
-
-UNFINISHED: list[Callable[[], None]] = []
-"""Each waits for work in the background, and raises its failure. A launched rank ends by calling them."""
-
-
 def world_size() -> int:
-    """How many ranks there are, or will be once the process group starts."""
+    """Returns how many ranks there are, or will be once the process group starts."""
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if under_torchrun() else 1
 
 
 def default_device_type() -> str:
-    """CUDA if each rank can have a GPU of its own and NCCL to join them, else CPU."""
+    """Returns "cuda" if each rank can have a GPU of its own and NCCL to join them, else "cpu"."""
     if not (torch.cuda.is_available() and dist.is_nccl_available()):
         return "cpu"
     if dist.is_initialized():
@@ -142,11 +59,8 @@ def default_device_type() -> str:
     return "cpu" if idle_gpus() else "cuda"
 
 
-_IDLE_GPUS: dict[dist.ProcessGroup | None, str | None] = {}
-
-
 def idle_gpus() -> str | None:
-    """Why the default device is the CPU although there are GPUs, and the remedy. None if it was a choice."""
+    """Returns why the default device is the CPU although there are GPUs. None if it was a choice."""
     if dist.is_initialized():
         return _IDLE_GPUS.get(dist.group.WORLD)
     if not torch.cuda.is_available():
@@ -182,7 +96,7 @@ def select_device(device: torch.device) -> None:
 
 
 def _chosen_gpu() -> int | None:
-    """The GPU that the process group is bound to, or that the script has made current."""
+    """Returns the GPU that the process group is bound to, or that the script has made current."""
     world = dist.group.WORLD
     if world is not None and world.bound_device_id is not None:
         return world.bound_device_id.index
@@ -235,7 +149,7 @@ def start_world(device: torch.device | None, timeout: timedelta, store: dist.Sto
 def new_group(
     ranks: list[int] | None, timeout: timedelta, backend: str | None = None, *, members_only: bool = False
 ) -> dist.ProcessGroup:
-    """`dist.new_group`, with lazy Gloo connections on GPUs. All ranks call it, unless `members_only`."""
+    """Makes a group, with lazy Gloo connections on GPUs. All ranks call it, unless `members_only`."""
     with _lazy_gloo(dist.get_backend_config()):
         group: dist.ProcessGroup = dist.new_group(
             ranks, timeout, backend, use_local_synchronization=members_only
@@ -245,7 +159,7 @@ def new_group(
 
 @contextlib.contextmanager
 def _lazy_gloo(backend: str) -> Iterator[None]:
-    """Beside NCCL, a Gloo group that starts in here connects two ranks only once they have a message.
+    """Makes the Gloo groups that start beside NCCL connect two ranks only once they have a message.
 
     By default it connects every pair at once, which only collectives on the CPU need.
     """
@@ -254,9 +168,6 @@ def _lazy_gloo(backend: str) -> Iterator[None]:
             os.environ[_LAZY] = "1"
             stack.callback(os.environ.pop, _LAZY)
         yield
-
-
-_CHANNELS: dict[dist.ProcessGroup | None, dist.ProcessGroup] = {}
 
 
 def open_channel(timeout: timedelta) -> None:
@@ -277,12 +188,13 @@ def open_channel(timeout: timedelta) -> None:
 
 
 def channel() -> dist.ProcessGroup | None:
+    """Returns the group that `open_channel` started, if any."""
     return _CHANNELS.get(dist.group.WORLD)
 
 
 @contextlib.contextmanager
 def _batch_policy() -> Iterator[None]:
-    """Threads inherit their creator's scheduling policy."""
+    """Starts threads under Linux's batch policy, which they inherit from their creator."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -301,3 +213,88 @@ def _end_world() -> None:
         dist.destroy_process_group()
     # Gloo's threads take the GIL to free their last tensors, and abort if Python has shut down by then.
     time.sleep(0.05)
+
+
+def warn_of_separate_tasks() -> None:
+    """Warns if a launcher started more tasks than the process group that is about to start will join."""
+    variable = next(filter(_task_count, _TASK_COUNTS), "")
+    missing = ", ".join(name for name in _NEEDED if name not in os.environ)
+    if missing and _task_count(variable) <= 1:
+        variable = "WORLD_SIZE"
+    tasks = _task_count(variable)
+    nodes = _task_count("GROUP_WORLD_SIZE")  # how many torchruns have met
+    started = f"{_TASK_COUNTS.get(variable, 'A launcher')} started {tasks} tasks ({variable}={tasks})"
+    if missing and tasks > 1:
+        warn(
+            f"{started}, but the environment lacks {missing}, so they can't find each other and each one "
+            "trains alone. Run torchrun once on each node, or set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR "
+            "and MASTER_PORT in every task."
+        )
+    elif not missing and tasks > nodes > 0:
+        warn(
+            f"{started}, each with a torchrun, but this one has --nnodes {nodes}, so they train apart. "
+            "Start one task on each node, and give every torchrun the same --nnodes and --rdzv-endpoint."
+        )
+
+
+def _task_count(variable: str) -> int:
+    if "srun" in _TASK_COUNTS.get(variable, "") and "SLURM_PTY_PORT" in os.environ and os.isatty(0):
+        return 0  # in the shell of `srun --pty`, whose other tasks don't run what is typed there
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def rendezvous(on_gpu: bool, timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """Returns an empty store that the ranks of torchrun's job share, this rank's number, and their count.
+
+    torchrun's own store outlives a restart, and still holds the addresses of the ranks that died. Its
+    count of restarts differs between nodes, so rank 0 numbers the attempts.
+    """
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store = dist.PrefixStore("fshard", store)
+    try:
+        attempt, problem = _join_attempt(store, rank, size, on_gpu)
+    except dist.DistStoreError as error:
+        raise MeshError(
+            f"Not all {size} ranks had started after {timeout.total_seconds():g} s. Look for an error in the "
+            "output of the others, and check that every node has the same address for the rendezvous."
+        ) from error
+    if problem:
+        raise MeshError(problem)
+    return dist.PrefixStore(f"{attempt}/group", store), rank, size
+
+
+def _join_attempt(store: dist.Store, rank: int, size: int, on_gpu: bool) -> tuple[int, str]:
+    """Waits for all the ranks. Returns the number of their attempt, and what stops them from going on.
+
+    A rank that is ahead of rank 0 signs in to an old attempt. That one has closed already, or rank 0
+    closes it, without admitting the rank.
+    """
+    attempt = store.add("attempts", int(rank == 0))
+    if rank == 0:
+        store.compare_set(f"{attempt - 1}/closed", "", "0 ")
+        store.set(f"{attempt}/open", "")
+    while True:
+        store.set(f"{attempt}/{'gpu' if on_gpu else 'cpu'}", f"{rank} (on {socket.gethostname()})")
+        place = store.add(f"{attempt}/arrivals", 1)
+        if place == size:
+            store.set(f"{attempt}/full", "")
+        if rank == 0:
+            store.wait([f"{attempt}/full"])
+            store.set(f"{attempt}/closed", f"{size} {_mixed_devices(store, attempt)}")
+        admitted, problem = store.get(f"{attempt}/closed").decode().split(" ", 1)
+        if place <= int(admitted):
+            return attempt, problem
+        attempt += 1
+        store.wait([f"{attempt}/open"])
+
+
+def _mixed_devices(store: dist.Store, attempt: int) -> str:
+    keys = [f"{attempt}/gpu", f"{attempt}/cpu"]
+    if not store.check(keys):
+        return ""
+    with_gpu, without = (store.get(key).decode() for key in keys)
+    return (
+        f"Rank {with_gpu} would run on a GPU, but rank {without} on the CPU. Check that every node shows a "
+        "GPU for each of its ranks, or pass the same device to make_mesh on all of them."
+    )

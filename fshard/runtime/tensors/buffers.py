@@ -1,4 +1,8 @@
-"""The one buffer that holds a run of leaves, and `gather`, `to_local` and `as_dtensors`, which read it."""
+"""Finds, makes and splits the flat buffers in which a unit's leaves lie side by side.
+
+A step takes and returns one buffer for each run of leaves. `BufferFinder` and `BufferSplitter` work on every
+leaf of every call, so their loops are kept bare.
+"""
 
 import bisect
 import itertools
@@ -33,20 +37,21 @@ from fshard.runtime.tensors.values import (
 
 
 def as_buffer(data: Tensor, run: Run, specs: Sequence[TensorSpec]) -> FlatBuffer:
-    """A buffer of ours, ready for `wrap_member`."""
+    """Returns `data` as a buffer, and notes its run if users are going to hold plain views of it."""
     if not all(map(is_flat_shard, specs)) and data.nbytes == data.untyped_storage().nbytes():
         VIEWED[data.untyped_storage()] = run
     return FlatBuffer(data, run)
 
 
 def zeroed_buffer(run: Run, specs: Sequence[TensorSpec]) -> FlatBuffer:
+    """Returns a new buffer of zeros for a run whose members have these specs."""
     comm = specs[0].comm
     size = run.size(run.segment.rank(comm.coords))
     return as_buffer(torch.zeros(size, dtype=specs[0].dtype, device=comm.device), run, specs)
 
 
 def packed_buffer(tensors: Sequence[Tensor], specs: Sequence[TensorSpec], run: Run) -> FlatBuffer:
-    """A new buffer with a copy of this rank's range of each tensor."""
+    """Returns a new buffer with a copy of this rank's range of each tensor."""
     buffer = zeroed_buffer(run, specs)
     for x, spec in zip(tensors, specs, strict=True):
         member_of(buffer, spec).copy_(local_in(x, spec))
@@ -93,7 +98,7 @@ class BufferFinder:
 
 
 def _part_of(buffer: FlatBuffer, run: Run, comm: Communicator) -> Tensor | None:
-    """The range of `buffer` that holds `run`, if it holds all of it."""
+    """Returns the range of `buffer` that holds `run`, if it holds all of it."""
     if buffer.run == run:
         return buffer.data
     if (
@@ -106,7 +111,7 @@ def _part_of(buffer: FlatBuffer, run: Run, comm: Communicator) -> Tensor | None:
 
 
 def _rejoined(buffers: Collection[FlatBuffer], run: Run, comm: Communicator) -> FlatBuffer | None:
-    """`run`, whose members lie in `buffers`, if those are all ranges of one buffer."""
+    """Returns the buffer of `run`, whose members lie in `buffers`, if those are ranges of one storage."""
     if not all(congruent(buffer.run.segment, run.segment) for buffer in buffers):
         return None
     rank, data = run.segment.rank(comm.coords), next(iter(buffers)).data
@@ -165,7 +170,7 @@ class BufferSplitter:
 
 
 def layout_held(x: Tensor) -> Layout | None:
-    """How `x` is laid out, with the slot that it has if it is still a view of one of our buffers."""
+    """Returns how `x` is laid out, with the slot that it has if it is still a view of one of our buffers."""
     spec = spec_held(x)
     if isinstance(x, FlatShard) or x.is_meta or (run := VIEWED.get(local_held(x).untyped_storage())) is None:
         return None if spec is None else spec.layout
@@ -177,7 +182,10 @@ def layout_held(x: Tensor) -> Layout | None:
 
 
 def empty_like_all(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """No two of them overlap, even where those given do. Their values are unset."""
+    """Returns tensors laid out as these, down to the buffers that a step takes without copying.
+
+    Their values are unset. No two of them overlap, even where those given do.
+    """
     shards = iter(_empty_shards([x for x in tensors if isinstance(x, FlatShard)]))
     views = _EmptyViews()
     return [
@@ -187,7 +195,7 @@ def empty_like_all(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _empty_shards(shards: Sequence[FlatShard]) -> list[FlatShard]:
-    """Neighbours share a buffer. A slot that comes again, as for an optimizer's moment, starts another."""
+    """Returns shards that share buffers as these do. A slot that comes again starts another buffer."""
     seen: Counter[Hashable] = Counter()
     groups: defaultdict[Hashable, dict[int, int]] = defaultdict(dict)
     for position, x in enumerate(shards):
@@ -206,7 +214,7 @@ def _empty_shards(shards: Sequence[FlatShard]) -> list[FlatShard]:
 
 
 def _empty_buffer(members: Mapping[int, TensorSpec]) -> FlatBuffer:
-    """A buffer for these slots. Steps compute on the padding too, so that is zeroed."""
+    """Returns a buffer for these slots. Steps compute on the padding too, so that is zeroed."""
     first = members[min(members)]
     assert first.layout.slot is not None
     comm, run = first.comm, Run(first.layout.slot.segment, min(members), max(members) + 1)
@@ -221,7 +229,7 @@ def _empty_buffer(members: Mapping[int, TensorSpec]) -> FlatBuffer:
 
 
 class _EmptyViews:
-    """Under `no_shard` and "rows", leaves are plain views of a unit's buffer, and so are their blanks."""
+    """Makes plain views of new buffers, for the leaves that are such views under `no_shard` and "rows"."""
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, tuple[Tensor, list[range]]] = {}

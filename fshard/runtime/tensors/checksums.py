@@ -1,4 +1,4 @@
-"""A tensor's raw bytes on the host, and their CRC-32."""
+"""Gives a tensor's raw bytes on the CPU, and their CRC-32."""
 
 import ctypes
 from typing import TYPE_CHECKING
@@ -20,18 +20,18 @@ _CHUNK_BYTES = 1 << 26
 
 
 def memory_of(x: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, for as long as it lives."""
+    """Returns the bytes of a contiguous CPU tensor, for as long as it lives."""
     return memoryview((ctypes.c_ubyte * x.nbytes).from_address(x.data_ptr())).cast("B")
 
 
 def on_host(x: Tensor, copy: bool = False) -> Tensor:
-    """The values of `x`, contiguous on the CPU."""
+    """Returns the values of `x`, contiguous on the CPU."""
     x = x.resolve_conj().resolve_neg()
     return x.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()
 
 
 def checksum(x: Tensor) -> int:
-    """The CRC-32 of the tensor's bytes. It waits for the device."""
+    """Returns the CRC-32 of the tensor's bytes. It waits for the device."""
     flat, crc = x.detach().reshape(-1), 0
     for chunk in map(on_host, flat.split(_CHUNK_BYTES // x.itemsize) if flat.numel() else ()):
         crc = crc32(memory_of(chunk), crc)

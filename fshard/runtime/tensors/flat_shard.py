@@ -95,7 +95,7 @@ class FlatShard(Tensor):
         return self.buffer is None and self._local is None
 
     def give_up(self, kept: Container[int] | None = None) -> None:
-        """Let go of the memory, because a step has taken it over.
+        """Lets go of the memory, because a step has taken it over.
 
         Given the ids of the arguments that were `kept`, its aliases do too, unless one of those is among
         them: the step has then worked on a copy.
@@ -112,7 +112,7 @@ class FlatShard(Tensor):
         return view
 
     def to_local(self) -> Tensor:
-        """This rank's range, as a 1-D view of the buffer."""
+        """Returns this rank's range, as a 1-D view of the buffer."""
         if self._local is None:
             if self.buffer is None:
                 raise FshardError(
@@ -170,6 +170,7 @@ class FlatShard(Tensor):
 def members_of(
     buffer: FlatBuffer, specs: Sequence[TensorSpec], requires_grad: Sequence[bool]
 ) -> list[FlatShard]:
+    """Returns a `FlatShard` for each of these members of `buffer`."""
     device, strided, shards = buffer.data.device, torch.strided, []
     for spec, flag in zip(specs, requires_grad, strict=True):
         # By position, since parsing keywords is a quarter of the cost.
@@ -182,7 +183,7 @@ def members_of(
 
 
 def member_of(buffer: FlatBuffer, spec: TensorSpec) -> Tensor:
-    """The view of `buffer` that holds one member's range."""
+    """Returns the view of `buffer` that holds one member's range."""
     slot, comm = spec.layout.slot, spec.comm
     assert slot is not None
     start = buffer.run.offset(slot.index, slot.segment.rank(comm.coords))

@@ -54,7 +54,7 @@ _UNEVEN: dict[tuple[Communicator, tuple[int, ...], tuple[int, ...]], list[_RowCo
 
 
 def from_local(tree: T, mesh: DeviceMesh, axes: str | Sequence[str] | None = None) -> T:
-    """Join the ranks' batches on dim 0, in rank order over `axes`.
+    """Joins the ranks' batches on dim 0, in rank order over `axes`.
 
     Sizes may differ on dim 0, in which case rows move so that the pieces are `DTensor`'s. Ranks that
     differ only along other axes must pass the same values, as must all ranks for a 0-d tensor.
@@ -107,7 +107,7 @@ def _summary(x: Tensor, replicas: bool) -> _Summary:
 def _agree_on_rows(
     named: Sequence[tuple[str, Tensor]], mine: list[_Summary], joined: tuple[int, ...], comm: Communicator
 ) -> list[_RowCounts]:
-    """Each tensor's rows. If the ranks' batches can't be joined, it raises on all of them."""
+    """Returns each tensor's rows. If the ranks' batches can't be joined, it raises on all of them."""
     mesh, own = comm.shape, tuple(s.shape[0] if s.shape else 0 for s in mine)
     key = (comm, joined, own)
     rows = _UNEVEN.get(key) or [_RowCounts(count * mesh.count(joined)) for count in own]
@@ -142,7 +142,7 @@ def _agree_on_rows(
 
 
 def _balance(mine: list[_Summary], joined: tuple[int, ...], comm: Communicator) -> int | None:
-    """This rank's term of a sum that is zero if all ranks match their replicas. None if there are none.
+    """Returns this rank's term of a sum that is zero if all ranks match their replicas, if they have any.
 
     The first of each set of replicas subtracts its digest once for each of the others, which add theirs.
     """
@@ -157,7 +157,7 @@ def _balance(mine: list[_Summary], joined: tuple[int, ...], comm: Communicator) 
 def _counts(
     path: str, x: Tensor, summaries: dict[Coords, _Summary], joined: tuple[int, ...], mesh: MeshShape
 ) -> list[int]:
-    """How many rows each rank along the joined axes has."""
+    """Returns how many rows each rank along the joined axes has."""
     first = summaries[mesh.origin]
     by_position: dict[int, tuple[int, _Summary]] = {}
     for rank, (coords, summary) in enumerate(summaries.items()):
@@ -183,7 +183,7 @@ def _counts(
 
 
 def _deal(counts: list[int], joined: tuple[int, ...], comm: Communicator) -> _RowCounts:
-    """The moves that give each rank the rows that `DTensor` would."""
+    """Returns the moves that give each rank the rows that `DTensor` would."""
     mesh, total = comm.shape, sum(counts)
     if len(set(counts)) <= 1:
         return _RowCounts(total)

@@ -1,4 +1,4 @@
-"""Moving one tensor between any two layouts, outside a step."""
+"""Moves one tensor between any two layouts, outside a step."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from fshard.runtime.ranks.groups import SoloGroup
 
 
 def relayout(local: Tensor, shape: Shape, source: Layout, target: Layout, comm: Communicator) -> Tensor:
-    """This rank's piece in `target`, which may be a view of `local`. From replicated, nothing is sent."""
+    """Returns this rank's piece in `target`, maybe as a view of `local`. From replicated, nothing is sent."""
     if source == target:
         return local
     if source.slot is not None:
@@ -30,7 +30,7 @@ def relayout(local: Tensor, shape: Shape, source: Layout, target: Layout, comm: 
 
 
 def copied_into(local: Tensor, shape: Shape, source: Layout, target: Layout, comm: Communicator) -> Tensor:
-    """`relayout`, contiguous and in new memory, so that a later write or donation can't change it."""
+    """Returns `relayout`'s result contiguous and in new memory, which no later write or donation changes."""
     moved = relayout(local, shape, source, target, comm)
     shared = storage_id(moved) == storage_id(local)
     return moved.clone(memory_format=torch.contiguous_format) if shared else moved.contiguous()

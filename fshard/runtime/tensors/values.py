@@ -1,4 +1,7 @@
-"""Between the tensors that users hold (plain, `DTensor`, `FlatShard`) and a layout with a local piece."""
+"""Converts between the tensors that users hold (plain, `DTensor`, `FlatShard`) and a spec with a local piece.
+
+`gather`, `to_local` and `as_dtensors` do so for whole trees.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,7 +33,7 @@ T = TypeVar("T")
 
 
 def spec_held(x: Tensor) -> TensorSpec | None:
-    """How `x` is sharded; None for a plain tensor. A `DTensor`'s layout never has a slot."""
+    """Returns how `x` is sharded; None for a plain tensor. A `DTensor`'s layout never has a slot."""
     if isinstance(x, FlatShard):
         return x.spec
     if not isinstance(x, DTensor):
@@ -40,7 +43,7 @@ def spec_held(x: Tensor) -> TensorSpec | None:
 
 
 def local_held(x: Tensor) -> Tensor:
-    """This rank's piece of `x`, sharing its memory, with no autograd history."""
+    """Returns this rank's piece of `x`, sharing its memory, with no autograd history."""
     if isinstance(x, FlatShard):
         return x.to_local()
     local = local_of(x) if isinstance(x, DTensor) else x
@@ -48,7 +51,7 @@ def local_held(x: Tensor) -> Tensor:
 
 
 def whole_of(x: Tensor) -> Tensor:
-    """All of `x`, on every rank of its mesh. It may share the memory of `x`."""
+    """Returns all of `x`, on every rank of its mesh. It may share the memory of `x`."""
     local, spec = local_held(x), spec_held(x)
     if spec is None:
         return local
@@ -59,7 +62,7 @@ def whole_of(x: Tensor) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def _dtensor_layout(shape: Shape, placements: tuple[Placement, ...], mesh: MeshShape) -> Layout:
-    """`from_placements`, and FSDP2's strided shards too: those axes cut the pieces of the others."""
+    """Returns a `DTensor`'s layout. The axes of FSDP2's strided shards cut the pieces of the others."""
     strided = {axis: found for axis, p in enumerate(placements) if (found := split_factor_of(p))}
     layout = from_placements(
         shape, tuple(Replicate() if a in strided else p for a, p in enumerate(placements)), mesh
@@ -78,7 +81,7 @@ def _dtensor_layout(shape: Shape, placements: tuple[Placement, ...], mesh: MeshS
 
 @lru_cache(maxsize=1 << 16)
 def _public_placements(spec: TensorSpec) -> tuple[Placement, ...] | None:
-    """The placements of the `DTensor` that holds `spec`'s local piece as it is, if there is one."""
+    """Returns the placements of the `DTensor` that holds `spec`'s local piece as it is, if there is one."""
     slot = spec.layout.slot
     placements = list(to_placements(spec.layout))
     if slot is None:
@@ -100,14 +103,14 @@ def _public_placements(spec: TensorSpec) -> tuple[Placement, ...] | None:
 
 
 def is_flat_shard(spec: TensorSpec) -> bool:
-    """Whether users hold this form as a `FlatShard`."""
+    """Returns whether users hold a tensor of this spec as a `FlatShard`."""
     slot = spec.layout.slot
     return slot is not None and bool(slot.segment.over) and _public_placements(spec) is None
 
 
 @lru_cache(maxsize=1 << 16)
 def public_spec(spec: TensorSpec) -> TensorSpec | None:
-    """What `spec_held` says of the tensor that `wrap` makes."""
+    """Returns what `spec_held` says of the tensor that `wrap` makes."""
     if is_flat_shard(spec):
         return spec
     placements = _public_placements(spec) or to_placements(spec.layout)
@@ -120,20 +123,21 @@ def public_spec(spec: TensorSpec) -> TensorSpec | None:
 
 @lru_cache(maxsize=1 << 16)
 def public_shape(spec: TensorSpec) -> Shape:
-    """The shape of the local tensor inside what `wrap` makes, unless that is a `FlatShard`."""
+    """Returns the shape of the local tensor inside what `wrap` makes, unless that is a `FlatShard`."""
     public = public_spec(spec)
     return spec.shape if public is None else public.layout.piece_shape(spec.shape, spec.comm.coords)
 
 
 @lru_cache(maxsize=1 << 16)
 def dtensor_template(spec: TensorSpec) -> DTensor:
+    """Returns a `DTensor` with no memory to speak of, from which `like_dtensor` copies its metadata."""
     shape, placements = public_shape(spec), _public_placements(spec) or to_placements(spec.layout)
     local = torch.empty((), dtype=spec.dtype, device=spec.comm.device).expand(shape)
     return make_dtensor(local, spec.comm.mesh, placements, spec.shape)
 
 
 def wrap(local: Tensor, spec: TensorSpec, requires_grad: bool = False) -> Tensor:
-    """The tensor that users get for this rank's piece. Without a slot, DTensor must cut as `spec` does."""
+    """Returns the tensor that users get for a piece. Without a slot, DTensor must cut as `spec` does."""
     if is_flat_shard(spec):
         return FlatShard.of(spec, local, requires_grad)
     if spec.layout.slot is not None:
@@ -144,14 +148,14 @@ def wrap(local: Tensor, spec: TensorSpec, requires_grad: bool = False) -> Tensor
 
 
 def wrap_member(buffer: FlatBuffer, spec: TensorSpec, requires_grad: bool = False) -> Tensor:
-    """`wrap`, for a member of a flat buffer."""
+    """Returns the tensor that users get for one member of a flat buffer."""
     if is_flat_shard(spec):
         return FlatShard.within(buffer, spec, requires_grad)
     return wrap(member_of(buffer, spec), spec, requires_grad)
 
 
 def local_in(x: Tensor, spec: TensorSpec) -> Tensor:
-    """This rank's piece of any tensor in `spec`, moving it if need be. It may share the memory of `x`."""
+    """Returns this rank's piece of `x` in `spec`, moved if need be. It may share the memory of `x`."""
     held, local, comm = spec_held(x), local_held(x).resolve_conj().resolve_neg(), spec.comm
     if spec.layout.slot and lies_in(held, spec):
         return local.reshape(-1).to(comm.device)
@@ -165,7 +169,7 @@ def local_in(x: Tensor, spec: TensorSpec) -> Tensor:
 
 
 def lies_in(held: TensorSpec | None, spec: TensorSpec) -> bool:
-    """Whether a tensor that is `held` so has, on every rank, the piece that `spec` calls for."""
+    """Returns whether a tensor with the spec `held` has, on every rank, the piece that `spec` wants."""
     if held is public_spec(spec):
         return True
     have, want = held and held.layout.slot, spec.layout.slot
@@ -176,7 +180,7 @@ def lies_in(held: TensorSpec | None, spec: TensorSpec) -> bool:
 
 @lru_cache(maxsize=4096)
 def congruent(first: Segment, second: Segment) -> bool:
-    """Whether they differ at most in their members' names, as a teacher's and a student's do."""
+    """Returns whether they differ at most in their members' names, as a teacher's and a student's do."""
     first, second = (
         replace(s, members=tuple(replace(m, path="") for m in s.members)) for s in (first, second)
     )
@@ -184,7 +188,7 @@ def congruent(first: Segment, second: Segment) -> bool:
 
 
 def gather(tree: T) -> T:
-    """The tree with whole, plain tensors, on every rank. Every rank must call it.
+    """Returns the tree with whole, plain tensors, on every rank. Every rank must call it.
 
     Donating `tree` later leaves the result as it is.
 
@@ -204,7 +208,7 @@ def gather(tree: T) -> T:
 
 
 def to_local(tree: T) -> T:
-    """This rank's pieces, as plain tensors that share their memory. A `FlatShard`'s is 1-D.
+    """Returns this rank's pieces, as plain tensors that share their memory. A `FlatShard`'s is 1-D.
 
     >>> import fshard, torch
     >>> mesh = fshard.make_mesh("cpu", dp=-1)
@@ -220,7 +224,7 @@ def to_local(tree: T) -> T:
 
 
 def as_dtensors(tree: T) -> T:
-    """The tree with each `FlatShard` as a `DTensor`, split on a dimension by the unit's axes.
+    """Returns the tree with each `FlatShard` as a `DTensor`, split on a dimension by the unit's axes.
 
     Other leaves are not copied, so donating `tree` gives up their memory too.
 
@@ -245,7 +249,7 @@ def as_dtensors(tree: T) -> T:
 
 
 def _map_sharded(tree: T, what: str, change: Callable[[Tensor, TensorSpec], Tensor]) -> T:
-    """Apply `change` to the sharded leaves, once the ranks are known to hold the same ones."""
+    """Applies `change` to the sharded leaves, once the ranks are known to hold the same ones."""
     leaves, structure = flatten(tree)
     specs = {
         i: spec for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and (spec := spec_held(leaf))
@@ -270,6 +274,6 @@ def _moved(x: Tensor, spec: TensorSpec, target: Layout) -> Tensor:
 
 
 def _is_viewed(x: Any) -> bool:
-    """Whether it is a plain tensor in one of our buffers, which a step that it is donated to overwrites."""
+    """Returns whether `x` is a plain view of a flat buffer, which a step overwrites if it is donated."""
     plain = type(x) in (Tensor, Parameter) and is_ordinary(x) and not in_transform()
     return plain and x.untyped_storage() in VIEWED
