@@ -20,8 +20,8 @@ from torch.nn import Parameter
 from fshard.ir import Layout
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
-from fshard.passes.schedule import Schedule
 from fshard.passes.schedule.bundles import Bundle
+from fshard.passes.schedule.driver import Interface
 from fshard.passes.schedule.instructions import LocalValue
 from fshard.runtime.calls.checks import InputChecks, MemoryRanges
 from fshard.runtime.calls.executable import Executable
@@ -179,7 +179,7 @@ class _Inputs:
 
     def __init__(
         self,
-        schedule: Schedule,
+        schedule: Interface,
         incoming: Sequence[TensorSpec | None],
         overwrites: Collection[Bundle],
         donation: _Donation,
