@@ -5,10 +5,8 @@ No op changes a value, and no result depends on which values share memory or on 
 """
 
 import enum
-import gc
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -182,15 +180,3 @@ def freeze(item: Any) -> Any:
     if isinstance(item, (float, complex, bool)):
         return repr(item), type(item)
     return item
-
-
-@contextmanager
-def paused_collector() -> Iterator[None]:
-    """Stops Python's cycle collector, which would walk the growing graph over and over and free nothing."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -18,12 +18,12 @@ from fshard.ir.layout import Layout, Slot, spell
 from fshard.ir.random import UNIFORM
 
 
-class Node(Protocol):
+class HasOrigin(Protocol):
     @property
     def origin(self) -> Origin: ...
 
 
-N = TypeVar("N", bound=Node)
+N = TypeVar("N", bound=HasOrigin)
 V = TypeVar("V", bound=Hashable)
 T = TypeVar("T", bound=Hashable)
 

@@ -216,7 +216,7 @@ class Repetition(Generic[N, V]):
             return -1
         return self._entries[layer + distance][ordinal]
 
-    def _windows(self, similar: range, start: int, period: int) -> list["_Window"]:
+    def _windows(self, similar: range, start: int, period: int) -> list["_Trip"]:
         """Returns one trip of each region: the one for the lowest layers, of those that the next repeats."""
         windows, covered = [], set[tuple[int, int]]()
         for index in range(start, start + period):
@@ -235,12 +235,12 @@ class Repetition(Generic[N, V]):
             raise NotPeriodicError("a node is in two regions")
         return windows
 
-    def _window(self, entry: int, twin: int, period: int, similar: range) -> "_Window | None":
+    def _window(self, entry: int, twin: int, period: int, similar: range) -> "_Trip | None":
         """Returns the entries from `entry` up to its twin, if their own twins follow in the same order."""
         stride = twin - entry
         start, stop = (entry, twin) if stride > 0 else (twin + 1, entry + 1)
         if all(self._twin(other, period, similar) == other + stride >= 0 for other in range(start, stop)):
-            return _Window(start, stop, stride < 0)
+            return _Trip(start, stop, stride < 0)
         return None
 
     def shortened(self, fold: Fold) -> Layered[N, V]:
@@ -326,7 +326,7 @@ class Repetition(Generic[N, V]):
                 yield layer + added, ordinal
 
 
-class _Window(NamedTuple):
+class _Trip(NamedTuple):
     start: int
     stop: int
     descending: bool
@@ -337,7 +337,7 @@ class _Steady(Generic[V]):
     similar: range
     alike: range
     shared: set[V]
-    windows: list[_Window]
+    windows: list[_Trip]
 
 
 def _periodic(items: Sequence[object] | Mapping[int, object], within: range, period: int) -> Iterator[range]:

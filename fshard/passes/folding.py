@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from fshard.ir import Layout, Segment
@@ -64,14 +65,29 @@ class Folded:
         """Returns the regions of the job's graph."""
         return find_regions(Layered(GraphListing.of(self.job.graph), self.inputs, self.outputs), self.folds)
 
-    def copies(self) -> dict[str, list[str]]:
-        """Returns, for each kept layer that stands for others too, the paths of those."""
+    @cached_property
+    def copies(self) -> Mapping[str, Sequence[str]]:
+        """For each kept layer that stands for others too, the paths of those."""
         copies: dict[str, list[str]] = {}
         for fold in self.folds:
             for index, layer in enumerate(fold.omitted, fold.start):
                 others = [layer.path, *copies.pop(layer.path, ())]
                 copies.setdefault(fold.kept[fold.source(index)].path, []).extend(others)
         return copies
+
+    def times(self, layer: str | None) -> int:
+        """Returns how many layers of the whole job this one stands for."""
+        return 1 + len(self.copies.get(layer or "", ()))
+
+
+def layers_among(paths: Sequence[str]) -> list[str]:
+    """Returns the layers that these paths lie in.
+
+    >>> layers_among(["embed.weight", "blocks.0.mlp.0.bias", "blocks.1.mlp.0.bias"])
+    ['blocks.0', 'blocks.1']
+    """
+    layers = _Layers(paths)
+    return [layer for layer in dict.fromkeys(map(layers.of, paths)) if layer]
 
 
 def worth_folding(units: Sequence[Unit]) -> bool:

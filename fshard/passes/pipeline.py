@@ -1,7 +1,8 @@
 """Takes a call through the stages, from its trace to its schedule. None of them needs a process group."""
 
 import contextlib
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from fshard.capture.call import Traced, trace_call
 from fshard.capture.functions import as_on
 from fshard.capture.signature import Signature
 from fshard.ir import Layout
-from fshard.ir.graph import Graph, paused_collector
+from fshard.ir.graph import Graph
 from fshard.ir.inspection import after_pass
 from fshard.ir.listing import GraphListing
 from fshard.ir.regions import NotPeriodicError
@@ -37,7 +38,18 @@ class Scheduled:
     spare: tuple[bool, ...]  # for each leaf, whether the step may take its memory
 
 
-@paused_collector()
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """Stops Python's cycle collector, which would walk a growing graph again and again, in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def capture_call(
     options: Options, signature: Signature, items: Sequence[Any], device: torch.device
 ) -> Traced:
@@ -65,7 +77,6 @@ def _listing(options: Options, traced: Traced, graph: Graph) -> GraphListing:
     return GraphListing.of(graph, paths | {x: options.name(leaf.arg, leaf.keys) for x, leaf in leaves})
 
 
-@paused_collector()
 def assign_call(options: Options, traced: Traced, incoming: Sequence[Layout | None]) -> Assignment:
     """Asks the policy where the call's tensors live. `incoming` has the layouts in which they arrive."""
     return assign(
@@ -82,7 +93,6 @@ def assign_call(options: Options, traced: Traced, incoming: Sequence[Layout | No
     )
 
 
-@paused_collector()
 def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> Scheduled:
     """Propagates layouts and schedules collectives: on the folded job, if its schedule repeats."""
     job, computed = job_of(options, traced, assignment), _computed(traced, assignment)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.ir import Coords
-from fshard.ir.graph import Op, Origin, paused_collector
+from fshard.ir.graph import Op, Origin
 from fshard.ir.inspection import after_pass
 from fshard.ir.regions import Layered, NotPeriodicError, Port, arranged, find_regions, unroll
 from fshard.passes.lower.codegen import label_of
@@ -49,13 +49,12 @@ def lower(
 
     `device` is the mesh's, or else the CPU. `functional` leaves the reuse of temporaries to a compiler.
     """
-    with paused_collector():
-        if isinstance(schedule, Schedule):
-            return _lower(schedule, coords, device, functional)
-        try:
-            return _unrolled(_lower(schedule.short, coords, device, functional), schedule)
-        except NotPeriodicError:  # on this rank alone, perhaps: the order of the collectives stays the same
-            return _lower(schedule.unrolled(), coords, device, functional)
+    if isinstance(schedule, Schedule):
+        return _lower(schedule, coords, device, functional)
+    try:
+        return _unrolled(_lower(schedule.short, coords, device, functional), schedule)
+    except NotPeriodicError:  # on this rank alone, perhaps: the order of the collectives stays the same
+        return _lower(schedule.unrolled(), coords, device, functional)
 
 
 def _unrolled(program: Program, schedule: FoldedSchedule) -> Program:

@@ -1,7 +1,7 @@
-"""The step as one mesh axis sees it, with the ops that repeat from block to block folded into one class."""
+"""Groups a folded step's ops into classes that take the same option on one mesh axis."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fshard.capture import expand
@@ -9,6 +9,7 @@ from fshard.compat.ops import Target, torch_decomposition
 from fshard.ir import WHOLE, Cut, Layout, Slot, Split, State
 from fshard.ir.graph import Op, Value
 from fshard.manual.linear import SETTLE
+from fshard.passes.folding import Folded
 from fshard.passes.propagate import Choice, Execution, Placed
 from fshard.passes.propagate.choices import info_of, op_signature, whole_option
 from fshard.planner.formatting import pattern
@@ -28,24 +29,36 @@ class OpClass:
     slots: dict[Slot, None] = field(default_factory=dict)
 
 
-Port = tuple[OpClass, int]
+Terminal = tuple[OpClass, int]
 """A class's result, or one of its inputs. A parameter has one of each, since its gradient comes back."""
 
 
 class Classes:
     """Splits start only at parameters: an axis that splits the batch instead is a data axis."""
 
-    def __init__(self, placed: Placed, axis: int, ranks: int, rules: Mapping[Target, Rule]) -> None:
-        self._axis, self._ranks, self._rules = axis, ranks, rules
-        self.classes: dict[Hashable, OpClass] = {}
-        self.makers: dict[Value, Port] = {}  # the other values are replicated
-        self.readers: defaultdict[Value, dict[Port, None]] = defaultdict(dict)
+    def __init__(
+        self,
+        placed: Placed,
+        folded: Folded,
+        slots: Iterable[Slot],
+        axis: int,
+        ranks: int,
+        rules: Mapping[Target, Rule],
+    ) -> None:
+        """`placed` is the folded job's graph, and `slots` are those of all the parameters."""
+        self._folded, self._axis, self._ranks, self._rules = folded, axis, ranks, rules
+        self.by_key: dict[Hashable, OpClass] = {}
+        self.makers: dict[Value, Terminal] = {}  # the other values are replicated
+        self.readers: defaultdict[Value, dict[Terminal, None]] = defaultdict(dict)
         self.layouts = placed.layouts()
         self._renamed: dict[Value, Value] = {}
         self._weights: dict[Value, Slot] = {}  # and what is made from one of them alone
-        self._reads: Counter[Slot] = Counter()
-        self._anchor: Hashable = None
-        self._since = 0
+        self._seen: Counter[Hashable] = Counter()
+        self.times: dict[Value, int] = {}  # how many values of the whole step each stands for
+        for value, port in zip(placed.graph.inputs, folded.inputs, strict=True):
+            self.times[value] = folded.times(port.layer)
+        for slot in slots:
+            self._parameter(slot)
         for value, layout in zip(placed.graph.inputs, placed.inputs, strict=True):
             if layout.slot:
                 self._stored(value, layout.slot)
@@ -58,13 +71,13 @@ class Classes:
     def _parameter(self, slot: Slot) -> OpClass:
         member = slot.segment.members[slot.index]
         key = (pattern(member.path), member.shape, member.states)
-        if key not in self.classes:
+        if key not in self.by_key:
             taken = {state.dim for state in member.states if isinstance(state, Split)}
             dims = [dim for dim, size in enumerate(member.shape) if size >= self._ranks and dim not in taken]
             states: list[State] = [WHOLE, *(Split(d, Cut.even(member.shape[d], self._ranks)) for d in dims)]
-            self.classes[key] = OpClass([Option((state,), (state,)) for state in states])
-        self.classes[key].slots[slot] = None
-        return self.classes[key]
+            self.by_key[key] = OpClass([Option((state,), (state,)) for state in states])
+        self.by_key[key].slots[slot] = None
+        return self.by_key[key]
 
     def _stored(self, value: Value, slot: Slot) -> None:
         self.makers[value], self._weights[value] = (self._parameter(slot), 0), slot
@@ -72,6 +85,7 @@ class Classes:
     def _visit_placed(self, op: Op, choice: Choice) -> None:
         if not self._renamed.keys().isdisjoint(op.inputs):
             op = op.with_inputs(self._renamed.get(value, value) for value in op.inputs)
+        self.times.update(dict.fromkeys(op.results, self._folded.times(op.origin.layer)))
         if not any(layout.slot for layout in (*choice.inputs, *choice.outputs)):
             self._visit(op, (*choice.inputs, *choice.outputs), choice, 0)
             return
@@ -88,27 +102,35 @@ class Classes:
             return
         if depth < _DEEPEST_EXPANSION and self._expand(op, layouts, depth):
             return
-        key = (op_signature(op), op.origin.backward, self._place_in_block(op, ports))
-        if key not in self.classes:
+        key = self._key(op, ports)
+        if key not in self.by_key:
             elsewhere = tuple(Layout(layout.states).on(self._axis, WHOLE) for layout in layouts)
-            self.classes[key] = OpClass(self._options(op, ports, choice), op, elsewhere)
-        found = self.classes[key]
-        found.count += 1
+            self.by_key[key] = OpClass(self._options(op, ports, choice), op, elsewhere)
+        found = self.by_key[key]
+        times = self._folded.times(op.origin.layer)
+        found.count += times
+        self.times.update(dict.fromkeys(op.results, times))
         for position, value in enumerate(op.inputs):
             self.readers[value][found, position] = None
         self.makers.update((value, (found, position)) for position, value in enumerate(op.results))
 
-    def _place_in_block(self, op: Op, ports: tuple[Port | None, ...]) -> Hashable:
-        """The last weight that was read, and how long ago. That needs no modules, and tells q from v."""
-        weights = [self._weights[value] for value in op.inputs if value in self._weights]
-        if len(op.inputs) == 1:
-            self._weights.update((value, slot) for value in op.results for slot in weights)
-            return ports
-        if weights:
-            self._reads[weights[0]] += 1
-            self._anchor, self._since = (self._parameter(weights[0]), self._reads[weights[0]]), 0
-        self._since += 1
-        return self._anchor, self._since
+    def _key(self, op: Op, ports: tuple[Terminal | None, ...]) -> Hashable:
+        """Returns what an op shares with its twins in the stack's other layers, kept or not."""
+        origin = op.origin
+        kind = op_signature(op), origin.backward
+        if len(op.inputs) == 1:  # it follows what it reads
+            if slot := self._weights.get(op.inputs[0]):
+                self._weights.update(dict.fromkeys(op.results, slot))
+            return kind, ports
+        place = kind, origin.source, origin.module, origin.layer, origin.sweep
+        self._seen[place] += 1
+        return (
+            kind,
+            origin.source,
+            pattern(origin.module),
+            self._folded.stacks.get(origin.layer or ""),
+            self._seen[place],
+        )
 
     def _expand(self, op: Op, layouts: Sequence[Layout], depth: int) -> bool:
         """Visit the op's parts instead, where propagation would take it apart to keep a split."""
@@ -134,7 +156,7 @@ class Classes:
         self._renamed.update((old, self._renamed.get(new, new)) for old, new in pairs if old and new)
         return True
 
-    def _options(self, op: Op, ports: Sequence[Port | None], choice: Choice | None) -> list[Option]:
+    def _options(self, op: Op, ports: Sequence[Terminal | None], choice: Choice | None) -> list[Option]:
         """Those that take some input as it can be made, and go with the op's options on the other axes."""
         offered = [states_of(port) for port in ports]
         if op.target is SETTLE:
@@ -153,6 +175,6 @@ class Classes:
         ]
 
 
-def states_of(port: Port | None) -> list[State]:
+def states_of(port: Terminal | None) -> list[State]:
     """The states in which a result can be made."""
     return list(dict.fromkeys(option.outputs[port[1]] for option in port[0].options)) if port else [WHOLE]

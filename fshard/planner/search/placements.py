@@ -13,14 +13,15 @@ from fshard.errors import FshardError
 from fshard.ir import WHOLE, Layout, Pending, Place, Slot, Split, State
 from fshard.ir.graph import Value
 from fshard.ir.layout import moves_between
+from fshard.passes.folding import Folded, fold, layers_among
 from fshard.passes.options import Options
 from fshard.passes.pipeline import assign_call, job_of, place
 from fshard.passes.propagate import Placed
-from fshard.planner.search.classes import Classes, OpClass, Port, states_of
+from fshard.planner.search.classes import Classes, OpClass, Terminal, states_of
 from fshard.planner.search.solver import Clock, Model
 from fshard.planner.search.storage import upkeep
 from fshard.planner.search.survey import Prices, Survey
-from fshard.policy import Assignment, Policy, path_policy
+from fshard.policy import Assignment, Policy, Wrap, path_policy
 from fshard.policy.decisions import find_axes
 from fshard.rules import Option, is_elementwise
 
@@ -31,7 +32,7 @@ Transfers = dict[tuple[State, State], int]
 
 
 def best_dims(
-    folded: Classes, axis: int, prices: Prices, upkeep: Callable[[Slot], float], rent: float, clock: Clock
+    classes: Classes, axis: int, prices: Prices, upkeep: Callable[[Slot], float], rent: float, clock: Clock
 ) -> dict[Slot, int]:
     """The dimension to split, for the parameters that gain from it.
 
@@ -39,15 +40,15 @@ def best_dims(
         upkeep: The seconds that it takes to store, gather, reduce and update an unsplit parameter.
         rent: The seconds that a byte of forward activations is taken to cost.
     """
-    program = _Program(folded, axis, prices)
-    for found in folded.classes.values():
+    program = _Program(classes, axis, prices)
+    for found in classes.by_key.values():
         program.add_class(found, sum(map(upkeep, found.slots)), rent)
-    alike: Counter[tuple[Port, tuple[Port, ...]]] = Counter()
-    examples: dict[tuple[Port, tuple[Port, ...]], Value] = {}
-    for value, readers in folded.readers.items():
-        if value in folded.makers:
-            alike[folded.makers[value], tuple(readers)] += 1
-            examples.setdefault((folded.makers[value], tuple(readers)), value)
+    alike: Counter[tuple[Terminal, tuple[Terminal, ...]]] = Counter()
+    examples: dict[tuple[Terminal, tuple[Terminal, ...]], Value] = {}
+    for value, readers in classes.readers.items():
+        if value in classes.makers:
+            alike[classes.makers[value], tuple(readers)] += classes.times[value]
+            examples.setdefault((classes.makers[value], tuple(readers)), value)
     for key, count in alike.items():
         program.add_value(examples[key], *key, count)
     solution = program.model.solve(clock)
@@ -64,11 +65,11 @@ def best_dims(
 
 
 class _Program:
-    def __init__(self, folded: Classes, axis: int, prices: Prices) -> None:
-        self._folded, self._axis, self._prices = folded, axis, prices
+    def __init__(self, classes: Classes, axis: int, prices: Prices) -> None:
+        self._classes, self._axis, self._prices = classes, axis, prices
         self.model = Model()
         self.picks: dict[OpClass, list[int]] = {}
-        self._transfers: dict[tuple[Port, Port], Transfers] = {}
+        self._transfers: dict[tuple[Terminal, Terminal], Transfers] = {}
 
     def add_class(self, found: OpClass, upkeep: float, rent: float) -> None:
         costs = [
@@ -94,9 +95,9 @@ class _Program:
             )
         return cost + bool(option.handler) * prices.hardware.op_overhead
 
-    def add_value(self, value: Value, maker: Port, readers: tuple[Port, ...], count: int) -> None:
+    def add_value(self, value: Value, maker: Terminal, readers: tuple[Terminal, ...], count: int) -> None:
         """Readers that need the same move share it."""
-        elsewhere = Layout(self._folded.layouts[value].states).on(self._axis, WHOLE)
+        elsewhere = Layout(self._classes.layouts[value].states).on(self._axis, WHOLE)
         nbytes = value.nbytes * self._prices.share(value, elsewhere)
         needs: defaultdict[tuple[State, State], list[int]] = defaultdict(list)
         for reader in readers:
@@ -118,7 +119,7 @@ class _Program:
             cost += _NUISANCE if move.local else self._prices.exchange(move.kind, size, [self._axis])
         return cost
 
-    def _between(self, maker: Port, reader: Port) -> Transfers:
+    def _between(self, maker: Terminal, reader: Terminal) -> Transfers:
         if (maker, reader) in self._transfers:
             return self._transfers[maker, reader]
         made = self._by_state(maker, lambda option: option.outputs)
@@ -137,7 +138,9 @@ class _Program:
                 self.model.require([*through, *((variable, -1.0) for variable in variables)], 0, 0)
         return transfers
 
-    def _by_state(self, port: Port, side: Callable[[Option], tuple[State, ...]]) -> Mapping[State, list[int]]:
+    def _by_state(
+        self, port: Terminal, side: Callable[[Option], tuple[State, ...]]
+    ) -> Mapping[State, list[int]]:
         picks: dict[State, list[int]] = {}
         for option, variable in zip(port[0].options, self.picks[port[0]], strict=True):
             picks.setdefault(side(option)[port[1]], []).append(variable)
@@ -164,7 +167,8 @@ class Placement:
     places: Mapping[str, Place]
     axes: frozenset[int]  # that they name
     data_axes: tuple[int, ...]
-    placed: Placed
+    folded: Folded
+    placed: Placed  # of the folded job
     survey: Survey
 
 
@@ -180,6 +184,11 @@ class Explorer:
         self._free = [
             axis for axis in reversed(range(mesh.ndim)) if mesh.sizes[axis] > 1 and axis not in fixed
         ]
+        plain = assigned(options, traced, path_policy({}))
+        paths = [
+            leaf.path for leaf, role in zip(traced.signature.leaves, plain.roles, strict=True) if role == ""
+        ]
+        self._layers = dict.fromkeys((layer for layer in layers_among(paths) if layer not in paths), Wrap())
         self.unplaced = self._propagated({}, frozenset())
         self._seen: list[Mapping[str, Place]] = [{}]
 
@@ -210,8 +219,10 @@ class Explorer:
             room = weight.gathered + (weight.stored + weight.state) / mesh.count(data_axes)
             return upkeep(weight, data_axes, self._prices) + rent * room
 
-        folded = Classes(base.placed, axis, mesh.sizes[axis], self._options.rules)
-        dims = best_dims(folded, axis, self._prices, cost, rent, self._clock)
+        classes = Classes(
+            base.placed, base.folded, survey.weights, axis, mesh.sizes[axis], self._options.rules
+        )
+        dims = best_dims(classes, axis, self._prices, cost, rent, self._clock)
         places = dict(base.places)
         for slot, dim in dims.items():
             path = survey.weights[slot].path
@@ -219,7 +230,10 @@ class Explorer:
         return places
 
     def _propagated(self, places: Mapping[str, Place], axes: frozenset[int]) -> Placement:
-        assignment = assigned(self._options, self._traced, path_policy(places))
-        placed = place(self._options, self._traced, job_of(self._options, self._traced, assignment))
-        survey = Survey(self._traced, assignment, placed, self._prices)
-        return Placement(places, axes, assignment.data_axes, placed, survey)
+        """Each layer is made a unit, whatever it will be in the end, so that the step folds."""
+        options, traced = self._options, self._traced
+        assignment = assigned(options, traced, path_policy({**self._layers, **places}))
+        folded = fold(job_of(options, traced, assignment))
+        placed = place(options, traced, folded.job)
+        survey = Survey(traced, assignment, folded, placed, self._prices)
+        return Placement(places, axes, assignment.data_axes, folded, placed, survey)

@@ -12,11 +12,13 @@ from fshard.compat.ops import is_view, packet_of
 from fshard.ir import VARYING, Layout, MeshShape, Slot
 from fshard.ir.graph import Op, Value
 from fshard.ir.layout import Move, moves_between
+from fshard.passes.folding import Folded
 from fshard.passes.propagate import Placed
 from fshard.planner.flops import flops
 from fshard.planner.hardware import Hardware
 from fshard.planner.tasks import LOOKUPS
 from fshard.policy import Assignment
+from fshard.policy.paths import enclosing
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,11 @@ class Activity:
 
 
 class Survey:
-    def __init__(self, traced: Traced, assignment: Assignment, placed: Placed, prices: Prices) -> None:
+    """The costs of a whole step, from `placed`, which is the graph of its folded job."""
+
+    def __init__(
+        self, traced: Traced, assignment: Assignment, folded: Folded, placed: Placed, prices: Prices
+    ) -> None:
         self._prices, self._data_axes = prices, assignment.data_axes
         self._layouts = placed.layouts()
         self._moved: set[tuple[Value, Move]] = set()
@@ -73,25 +79,31 @@ class Survey:
         self.activities: defaultdict[str, Activity] = defaultdict(Activity)
         self.seconds = 0.0
         self.trains = any(op.origin.backward for op in placed.graph.ops)
-        self._weigh(traced, assignment, placed)
-        self._walk(placed)
+        self._weigh(traced, assignment)
+        self._walk(folded, placed)
+        for path, activity in list(self.activities.items()):
+            layer = enclosing(path, folded.copies) or ""
+            self.activities.update(
+                (twin + path[len(layer) :], activity) for twin in folded.copies.get(layer, ())
+            )
 
     def _local(self, value: Value, layout: Layout) -> float:
         return value.nbytes * self._prices.share(value, layout)
 
-    def _weigh(self, traced: Traced, assignment: Assignment, placed: Placed) -> None:
+    def _weigh(self, traced: Traced, assignment: Assignment) -> None:
+        graph = traced.trace.graph
         changed = {
             leaf for leaf, same in zip(assignment.successors, traced.same, strict=True) if same is None
         }
         changed.update(traced.trace.written)
         stored = [
             (i, value, layout.slot, self._local(value, layout))
-            for i, (value, layout) in enumerate(zip(placed.graph.inputs, assignment.inputs, strict=False))
+            for i, (value, layout) in enumerate(zip(graph.inputs, assignment.inputs, strict=False))
             if layout.slot
         ]
         narrowed = {
             op.inputs[0]: op.results[0].dtype.itemsize / op.inputs[0].dtype.itemsize
-            for op in placed.graph.ops
+            for op in graph.ops
             if op.target is torch.ops.aten._to_copy.default
         }
         for i, value, slot, nbytes in sorted(stored, key=lambda item: assignment.roles[item[0]] != ""):
@@ -101,7 +113,7 @@ class Survey:
                 path, gathered = traced.signature.leaves[i].path, nbytes * min(narrowed.get(value, 1), 1)
                 self.weights[slot] = Weight(path, nbytes, gathered, self.trains and i in changed)
 
-    def _walk(self, placed: Placed) -> None:
+    def _walk(self, folded: Folded, placed: Placed) -> None:
         sources = {  # the parameter that a value is, or is a view or cast of
             value: self.weights[layout.slot].path
             for value, layout in self._layouts.items()
@@ -111,13 +123,13 @@ class Survey:
         bases: dict[Value, Value] = {}
         near = ""
         for op in placed.graph.ops:
-            choice = placed.choices[op]
+            choice, times = placed.choices[op], folded.times(op.origin.layer)
             moving = sum(map(self._move, op.inputs, choice.inputs))
             if any(layout.slot for layout in (*choice.inputs, *choice.outputs)):
-                self.seconds += moving
+                self.seconds += times * moving
                 continue
             seconds = moving + self._prices.op(op, choice.inputs, choice.outputs)
-            self.seconds += seconds
+            self.seconds += times * seconds
             read = [sources[value] for value in op.inputs if value in sources]
             if len(op.inputs) == len(read) == 1:
                 sources.update(dict.fromkeys(op.results, read[0]))
@@ -137,7 +149,8 @@ class Survey:
                         unsaved[base] = maker, max(nbytes, self._local(value, layout))
                 for value, layout in zip(op.results, choice.outputs, strict=True):
                     unsaved[value] = activity, self._local(value, layout)
-        self.seconds += sum(map(self._move, placed.graph.outputs, placed.outputs))
+        for value, layout, port in zip(placed.graph.outputs, placed.outputs, folded.outputs, strict=True):
+            self.seconds += folded.times(port.layer) * self._move(value, layout)
 
     def _move(self, value: Value, want: Layout) -> float:
         have = self._layouts[value]

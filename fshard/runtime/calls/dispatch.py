@@ -17,7 +17,7 @@ from fshard.passes.lower import lower
 from fshard.passes.lower.inductor import Cache
 from fshard.passes.lower.linking import link
 from fshard.passes.options import Options
-from fshard.passes.pipeline import Scheduled
+from fshard.passes.pipeline import Scheduled, paused_collector
 from fshard.runtime.calls import agreement
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.entry import Entry
@@ -134,6 +134,7 @@ class Dispatcher:
         ]
         return [*(f"{name} = {fact}" for name, fact in signature.facts.items()), *layouts]
 
+    @paused_collector()
     def _first_call(
         self,
         comm: Communicator,

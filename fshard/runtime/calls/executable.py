@@ -13,6 +13,7 @@ from fshard.ir.groups import bind_axes
 from fshard.passes.lower.codegen import failed_call, labelled, to_python
 from fshard.passes.lower.linking import Linked
 from fshard.passes.lower.program import GroupOf, Var
+from fshard.passes.pipeline import paused_collector
 from fshard.runtime.calls.recovery import Recovery, Reshards
 from fshard.runtime.ranks.comm import Communicator
 
@@ -60,6 +61,7 @@ class Executable:
         self._bound[profiled] = run
         return outputs
 
+    @paused_collector()
     def _bind(self, profiled: bool) -> Callable[[list[Any]], list[Any]]:
         linked = self._linked
         known: dict[Var | GroupOf, object] = {group: self._comm.group(group.axes) for group in linked.groups}

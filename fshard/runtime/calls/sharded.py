@@ -13,6 +13,7 @@ from fshard.capture.call import locate, replay
 from fshard.compat.tensors import in_transform
 from fshard.errors import MeshError, TraceError
 from fshard.passes.options import Options
+from fshard.passes.pipeline import paused_collector
 from fshard.planner import AbstractMesh, Hardware, Plan, plan_of
 from fshard.planner.search import Auto
 from fshard.policy import Policy, also_within, check_policy
@@ -88,6 +89,7 @@ class Sharded(Generic[P, R]):
         self._traces = TraceCache(options, self._device, chooser)
         self._dispatcher = Dispatcher(options, self._traces, compile, check_ranks)
 
+    @paused_collector()
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Returns what a call with these arguments would do. They and buffers may be meta tensors.
 
