@@ -8,7 +8,7 @@ import torch
 
 from fshard.compat.ops import Target, aten_op
 from fshard.ir.editor import Editor
-from fshard.ir.graph import Graph, Op, Phase, Value
+from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.patterns import Bindings, Named, Pattern, match, matches
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ def _by_formula(
     pattern: Pattern, build: Callable[[Editor, Bindings], Value | None], editor: Editor, op: Op
 ) -> Value | None:
     """Returns what `build` makes of a match, if all of it is in one floating dtype and nothing broadcasts."""
-    if op.origin.phase is Phase.UPDATE:  # most sums and products are, and autograd wrote none of them
+    if not op.origin.backward:  # autograd writes these formulas
         return None
     out = op.results[0]
     for found in matches(pattern, out, editor.producers.get):
