@@ -11,7 +11,7 @@ A pattern says how a value is made. It is one of these:
 
 The matcher knows only a `Lookup`. One that hides some makers limits it: to values that are read once, say.
 
->>> calls = {"y": Term(torch.ops.aten.mul.Tensor, (2, "x"), {})}
+>>> calls = {"y": Application(torch.ops.aten.mul.Tensor, (2, "x"), {})}
 >>> match(("mul", "operand", 2), "y", calls.get)
 {'operand': 'x'}
 """
@@ -26,7 +26,7 @@ from fshard.compat.ops import Target, is_op, schema_of
 
 
 class Maker(Protocol):
-    """What makes a value: an op, a call or a `Term`."""
+    """What makes a value: an op, a call or a `Application`."""
 
     @property
     def target(self) -> Target: ...
@@ -38,7 +38,7 @@ class Maker(Protocol):
     def kwargs(self) -> Mapping[str, Any]: ...
 
 
-class Term(NamedTuple):
+class Application(NamedTuple):
     """A `Maker`, for a stage that keeps its operands apart from its arguments."""
 
     target: Target

@@ -32,7 +32,7 @@ _FILE_NAME = "<fshard program>"
 def to_python(
     program: Program, known: Mapping[Var | GroupOf, object] | None = None
 ) -> Callable[[list[Any]], list[Any]]:
-    """A function from the list of inputs, which it empties, to the outputs. `known` supplies the rest."""
+    """Returns a function from the inputs, a list that it empties, to the outputs. `known` has the rest."""
     writer = _Writer(known or {})
     last = {var: call for call in program.calls for var in call.reads}
     kept = {*program.outputs, *(known or ())}
@@ -55,7 +55,7 @@ def to_python(
 
 
 def failed_call(error: BaseException) -> Call | None:
-    """The call that a program was making when it raised."""
+    """Returns the call that a program was making when it raised."""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_filename == _FILE_NAME:
             calls, positions = frame.f_globals["listing"]
@@ -64,6 +64,8 @@ def failed_call(error: BaseException) -> Call | None:
 
 
 class _Writer:
+    """Names the variables, and puts each constant in `scope`."""
+
     def __init__(self, known: Mapping[Var | GroupOf, object]) -> None:
         self._known = known
         self._names: dict[Var, str] = {}
@@ -110,7 +112,7 @@ def unit_name(path: str | None) -> str:
 
 
 def label_of(instr: Instruction, paths: Collection[str], owners: Mapping[Segment, str]) -> str:
-    """`paths` are the units', and `owners` has the path of each segment's."""
+    """Returns its name in a profile. `paths` are the units', and `owners` has each segment's path."""
     action = instr.action
     if isinstance(action, (Start, Wait)):
         return ("start " if isinstance(action, Start) else "wait for ") + label_of(
@@ -132,6 +134,7 @@ def label_of(instr: Instruction, paths: Collection[str], owners: Mapping[Segment
 
 
 def labelled(program: Program) -> Program:
+    """Returns the program with a profiler's range around each stretch of calls that share a label."""
     calls: list[Call] = []
     for label, group in itertools.groupby(program.calls, lambda call: call.label):
         handle = Var()

@@ -32,7 +32,7 @@ _TRANSPOSED_COPY = (aten.clone.default, (TRANSPOSES, "made", ...), {"memory_form
 
 
 @dataclass(eq=False)
-class _Node:
+class _CallGroup:
     """A group of calls that can be fused, or one other call. `reads` has the sources of views."""
 
     calls: list[Call]
@@ -75,7 +75,7 @@ class _Fuser:
 
     def __init__(self, device: torch.device, all_draws: bool) -> None:
         self._device, self._all_draws = device, all_draws
-        self._nodes: list[_Node] = []
+        self._nodes: list[_CallGroup] = []
         self._views: dict[Var | None, Call] = {}
         self._ops: dict[Call, Op] = {}  # of the calls that a kernel can compute
         self._makers: dict[Var | None, Call] = {}  # likewise
@@ -91,7 +91,7 @@ class _Fuser:
             return
         sources = [pair for var in call.reads for pair in self._sources(var)]
         fusible = op is not None and call.fn not in _FROM_NOTHING
-        node = _Node(
+        node = _CallGroup(
             [call], fusible, {var for var, _ in sources}, {var for var, plain in sources if not plain}
         )
         self._nodes.append(node)
@@ -145,7 +145,7 @@ class _Fuser:
             elif all(_commute(early, node) for node in between) and _waiting(merged) <= _MOST_WAITING:
                 nodes[other : place + 1], place = [*between, merged], place - 1
 
-    def _merged(self, early: _Node, late: _Node) -> _Node | None:
+    def _merged(self, early: _CallGroup, late: _CallGroup) -> _CallGroup | None:
         first, last = early.calls[0], late.calls[0]
         rows = _result(last).shape[:-1]
         if _result(first).shape[:-1] != rows or _phase(first) != _phase(last):
@@ -156,7 +156,7 @@ class _Fuser:
         calls = [*early.calls, *late.calls]
         if not self._fits(self._with_views(calls)):
             return None
-        return _Node(calls, True, (early.reads | late.reads) - early.makes, early.opaque | late.opaque)
+        return _CallGroup(calls, True, (early.reads | late.reads) - early.makes, early.opaque | late.opaque)
 
     def _fits(self, calls: Sequence[Call]) -> bool:
         """Returns whether the rows of these calls fall into a few parts that are wide enough to vectorize."""
@@ -206,7 +206,7 @@ class _Fuser:
             replace(program, calls=tuple(self._with_their_views(calls[::-1], program.outputs)))
         )
 
-    def _kernel(self, node: _Node, live: set[Var], before: Sequence[_Node]) -> Call | None:
+    def _kernel(self, node: _CallGroup, live: set[Var], before: Sequence[_CallGroup]) -> Call | None:
         outs = [_result(call) for call in node.calls if _result(call) in live]
         calls = _needed(self._with_views(node.calls), outs)
         for var in sorted(_inputs(calls), key=lambda var: -var.nbytes):
@@ -226,7 +226,7 @@ class _Fuser:
             Fused(graph), tuple(inputs), {}, tuple(outs), "pure", False, origin=last.origin, label=last.label
         )
 
-    def _recomputation(self, var: Var, calls: Sequence[Call], before: Sequence[_Node]) -> list[Call]:
+    def _recomputation(self, var: Var, calls: Sequence[Call], before: Sequence[_CallGroup]) -> list[Call]:
         """Returns calls that make an input again inside the kernel, if that halves the bytes read for it."""
         if (maker := self._makers.get(var)) is not None and maker.fn in _FROM_NOTHING:
             return [maker]
@@ -288,7 +288,7 @@ def _phase(call: Call) -> tuple[bool, int]:
     return call.origin.backward, call.origin.sweep
 
 
-def _commute(first: _Node, second: _Node) -> bool:
+def _commute(first: _CallGroup, second: _CallGroup) -> bool:
     """Returns whether two neighbours, of which one is a group, can change places."""
     return (
         first.makes.isdisjoint(second.reads)
@@ -297,7 +297,7 @@ def _commute(first: _Node, second: _Node) -> bool:
     )
 
 
-def _waiting(node: _Node) -> int:
+def _waiting(node: _CallGroup) -> int:
     return sum(_numel(var) >= _numel(_result(node.calls[-1])) for var in node.reads)
 
 

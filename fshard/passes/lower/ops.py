@@ -1,4 +1,4 @@
-"""Lowers one op to a call on this rank's pieces."""
+"""Lowers one op to a call on this rank's local tensors."""
 
 import math
 import zlib
@@ -29,6 +29,13 @@ from fshard.passes.schedule.instructions import Compute, Instruction, LocalValue
 from fshard.rules import Handler, OpInfo, Spec, describe, localize, vacant
 from fshard.rules.registry import identity_of
 
+aten = torch.ops.aten
+
+_REINTERPRETING = (aten.view_as_complex.default, aten.view_as_real.default, aten.view.dtype)
+_TRUE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.expand, aten.slice, aten.select, aten.unsqueeze}
+
+_LocalCall = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+
 
 @dataclass(frozen=True, eq=False)
 class Handled:
@@ -39,10 +46,10 @@ class Handled:
     info: OpInfo
     axis: str
 
-    def __call__(self, *local: Tensor) -> list[Any]:
+    def __call__(self, *tensors: Tensor) -> list[Any]:
         op, specs = self.op, self.info.outputs
         results = leaves_of(
-            self.handler(describe(op.target, op.args, op.kwargs, self.info.inputs, specs, local), self.axis)
+            self.handler(describe(op.target, op.args, op.kwargs, self.info.inputs, specs, tensors), self.axis)
         )
         got = [spell(tuple(x.shape), x.dtype) if isinstance(x, Tensor) else None for x in results]
         due = [spec and spell(spec.local_shape, spec.dtype) for spec in specs]
@@ -54,24 +61,24 @@ class Handled:
         return results
 
 
-def positions(frame: RankState, piece: LocalValue) -> Var:
-    """The counters that random values are a hash of: only those of this rank's piece."""
-    layout, value, shape = piece.layout, piece.value, frame.shape(piece)
-    window = layout.slot.segment.piece(layout.slot.index, frame.coords) if layout.slot else None
-    held = Layout(layout.states).spans(value.shape, frame.coords)
+def positions(state: RankState, local: LocalValue) -> Var:
+    """Returns the counters that random values are a hash of, for this rank's piece only."""
+    layout, value, shape = local.layout, local.value, state.shape(local)
+    window = layout.slot.segment.piece(layout.slot.index, state.coords) if layout.slot else None
+    held = Layout(layout.states).spans(value.shape, state.coords)
     if window and all(spans == ((0, size),) for spans, size in zip(held, value.shape, strict=True)):
-        return frame.code.make(shape, value.dtype, IOTA, shape, [1], window[0], value.device)
+        return state.code.make(shape, value.dtype, IOTA, shape, [1], window[0], value.device)
     if not window and all(len(spans) == 1 for spans in held):
         strides = [math.prod(value.shape[dim + 1 :]) for dim in range(len(held))]
         start = sum(spans[0][0] * stride for spans, stride in zip(held, strides, strict=True))
-        return frame.code.make(shape, value.dtype, IOTA, shape, strides, start, value.device)
-    return frame.code.make(shape, value.dtype, _global_indices, value.shape, held, window, value.device)
+        return state.code.make(shape, value.dtype, IOTA, shape, strides, start, value.device)
+    return state.code.make(shape, value.dtype, _global_indices, value.shape, held, window, value.device)
 
 
 def _global_indices(
     shape: Shape, held: Sequence[Spans], window: tuple[int, int] | None, device: torch.device
 ) -> Tensor:
-    """The row-major position in the whole tensor of each element that this rank holds."""
+    """Returns the row-major position in the whole tensor of each element that this rank holds."""
     indices = torch.zeros((), dtype=torch.int64, device=device)
     for size, spans in zip(shape, held, strict=True):
         indices = indices.unsqueeze(-1) * size + span_indices(spans, device)
@@ -88,120 +95,118 @@ def seeded(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Call `fn` with the device's generator seeded for this call, module, op and shard, then put it back."""
+    """Calls `fn` with the device's generator seeded for this call, module, op and shard; restores it."""
     salt += zlib.crc32(module.encode()) << 31
     generator = (
         torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index or 0]
     )
-    state = generator.get_state()
+    saved = generator.get_state()
     generator.manual_seed((seed + salt * 0x9E3779B97F4A7C15) % (1 << 63))
     try:
         return binding(fn, args)(*args, **kwargs)
     finally:
-        generator.set_state(state)
-
-
-aten = torch.ops.aten
-
-_REINTERPRETING = (aten.view_as_complex.default, aten.view_as_real.default, aten.view.dtype)
-_TRUE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.expand, aten.slice, aten.select, aten.unsqueeze}
-
-_Local = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+        generator.set_state(saved)
 
 
 def lower_op(
-    frame: RankState, reductions: Reductions, instr: Instruction, compute: Compute, salt: int
+    state: RankState, reductions: Reductions, instr: Instruction, compute: Compute, salt: int
 ) -> None:
+    """Emits the op's calls, and notes where its results lie. `salt` tells a module's draws apart."""
     op, execution = compute.op, compute.choice.execution
-    inputs = [frame.var(piece) for piece in instr.inputs]
+    inputs = [state.var(local) for local in instr.inputs]
     if execution is Execution.IDENTITY:
-        frame.vars[instr.outputs[0]] = inputs[0]
+        state.vars[instr.outputs[0]] = inputs[0]
     elif op.target is POSITIONS:
-        frame.vars[instr.outputs[0]] = positions(frame, instr.outputs[0])
+        state.vars[instr.outputs[0]] = positions(state, instr.outputs[0])
     elif execution is Execution.FLAT_REDUCE:
-        frame.vars[instr.outputs[0]] = _flat_reduction(frame, op, inputs[0])
+        state.vars[instr.outputs[0]] = _flat_reduction(state, op, inputs[0])
     else:
-        inputs = [conformed(frame.code, op, var, value) for var, value in zip(inputs, op.inputs, strict=True)]
-        if (local := _local_call(frame, instr, compute, inputs)) is None:
+        inputs = [conformed(state.code, op, var, value) for var, value in zip(inputs, op.inputs, strict=True)]
+        if (call := _local_call(state, instr, compute, inputs)) is None:
             return
         if draws(op):
-            shard = frame.mesh.index(instr.outputs[0].layout.split_axes, frame.coords)
-            fn, args, kwargs = local
-            local = (
+            shard = state.mesh.index(instr.outputs[0].layout.split_axes, state.coords)
+            fn, args, kwargs = call
+            call = (
                 seeded,
-                (frame.seed, instr.origin.module, salt * 1_000_003 + shard, op.results[0].device, fn, *args),
+                (state.seed, instr.origin.module, salt * 1_000_003 + shard, op.results[0].device, fn, *args),
                 kwargs,
             )
-        _emit(frame, reductions, instr, op, inputs, local)
+        _emit(state, reductions, instr, op, inputs, call)
 
 
-def _result_pieces(instr: Instruction, op: Op) -> list[LocalValue | None]:
+def _result_values(instr: Instruction, op: Op) -> list[LocalValue | None]:
     supply = iter(instr.outputs)
     return [None if value is None else next(supply) for value in op.outputs]
 
 
 def _local_call(
-    frame: RankState, instr: Instruction, compute: Compute, inputs: Sequence[Var]
-) -> _Local | None:
-    """What this rank calls. None if it has no share in the op: the results have then been filled in."""
+    state: RankState, instr: Instruction, compute: Compute, inputs: Sequence[Var]
+) -> _LocalCall | None:
+    """Returns what this rank calls, or else fills in the results, if it has no share in the op."""
     op, options = compute.op, compute.choice.options
-    handlers = [(o.handler, name) for o, name in zip(options, frame.mesh.names, strict=False) if o.handler]
-    split = any(piece.layout.split_axes for piece in (*instr.inputs, *instr.outputs))
+    handlers = [(o.handler, name) for o, name in zip(options, state.mesh.names, strict=False) if o.handler]
+    split = any(local.layout.split_axes for local in (*instr.inputs, *instr.outputs))
     if not (split or handlers or op.target in _REINTERPRETING):
         return op.target, *substitute(op.args, op.kwargs, Value, inputs)
-    specs = [_spec(frame, piece) for piece in instr.inputs]
-    outputs = [None if piece is None else _spec(frame, piece) for piece in _result_pieces(instr, op)]
+    specs = [_spec(state, local) for local in instr.inputs]
+    outputs = [None if local is None else _spec(state, local) for local in _result_values(instr, op)]
     info = describe(op.target, op.args, op.kwargs, specs, outputs)
     if handlers:
         return Handled(handlers[0][0], op, info, handlers[0][1]), inputs, {}
     if (fills := vacant(info, options)) is not None:
-        for piece, fill in zip(instr.outputs, fills, strict=True):
-            frame.vars[piece] = _full(frame, frame.shape(piece), fill, piece.value)
+        for local, fill in zip(instr.outputs, fills, strict=True):
+            state.vars[local] = _full(state, state.shape(local), fill, local.value)
         return None
     fn, args, kwargs = localize(info)
     return fn, *map_call(args, kwargs, Spec, dict(zip(specs, inputs, strict=True)).__getitem__)
 
 
 def _emit(
-    frame: RankState, reductions: Reductions, instr: Instruction, op: Op, inputs: Sequence[Var], local: _Local
+    state: RankState,
+    reductions: Reductions,
+    instr: Instruction,
+    op: Op,
+    inputs: Sequence[Var],
+    call: _LocalCall,
 ) -> None:
-    fn, args, kwargs = local
+    fn, args, kwargs = call
     if fn is aten.view.default:
         fn = aten.reshape.default
-    if fn is aten.reshape.default and inputs[0].shape == frame.shape(instr.outputs[0]):
-        frame.vars[instr.outputs[0]] = inputs[0]
+    if fn is aten.reshape.default and inputs[0].shape == state.shape(instr.outputs[0]):
+        state.vars[instr.outputs[0]] = inputs[0]
         return
     if instr.outputs and reductions.direct(instr.outputs[0], fn, args, kwargs):
         return
     bases = inputs if instr.aliases or is_view(fn) else ()
     flattens = fn is aten.reshape.default and op.inputs[0].strides and not op.results[0].strides
     copies = bool(flattens) or isinstance(fn, Handled)
-    made = {piece: frame.new(piece, *bases, copies=copies) for piece in instr.outputs}
-    frame.vars.update(made)
+    made = {local: state.new(local, *bases, copies=copies) for local in instr.outputs}
+    state.vars.update(made)
     pure = made and op.effect in (Effect.PURE, Effect.DRAWS) and not isinstance(fn, Handled)
     effect = "view" if packet_of(fn) in _TRUE_VIEWS else "pure" if pure else "other"
-    outs = [None if piece is None else made[piece] for piece in _result_pieces(instr, op)] if made else []
-    frame.code.emit(fn, args, outs, kwargs=kwargs, effect=effect, single=returns_one_tensor(fn))
+    outs = [None if local is None else made[local] for local in _result_values(instr, op)] if made else []
+    state.code.emit(fn, args, outs, kwargs=kwargs, effect=effect, single=returns_one_tensor(fn))
 
 
-def _spec(frame: RankState, piece: LocalValue) -> Spec:
-    return Spec(piece.value.shape, piece.value.dtype, piece.layout.spans(piece.value.shape, frame.coords))
+def _spec(state: RankState, local: LocalValue) -> Spec:
+    return Spec(local.value.shape, local.value.dtype, local.layout.spans(local.value.shape, state.coords))
 
 
-def _full(frame: RankState, shape: Shape, fill: object, value: Value) -> Var:
-    return frame.code.make(
+def _full(state: RankState, shape: Shape, fill: object, value: Value) -> Var:
+    return state.code.make(
         shape, value.dtype, torch.full, shape, fill, dtype=value.dtype, device=value.device
     )
 
 
-def _flat_reduction(frame: RankState, op: Op, x: Var) -> Var:
+def _flat_reduction(state: RankState, op: Op, x: Var) -> Var:
     out, kind = op.results[0], FULL_REDUCTIONS[op.target]
     if x.shape == (0,):
-        return _full(frame, out.shape, identity_of(kind, out.dtype), out)
+        return _full(state, out.shape, identity_of(kind, out.dtype), out)
     if kind == "sum":
-        total = frame.code.make((), out.dtype, torch.sum, x, dtype=out.dtype)
+        total = state.code.make((), out.dtype, torch.sum, x, dtype=out.dtype)
     else:
         by_packet: dict[object, Callable[..., Tensor]] = {aten.any: torch.any, aten.all: torch.all}
         reduce = by_packet.get(packet_of(op.target), torch.amax if kind == "max" else torch.amin)
-        total = frame.code.make((), out.dtype, reduce, x)
-    return frame.code.alias(out.shape, torch.reshape, total, out.shape) if out.shape else total
+        total = state.code.make((), out.dtype, reduce, x)
+    return state.code.alias(out.shape, torch.reshape, total, out.shape) if out.shape else total

@@ -1,4 +1,4 @@
-"""Where the members of a segment lie in the buffer of one collective.
+"""Lays out the members of a segment in the buffer of one collective.
 
 A step may want only some of them: the matrices in bfloat16, say, or the gradients of the adapters. Their
 runs are then packed end to end. Nothing here takes longer on more ranks.
@@ -31,9 +31,9 @@ class Packing:
     runs: tuple[Run, ...]
 
     @staticmethod
-    def of(pieces: Sequence[LocalValue]) -> "Packing":
+    def of(values: Sequence[LocalValue]) -> "Packing":
         """Packs just these members of a segment."""
-        segment, indices = pieces[0].slot.segment, enumerate(sorted(piece.slot.index for piece in pieces))
+        segment, indices = values[0].slot.segment, enumerate(sorted(local.slot.index for local in values))
         runs = ([i for _, i in run] for _, run in itertools.groupby(indices, lambda item: item[1] - item[0]))
         return Packing(tuple(Run(segment, run[0], run[-1] + 1) for run in runs))
 
@@ -42,12 +42,12 @@ class Packing:
         return self.runs[0].segment
 
     def for_nccl(self, kind: Exchange, dtype: torch.dtype) -> "Packing":
-        """This packing, or the whole segment if NCCL sends that as fast: its parts are equal."""
+        """Returns this packing, or the whole segment if NCCL sends that as fast: its parts are equal."""
         whole = Packing((Run(self.segment, 0, len(self.segment.members)),))
         return min(whole, self, key=lambda packing: packing.nccl_bytes(kind, dtype))
 
     def nccl_bytes(self, kind: Exchange, dtype: torch.dtype) -> int:
-        """What each link carries. An all-reduce goes round the ring twice."""
+        """Returns the bytes that each link carries. An all-reduce goes round the ring twice."""
         transfer = transfer_of(kind, self.sizes, dtype, nccl=True)
         return transfer.nbytes * (2 if transfer.kind == "all_reduce" else 1)
 
@@ -66,50 +66,50 @@ class Packing:
         )
 
     def start(self, index: int) -> int:
-        """Where member `index` starts: in the buffer if the segment is "flat", in each part if "rows"."""
+        """Returns the offset of a member: in the buffer if the segment is "flat", in each part if "rows"."""
         return self._packed(self.segment.starts[index])
 
     def locate(self, run: Run, rank: int) -> tuple[int, int]:
-        """The offset and the length of `run` in the part of `rank`."""
+        """Returns the offset and the length of `run` in the part of `rank`."""
         segment = self.segment
         base = rank * segment.shard_size if segment.kind == "flat" else 0
         start, stop = (self._packed(base + segment.offset(index, rank)) for index in (run.start, run.stop))
         return start - self._packed(base), stop - start
 
-    def part(self, frame: RankState, members: Sequence[LocalValue], room: Var) -> Var:
-        """This rank's part, in the dtype of `room`: where it is stored if that will do, or else in `room`."""
-        code, ranges = frame.code, []
-        for stored, run in self._stored(frame, members):
-            start, length = self.locate(run, frame.rank(self.segment))
+    def part(self, state: RankState, members: Sequence[LocalValue], room: Var) -> Var:
+        """Returns this rank's part in the dtype of `room`: where it is stored if possible, or in `room`."""
+        code, ranges = state.code, []
+        for stored, run in self._stored(state, members):
+            start, length = self.locate(run, state.rank(self.segment))
             if length := min(length, stored.shape[0]):
                 ranges.append((start, code.window(stored, 0, (length,))))
         if len(ranges) == 1 and (ranges[0][1].shape, ranges[0][1].dtype) == (room.shape, room.dtype):
             return ranges[0][1]
-        frame.copy([(code.window(room, start, stored.shape), stored) for start, stored in ranges])
+        state.copy([(code.window(room, start, stored.shape), stored) for start, stored in ranges])
         return room
 
-    def _stored(self, frame: RankState, members: Sequence[LocalValue]) -> Iterator[tuple[Var, Run]]:
-        """This rank's share of the members, in as few ranges as their memory allows."""
-        block = frame.common_block(members)
+    def _stored(self, state: RankState, members: Sequence[LocalValue]) -> Iterator[tuple[Var, Run]]:
+        """Yields this rank's share of the members, in as few ranges as their memory allows."""
+        block = state.common_block(members)
         if block and block[1].start <= self.runs[0].start and self.runs[-1].stop <= block[1].stop:
-            yield from ((frame.part(*block, run), run) for run in self.runs)
+            yield from ((state.part(*block, run), run) for run in self.runs)
             return
-        for block, pieces in itertools.groupby(members, frame.blocks.get):
+        for block, values in itertools.groupby(members, state.blocks.get):
             if block is None:
-                yield from ((frame.var(piece), run_of([piece])) for piece in pieces)
+                yield from ((state.var(local), run_of([local])) for local in values)
             else:
-                yield from ((frame.part(*block, run), run) for run in Packing.of(list(pieces)).runs)
+                yield from ((state.part(*block, run), run) for run in Packing.of(list(values)).runs)
 
     def rows(
         self, code: Emitter, buffer: Var, index: int, flat: Var, shape: Shape
     ) -> Iterator[tuple[Var, Var]]:
-        """Matching strided views of a "rows" buffer and of `flat`, which is its member `index`, of `shape`.
+        """Yields matching strided views of a "rows" buffer and of `flat`, its member `index` of `shape`.
 
         There is one pair if the rows divide evenly among the ranks, and at most two for each axis if not.
         """
         mesh, width, pitch = self.segment.mesh, math.prod(shape[1:]), self.sizes.largest
         counts = [mesh.sizes[axis] for axis in self.segment.over]
-        for box in _boxes(shape[0] if shape else 1, counts) if width else ():
+        for box in _rank_grids(shape[0] if shape else 1, counts) if width else ():
             size = (*box.counts, box.rows * width)
             start = box.rank * pitch + self.start(index)
             yield (
@@ -130,14 +130,14 @@ class Packing:
         return list(itertools.accumulate((stop - start for start, stop in self._spans), initial=0))
 
     def _packed(self, offset: int) -> int:
-        """How many of the segment's elements before `offset` are in the runs."""
+        """Returns how many of the segment's elements before `offset` are in the runs."""
         k = max(bisect.bisect_right(self._spans, offset, key=lambda span: span[0]) - 1, 0)
         start, stop = self._spans[k]
         return self._lengths[k] + max(0, min(offset, stop) - start)
 
 
 @dataclass(frozen=True)
-class _Box:
+class _RankGrid:
     """A grid of ranks, starting from `rank`, that each hold `rows` rows, starting from `row`."""
 
     rows: int
@@ -148,19 +148,19 @@ class _Box:
     rank_strides: tuple[int, ...] = ()
 
 
-def _boxes(rows: int, axes: Sequence[int]) -> Iterator[_Box]:
+def _rank_grids(rows: int, axes: Sequence[int]) -> Iterator[_RankGrid]:
     """Deals `rows` out as `torch.chunk` does, over axes of these sizes in turn."""
     if not rows or not axes:
-        yield from [_Box(rows)] * bool(rows)
+        yield from [_RankGrid(rows)] * bool(rows)
         return
     step, below = -(-rows // axes[0]), math.prod(axes[1:])
     full, rest = divmod(rows, step)
-    for box in _boxes(step, axes[1:]):
+    for box in _rank_grids(step, axes[1:]):
         grid = (full, *box.counts), (step, *box.row_strides), (below, *box.rank_strides)
-        yield _Box(box.rows, box.row, box.rank, *grid)
-    for box in _boxes(rest, axes[1:]):
+        yield _RankGrid(box.rows, box.row, box.rank, *grid)
+    for box in _rank_grids(rest, axes[1:]):
         grid = box.counts, box.row_strides, box.rank_strides
-        yield _Box(box.rows, box.row + full * step, box.rank + full * below, *grid)
+        yield _RankGrid(box.rows, box.row + full * step, box.rank + full * below, *grid)
 
 
 def _view(code: Emitter, flat: Var, start: int, shape: Shape, strides: Shape) -> Var:

@@ -50,7 +50,7 @@ def _pruned(program: Program) -> Program:
 
 
 def _with_fused_cross_entropy(program: Program) -> Program:
-    """Computes the gradient of a cross-entropy's logits without the dense one of the log-probabilities."""
+    """Joins the backward calls of a loss and its log-softmax. The loss's gradient has one entry a row."""
     lookup = sole_makers(program).get
     calls: list[Call] = []
     sharing: dict[Var, list[Var]] = {}

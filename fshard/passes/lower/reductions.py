@@ -1,4 +1,4 @@
-"""A unit's reduction on one rank: gradients go into its buffer as they are made, and are then summed."""
+"""Lowers a unit's reduction: gradients go into its buffer as they are made, and are then summed."""
 
 import math
 from collections import Counter
@@ -76,15 +76,17 @@ class _Bucket:
 
 
 class Reductions:
+    """Emits the copies and the collectives of all the reductions, as lowering reaches each gradient."""
+
     def __init__(
         self,
-        frame: RankState,
+        state: RankState,
         in_flight: InFlight,
         instrs: Sequence[Instruction],
         outputs: Sequence[LocalValue],
     ) -> None:
-        self._frame, self._code, self._flights = frame, frame.code, in_flight
-        self._reads = Counter([*outputs, *(piece for instr in instrs for piece in instr.inputs)])
+        self._frame, self._code, self._in_flight = state, state.code, in_flight
+        self._reads = Counter([*outputs, *(local for instr in instrs for local in instr.inputs)])
         self._buckets: dict[Instruction, list[_Bucket]] = {}
         self._inboxes: dict[_Bucket, Var] = {}
         self._homes: dict[tuple[LocalValue, ...], Var | None] = {}
@@ -100,9 +102,9 @@ class Reductions:
             made.update(dict.fromkeys(instr.outputs, count))
             if not isinstance(instr.action, Reduce):
                 continue
-            self._buckets[instr] = _buckets(instr, instr.action, frame.on_gpu)
+            self._buckets[instr] = _buckets(instr, instr.action, state.on_gpu)
             if instr.inputs[0].layout.slot is None:
-                early = [piece for piece in instr.inputs if made.get(piece, count) < count - 1]
+                early = [local for local in instr.inputs if made.get(local, count) < count - 1]
                 if 3 * sum(p.value.nbytes for p in early) < 2 * sum(p.value.nbytes for p in instr.outputs):
                     self._early.update(early)
                 count += 1
@@ -110,41 +112,43 @@ class Reductions:
                     for i, source in enumerate(bucket.sources):
                         self._bound_for.setdefault(source, []).append((bucket, i))
 
-    def make_room(self, piece: LocalValue) -> None:
-        """Before a large gradient is made, moves the early ones into the buffer that it will need."""
-        if piece not in self._early and piece.value.nbytes >= _BATCH_BYTES and self._frame.on_gpu:
-            for bucket, _ in self._bound_for.get(piece, ()):
+    def make_room(self, local: LocalValue) -> None:
+        """Moves the early gradients into a buffer, before a large one that is bound for it is made."""
+        if local not in self._early and local.value.nbytes >= _BATCH_BYTES and self._frame.on_gpu:
+            for bucket, _ in self._bound_for.get(local, ()):
                 self._deliver([p for p in bucket.sources if p in self._early and p in self._frame.vars])
 
     def direct(
-        self, piece: LocalValue, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, local: LocalValue, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> bool:
-        """Makes the call that computes `piece` write straight into its reduction's buffer, if it can."""
-        if len(self._bound_for.get(piece, ())) != 1 or piece in self._early or not takes_out(fn, args):
+        """Makes the call that computes `local` write straight into its reduction's buffer, if it can."""
+        if len(self._bound_for.get(local, ())) != 1 or local in self._early or not takes_out(fn, args):
             return False
-        bucket, i = self._bound_for[piece][0]
-        if fn is aten.mm.default and self._widens(bucket, piece):
+        bucket, i = self._bound_for[local][0]
+        if fn is aten.mm.default and self._widens(bucket, local):
             fn, args = _into_float32, (fn, *args)
-        elif bucket.wire != piece.value.dtype:
+        elif bucket.wire != local.value.dtype:
             return False
         if self._silent(bucket, i) or (window := self._window(bucket, i)) is None:
             return False
         self._code.emit(fn, args, (), kwargs={**kwargs, "out": window})
-        self._frame.vars[piece] = window
-        del self._bound_for[piece]
+        self._frame.vars[local] = window
+        del self._bound_for[local]
         return True
 
-    def made(self, piece: LocalValue) -> None:
-        if piece in self._early or piece not in self._bound_for:
+    def made(self, local: LocalValue) -> None:
+        """Copies a new gradient into its buffers, now or with the next batch."""
+        if local in self._early or local not in self._bound_for:
             return
-        if not self._frame.on_gpu or self._strided(piece):
-            self._deliver([piece])
+        if not self._frame.on_gpu or self._strided(local):
+            self._deliver([local])
             return
-        self._batch[piece] = sum(root.nbytes for root in set(self._frame.var(piece).roots()))
+        self._batch[local] = sum(root.nbytes for root in set(self._frame.var(local).roots()))
         if sum(self._batch.values()) >= _BATCH_BYTES:
             self._deliver(list(self._batch))
 
     def start(self, instr: Instruction, action: Reduce) -> None:
+        """Copies in the remaining gradients, and starts the collectives."""
         name = unit_name(action.unit.path)
         reason = f"the gradients of {name}"
         self._deliver(instr.inputs)
@@ -152,15 +156,15 @@ class Reductions:
         launch = self._all_reduce if kind == "all_reduce" else self._reduce_scatter
         for bucket in self._buckets[instr] if action.axes else ():
             launch(instr, bucket, f"the reduction of {reason}")
-        self._flights.announce(instr, kind, action.axes, reason, name, action.unit.path)
+        self._in_flight.announce(instr, kind, action.axes, reason, name, action.unit.path)
 
-    def _widens(self, bucket: _Bucket, piece: LocalValue) -> bool:
-        """Whether GPUs only sum this 16-bit gradient in float32. On one rank, it keeps eager's rounding."""
-        summed = self._frame.on_gpu and bool(bucket.action.axes) and self._reads[piece] == 1
-        return summed and piece.value.dtype in _HALVES and bucket.wire == torch.float32
+    def _widens(self, bucket: _Bucket, local: LocalValue) -> bool:
+        """Returns whether GPUs only sum this 16-bit gradient in float32. One rank keeps eager's rounding."""
+        summed = self._frame.on_gpu and bool(bucket.action.axes) and self._reads[local] == 1
+        return summed and local.value.dtype in _HALVES and bucket.wire == torch.float32
 
     def _inbox(self, bucket: _Bucket) -> Var:
-        """The buffer that is summed."""
+        """Returns the buffer that is summed."""
         if bucket not in self._inboxes:
             self._inboxes[bucket] = self._scratch(bucket, bucket.packing.sizes.total)
             if bucket.padded:
@@ -174,34 +178,34 @@ class Reductions:
         return self._homes[bucket.results]
 
     def _silent(self, bucket: _Bucket, i: int) -> bool:
-        """Whether this rank adds zeros, because the value is summed already on an axis of the reduction."""
+        """Returns whether this rank adds zeros, as the value is summed already on one of the axes."""
         due = {*bucket.action.axes, *bucket.results[i].layout.pending_axes}
         return any(self._frame.coords[axis] for axis in due.difference(bucket.sources[i].layout.pending_axes))
 
     def _window(self, bucket: _Bucket, i: int) -> Var | None:
-        """Where member `i` goes, if that is one contiguous range for all of it."""
-        frame, result, segment = self._frame, bucket.results[i], bucket.packing.segment
+        """Returns where member `i` goes, if that is one contiguous range for all of it."""
+        state, result, segment = self._frame, bucket.results[i], bucket.packing.segment
         if segment.ranks > 1 and (segment.kind == "rows" or not bucket.action.axes):
             return None
-        shape = frame.shape(bucket.sources[i])
+        shape = state.shape(bucket.sources[i])
         if bucket.action.axes:
             return self._code.window(self._inbox(bucket), bucket.packing.start(result.slot.index), shape)
         self._home(bucket)
-        return frame.member(*frame.blocks[result], result, shape)
+        return state.member(*state.blocks[result], result, shape)
 
-    def _strided(self, piece: LocalValue) -> bool:
-        """Whether its copy is strided. One such in a batch would make torch launch a kernel for each."""
-        in_rows = any(bucket.in_rows for bucket, _ in self._bound_for.get(piece, ()))
-        return in_rows or piece.value.strides is not None
+    def _strided(self, local: LocalValue) -> bool:
+        """Returns whether its copy is strided. One such in a batch makes torch launch a kernel for each."""
+        in_rows = any(bucket.in_rows for bucket, _ in self._bound_for.get(local, ()))
+        return in_rows or local.value.strides is not None
 
-    def _deliver(self, pieces: Sequence[LocalValue]) -> None:
-        """Copy values into the reductions that they are bound for, so that their own memory can go."""
+    def _deliver(self, values: Sequence[LocalValue]) -> None:
+        """Copies values into the reductions that they are bound for, so that their own memory can go."""
         together = []
-        for piece in pieces:
-            self._batch.pop(piece, None)
-            strided = self._strided(piece)
-            for bucket, i in self._bound_for.pop(piece, ()):
-                for target, source in self._copies(bucket, i, self._frame.var(piece)):
+        for local in values:
+            self._batch.pop(local, None)
+            strided = self._strided(local)
+            for bucket, i in self._bound_for.pop(local, ()):
+                for target, source in self._copies(bucket, i, self._frame.var(local)):
                     if self._silent(bucket, i):
                         self._code.do(Tensor.zero_, target)
                     elif strided:
@@ -211,16 +215,16 @@ class Reductions:
         self._frame.copy(together)
 
     def _copies(self, bucket: _Bucket, i: int, x: Var) -> list[tuple[Var, Var]]:
-        """The views that member `i` fills, each with its part of `x`."""
+        """Returns the views that member `i` fills, each with its part of `x`."""
         if window := self._window(bucket, i):
             return [(window, x)]
-        frame, code, result = self._frame, self._code, bucket.results[i]
+        state, code, result = self._frame, self._code, bucket.results[i]
         flat = code.alias((math.prod(x.shape),), torch.reshape, x, (-1,))
         if bucket.in_rows:
             return list(bucket.packing.rows(code, self._inbox(bucket), result.slot.index, flat, x.shape))
         self._home(bucket)
-        start, stop = result.slot.segment.piece(result.slot.index, frame.coords)
-        return [(frame.var(result), code.alias((stop - start,), torch.narrow, flat, 0, start, stop - start))]
+        start, stop = result.slot.segment.piece(result.slot.index, state.coords)
+        return [(state.var(result), code.alias((stop - start,), torch.narrow, flat, 0, start, stop - start))]
 
     def _scratch(self, bucket: _Bucket, numel: int) -> Var:
         return self._code.empty(numel, bucket.wire, bucket.results[0].value.device, scratch=True)
@@ -234,10 +238,10 @@ class Reductions:
             then = partial(
                 self._copy_home, bucket, self._code.window(sums, sizes.offset(rank), (sizes[rank],))
             )
-            self._flights.launch(instr, _all_reduce, axes, (sums, whole, what), transfer, then)
+            self._in_flight.launch(instr, _all_reduce, axes, (sums, whole, what), transfer, then)
         else:
             part, then_copy = self._outbox(bucket, sizes[rank])
-            self._flights.launch(
+            self._in_flight.launch(
                 instr, _reduce_scatter, axes, (part, whole, sizes, what), transfer, then_copy
             )
 
@@ -251,10 +255,10 @@ class Reductions:
             addend = packing.part(self._frame, bucket.sources, self._scratch(bucket, size))
         part, then = self._outbox(bucket, size)
         transfer = Transfer("all_reduce", packing.sizes.largest * bucket.wire.itemsize)
-        self._flights.launch(instr, _all_reduce, bucket.action.axes, (part, addend, what), transfer, then)
+        self._in_flight.launch(instr, _all_reduce, bucket.action.axes, (part, addend, what), transfer, then)
 
     def _outbox(self, bucket: _Bucket, size: int) -> tuple[Var, Callable[[], None]]:
-        """Where this rank's sums arrive, in their own blocks if they can, and what must follow the wait."""
+        """Returns where this rank's sums arrive, in their blocks if possible, and what follows the wait."""
         fits = bucket.wire == bucket.results[0].value.dtype and not bucket.padded
         if fits and (home := self._home(bucket)):
             return self._code.window(home, 0, (size,)), lambda: None
@@ -263,14 +267,14 @@ class Reductions:
 
     def _copy_home(self, bucket: _Bucket, part: Var) -> None:
         """Copies this rank's part of the sums to the results' blocks."""
-        frame, code, pairs = self._frame, self._code, []
+        state, code, pairs = self._frame, self._code, []
         self._home(bucket)
-        for pieces in bucket.runs:
-            run = run_of(pieces)
-            start, length = bucket.packing.locate(run, frame.rank(run.segment))
-            block = frame.part(*frame.blocks[pieces[0]], run)
+        for values in bucket.runs:
+            run = run_of(values)
+            start, length = bucket.packing.locate(run, state.rank(run.segment))
+            block = state.part(*state.blocks[values[0]], run)
             pairs.append((code.window(block, 0, (length,)), code.window(part, start, (length,))))
-        frame.copy(pairs)
+        state.copy(pairs)
 
 
 def _buckets(instr: Instruction, action: Reduce, on_gpu: bool) -> list[_Bucket]:

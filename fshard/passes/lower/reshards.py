@@ -53,7 +53,7 @@ class _Dealer:
         return window.reshape(*self._before, self.cut.outer * size, *self._after)
 
     def pack(self, x: Tensor) -> Tensor:
-        """Every rank's part of `x`, end to end."""
+        """Returns every rank's part of `x`, end to end."""
         if (bands := _bands(self.cut)) is None:  # `index_copy_` lacks some dtypes, so invert the index
             places = self._places(x.device)
             order = torch.empty_like(places).index_copy_(
@@ -75,7 +75,7 @@ class _Dealer:
         return x
 
     def _windows(self, x: Tensor, packed: Tensor, bands: Sequence[_Band]) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each band, matching views of the tensor and of its packed form, with the ranks as dim 0."""
+        """Yields matching views of the tensor and its packed form for each band, with the ranks as dim 0."""
         run, folded = self.dim + 1, x.reshape(self._folded)
         for band in bands:
             window = folded.narrow(run, band.start, band.ranks * band.size)
@@ -90,14 +90,14 @@ class _Dealer:
         return x.reshape(math.prod(self._before) * self.cut.length, math.prod(self._after))
 
     def _places(self, device: torch.device) -> Tensor:
-        """For each row of the tensor, its row in the packed form."""
+        """Returns, for each row of the tensor, its row in the packed form."""
         first, counts = _first_places(self.cut, math.prod(self._before), device)
         return (first + torch.arange(math.prod(self._before), device=device)[:, None] * counts).view(-1)
 
 
 @lru_cache(maxsize=256)
 def _shares(cut: Cut) -> Sizes:
-    """How much of one run each rank holds."""
+    """Returns how much of one run each rank holds."""
     if len(cut.sizes) == cut.ranks:
         return Sizes.of(cut.sizes)
     return Sizes.of(sum(cut.sizes[rank :: cut.ranks]) for rank in range(cut.ranks))
@@ -105,7 +105,7 @@ def _shares(cut: Cut) -> Sizes:
 
 @lru_cache(maxsize=256)
 def _bands(cut: Cut) -> tuple[_Band, ...] | None:
-    """The run as bands, each of which is one strided copy. None if they are too many."""
+    """Returns the run as bands, each of which is one strided copy, or None if they are too many."""
     shares, offsets, start, bands = list(_shares(cut)), [0] * cut.ranks, 0, []
     for first in range(0, len(cut.sizes), cut.ranks):
         sizes, rank = cut.sizes[first : first + cut.ranks], 0
@@ -119,16 +119,16 @@ def _bands(cut: Cut) -> tuple[_Band, ...] | None:
 
 @lru_cache(maxsize=256)
 def _first_places(cut: Cut, repeats: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each index, its packed row in the first of `repeats` of the dimension, and the step to the next."""
-    pieces = torch.tensor(cut.sizes, device="cpu")
-    owners = (torch.arange(len(pieces), device="cpu") % cut.ranks).repeat_interleave(pieces).repeat(cut.outer)
+    """Returns each index's packed row in the first of `repeats` of the dimension, and their stride."""
+    values = torch.tensor(cut.sizes, device="cpu")
+    owners = (torch.arange(len(values), device="cpu") % cut.ranks).repeat_interleave(values).repeat(cut.outer)
     counts = owners.bincount(minlength=cut.ranks)
     first = owners.argsort(stable=True).argsort() + (repeats - 1) * (counts.cumsum(0) - counts)[owners]
     return first.to(device, non_blocking=True), counts[owners].to(device, non_blocking=True)
 
 
 def span_indices(spans: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
-    """The indices in `spans`, built on the device so that the host never waits for a copy."""
+    """Returns the indices in `spans`, built on the device so that the host never waits for a copy."""
     ranges = [torch.arange(start, stop, device=device) for start, stop in spans]
     return torch.cat(ranges) if ranges else torch.empty(0, dtype=torch.int64, device=device)
 
@@ -157,7 +157,7 @@ class Redistribution:
         self._receive = joiner.sizes if joiner else Sizes(())
 
     def start(self, group: Group, inbox: Tensor, outbox: Tensor) -> Waiter:
-        """Both are contiguous, and `inbox` is as large as the result."""
+        """Starts the collective. Both tensors are contiguous, and `inbox` is as large as the result."""
         inbox, outbox = inbox.view(-1), outbox.view(-1)
         if self._kind == "all_gather":
             return group.all_gather(inbox, outbox, self._receive, self._what)
@@ -168,7 +168,7 @@ class Redistribution:
         return group.all_reduce(inbox, outbox, self._reduction, self._what)
 
     def transfer(self, dtype: torch.dtype, *, nccl: bool) -> Transfer:
-        """What `start` asks the backend to send."""
+        """Returns what `start` asks the backend to send."""
         if self._kind == "all_gather":
             return transfer_of("all_gather", self._receive, dtype, nccl=nccl)
         if self._kind == "reduce_scatter":
@@ -183,7 +183,7 @@ class Redistribution:
 
 
 def move_function(move: Move, shape: Shape, coords: Coords, what: str) -> MoveFunction:
-    """A function from this rank's piece before `move` to its piece after it."""
+    """Returns a function from this rank's piece before `move` to its piece after it."""
     if not move.local:
         return Redistribution(move, shape, coords, what)
     want, rank = move.target.states[move.axes[0]], coords[move.axes[0]]
@@ -202,20 +202,20 @@ def move_function(move: Move, shape: Shape, coords: Coords, what: str) -> MoveFu
     return take if move.kind == "slice" else mask
 
 
-def start_reshard(frame: RankState, in_flight: InFlight, instr: Instruction, shift: Reshard) -> None:
+def start_reshard(state: RankState, in_flight: InFlight, instr: Instruction, action: Reshard) -> None:
     """Packs the inputs and starts the collective. A local move is done at once."""
-    move, value, mesh, code = shift.moves[0], instr.inputs[0].value, frame.mesh, frame.code
-    inputs = [frame.var(piece) for piece in instr.inputs]
+    move, value, mesh, code = action.moves[0], instr.inputs[0].value, state.mesh, state.code
+    inputs = [state.var(local) for local in instr.inputs]
     if move.kind == "slice" or move.kind == "mask":
-        fn = move_function(move, value.shape, frame.coords, "")
-        frame.vars[instr.outputs[0]] = code.alias(frame.shape(instr.outputs[0]), fn, inputs[0], None)
+        fn = move_function(move, value.shape, state.coords, "")
+        state.vars[instr.outputs[0]] = code.alias(state.shape(instr.outputs[0]), fn, inputs[0], None)
         return
     before, after = (spell(value.shape, value.dtype, layout, mesh) for layout in (move.source, move.target))
     reshard = Redistribution(
-        move, value.shape, frame.coords, f"the {move.kind} of {before} at {instr.origin.source}"
+        move, value.shape, state.coords, f"the {move.kind} of {before} at {instr.origin.source}"
     )
     numel = sum(math.prod(x.shape) for x in inputs)
-    transfer = reshard.transfer(value.dtype, nccl=frame.on_gpu)
+    transfer = reshard.transfer(value.dtype, nccl=state.on_gpu)
     if len(inputs) > 1:
         outbox = code.make((numel,), value.dtype, _concatenated, inputs)
         transfer = Transfer("all_reduce", outbox.nbytes)
@@ -223,23 +223,23 @@ def start_reshard(frame: RankState, in_flight: InFlight, instr: Instruction, shi
         outbox = code.make((numel,), value.dtype, reshard.pack, inputs[0])
     else:
         outbox = code.alias(inputs[0].shape, Tensor.contiguous, inputs[0])
-    inbox = Var((numel,), value.dtype) if len(inputs) > 1 else frame.new(instr.outputs[0])
+    inbox = Var((numel,), value.dtype) if len(inputs) > 1 else state.new(instr.outputs[0])
     options = {"dtype": value.dtype, "device": value.device}
     code.emit(torch.empty, (inbox.shape,), (inbox,), kwargs=options, dense=True)
 
     def unpack() -> None:
         start = 0
-        for piece in instr.outputs:
+        for local in instr.outputs:
             if reshard.unpack:
-                frame.vars[piece] = frame.new(piece)
-                code.emit(reshard.unpack, (inbox,), (frame.vars[piece],), effect="pure", dense=True)
+                state.vars[local] = state.new(local)
+                code.emit(reshard.unpack, (inbox,), (state.vars[local],), effect="pure", dense=True)
             else:
-                frame.vars[piece] = code.window(inbox, start, frame.shape(piece))
-            start += math.prod(frame.shape(piece))
+                state.vars[local] = code.window(inbox, start, state.shape(local))
+            start += math.prod(state.shape(local))
 
     in_flight.launch(instr, reshard.start, move.axes, (inbox, outbox), transfer, unpack)
     what = f"{before} -> {after}" + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
-    in_flight.announce(instr, move.kind, move.axes, shift.reason, what)
+    in_flight.announce(instr, move.kind, move.axes, action.reason, what)
 
 
 def _concatenated(tensors: Sequence[Tensor]) -> Tensor:

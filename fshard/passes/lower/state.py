@@ -1,4 +1,4 @@
-"""What lowering keeps track of: where each value lies on this rank, and which collectives are in flight."""
+"""Tracks, during lowering, where each value lies on this rank and which collectives are in flight."""
 
 import itertools
 from collections import defaultdict
@@ -14,15 +14,16 @@ from fshard.passes.lower.program import Collective, CollectiveKind, Emitter, Gro
 from fshard.passes.schedule import Schedule
 from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.instructions import FlatUpdate, Instruction, LocalValue, Reduce, Wait, makers_of
-from fshard.passes.schedule.overlap import Read, last_reads
+from fshard.passes.schedule.overlap import LastRead, last_reads
 
 
-def run_of(pieces: Sequence[LocalValue]) -> Run:
-    return Run(pieces[0].slot.segment, pieces[0].slot.index, pieces[-1].slot.index + 1)
+def run_of(values: Sequence[LocalValue]) -> Run:
+    """Returns the run of these consecutive members."""
+    return Run(values[0].slot.segment, values[0].slot.index, values[-1].slot.index + 1)
 
 
 class RankState:
-    """A piece is a variable of its own, or a member of a block: this rank's part of a run."""
+    """Where each value lies: in a variable of its own, or in a block, this rank's part of a run."""
 
     def __init__(self, schedule: Schedule, coords: Coords, on_gpu: bool) -> None:
         self.mesh: MeshShape = schedule.mesh
@@ -41,9 +42,9 @@ class RankState:
             buffer = self._buffers[bundle] = Var((self.size(bundle.run),), bundle.dtype)
             self.place([schedule.inputs[i] for i in bundle.positions], buffer, bundle.run)
             self.inputs.append(buffer)
-        for piece in schedule.inputs:
-            if piece.layout.slot is None:
-                self.inputs.append(self.vars.setdefault(piece, self.new(piece)))
+        for local in schedule.inputs:
+            if local.layout.slot is None:
+                self.inputs.append(self.vars.setdefault(local, self.new(local)))
         self.reused = _safe_reuse(schedule)
         self._buffers.update((new, self._buffers[old]) for new, old in self.reused.items())
 
@@ -53,62 +54,64 @@ class RankState:
     def size(self, run: Run) -> int:
         return run.size(self.rank(run.segment))
 
-    def shape(self, piece: LocalValue) -> Shape:
-        return piece.layout.local_shape(piece.value.shape, self.coords)
+    def shape(self, local: LocalValue) -> Shape:
+        return local.layout.local_shape(local.value.shape, self.coords)
 
-    def new(self, piece: LocalValue, *bases: Var, copies: bool = False) -> Var:
-        return Var(self.shape(piece), piece.value.dtype, bases, copies)
+    def new(self, local: LocalValue, *bases: Var, copies: bool = False) -> Var:
+        return Var(self.shape(local), local.value.dtype, bases, copies)
 
-    def place(self, pieces: Sequence[LocalValue], buffer: Var, run: Run) -> None:
-        self.blocks.update(dict.fromkeys(pieces, (buffer, run)))
+    def place(self, values: Sequence[LocalValue], buffer: Var, run: Run) -> None:
+        self.blocks.update(dict.fromkeys(values, (buffer, run)))
 
-    def member(self, buffer: Var, run: Run, piece: LocalValue, shape: Shape | None = None) -> Var:
-        """The view of a block that holds `piece`."""
-        start = run.offset(piece.slot.index, self.rank(run.segment))
-        return self.code.window(buffer, start, self.shape(piece) if shape is None else shape)
+    def member(self, buffer: Var, run: Run, local: LocalValue, shape: Shape | None = None) -> Var:
+        """Returns the view of a block that holds `local`."""
+        start = run.offset(local.slot.index, self.rank(run.segment))
+        return self.code.window(buffer, start, self.shape(local) if shape is None else shape)
 
     def part(self, buffer: Var, run: Run, part: Run) -> Var:
+        """Returns the view of a block for `run` that holds the shorter run `part`."""
         return self.code.window(buffer, run.offset(part.start, self.rank(run.segment)), (self.size(part),))
 
-    def var(self, piece: LocalValue) -> Var:
-        if piece not in self.vars:
-            self.vars[piece] = self.member(*self.blocks[piece], piece)
-        return self.vars[piece]
+    def var(self, local: LocalValue) -> Var:
+        if local not in self.vars:
+            self.vars[local] = self.member(*self.blocks[local], local)
+        return self.vars[local]
 
-    def common_block(self, pieces: Sequence[LocalValue]) -> tuple[Var, Run] | None:
-        block = self.blocks.get(pieces[0])
-        return block if all(self.blocks.get(piece) == block for piece in pieces) else None
+    def common_block(self, values: Sequence[LocalValue]) -> tuple[Var, Run] | None:
+        """Returns the block in which all the values lie, if there is one."""
+        block = self.blocks.get(values[0])
+        return block if all(self.blocks.get(local) == block for local in values) else None
 
-    def joined(self, pieces: Sequence[LocalValue]) -> Var:
-        """Consecutive members as one block: a view if they lie in one, else a copy."""
-        run, value = run_of(pieces), pieces[0].value
-        if block := self.common_block(pieces):
+    def joined(self, values: Sequence[LocalValue]) -> Var:
+        """Returns consecutive members as one block: a view if they lie in one, else a copy."""
+        run, value = run_of(values), values[0].value
+        if block := self.common_block(values):
             return self.part(*block, run)
-        if len(pieces) == 1 and self.shape(pieces[0]) == (self.size(run),):
-            return self.var(pieces[0])
+        if len(values) == 1 and self.shape(values[0]) == (self.size(run),):
+            return self.var(values[0])
         buffer = self.code.empty(self.size(run), value.dtype, value.device, scratch=True)
-        self._copy(pieces, buffer, run)
+        self._copy(values, buffer, run)
         return buffer
 
-    def destination(self, pieces: Sequence[LocalValue]) -> Var:
-        """The block to write consecutive members to: within the result's own buffer if they are results."""
-        run, value, bundle = run_of(pieces), pieces[0].value, self._homes.get(pieces[0])
-        if bundle is not None and all(self._homes.get(piece) is bundle for piece in pieces):
-            self.place(pieces, self._buffer(bundle), bundle.run)
+    def destination(self, values: Sequence[LocalValue]) -> Var:
+        """Returns the block to write consecutive members to: in the result's buffer if they are results."""
+        run, value, bundle = run_of(values), values[0].value, self._homes.get(values[0])
+        if bundle is not None and all(self._homes.get(local) is bundle for local in values):
+            self.place(values, self._buffer(bundle), bundle.run)
             return self.part(self._buffer(bundle), bundle.run, run)
         buffer = self.code.empty(self.size(run), value.dtype, value.device, scratch=True)
-        self.place(pieces, buffer, run)
+        self.place(values, buffer, run)
         return buffer
 
     def destinations(self, runs: Sequence[Sequence[LocalValue]]) -> Var | None:
         """Gives each of a segment's runs a block. Returns the buffer in which they lie end to end, if any."""
-        if len(runs) == 1 or any(pieces[0] in self._homes for pieces in runs):
-            blocks = [self.destination(pieces) for pieces in runs]
+        if len(runs) == 1 or any(values[0] in self._homes for values in runs):
+            blocks = [self.destination(values) for values in runs]
             return blocks[0] if len(runs) == 1 else None
-        sizes, value = [self.size(run_of(pieces)) for pieces in runs], runs[0][0].value
+        sizes, value = [self.size(run_of(values)) for values in runs], runs[0][0].value
         buffer = self.code.empty(sum(sizes), value.dtype, value.device, scratch=True)
-        for pieces, size, stop in zip(runs, sizes, itertools.accumulate(sizes), strict=True):
-            self.place(pieces, self.code.window(buffer, stop - size, (size,)), run_of(pieces))
+        for values, size, stop in zip(runs, sizes, itertools.accumulate(sizes), strict=True):
+            self.place(values, self.code.window(buffer, stop - size, (size,)), run_of(values))
         return buffer
 
     def copy(self, pairs: Iterable[tuple[Var, Var]]) -> None:
@@ -125,10 +128,10 @@ class RankState:
                 self.code.do(COPY_EACH, *map(list, zip(*batch, strict=True)))
 
     def result(self, bundle: Bundle) -> Var:
-        """An output bundle's buffer, after copying in the members that were made elsewhere."""
+        """Returns an output bundle's buffer, after copying in the members that were made elsewhere."""
         buffer = self._buffer(bundle)
-        pieces = [self._schedule.outputs[i] for i in bundle.positions]
-        self._copy([p for p in pieces if self.blocks.get(p) != (buffer, bundle.run)], buffer, bundle.run)
+        values = [self._schedule.outputs[i] for i in bundle.positions]
+        self._copy([p for p in values if self.blocks.get(p) != (buffer, bundle.run)], buffer, bundle.run)
         return buffer
 
     def _buffer(self, bundle: Bundle) -> Var:
@@ -139,24 +142,24 @@ class RankState:
             )
         return self._buffers[bundle]
 
-    def _copy(self, pieces: Sequence[LocalValue], buffer: Var, run: Run) -> None:
-        if len(pieces) == len(run.indices) and (block := self.common_block(pieces)):
+    def _copy(self, values: Sequence[LocalValue], buffer: Var, run: Run) -> None:
+        if len(values) == len(run.indices) and (block := self.common_block(values)):
             self.copy([(buffer, self.part(*block, run))])
         else:
-            self.copy((self.member(buffer, run, piece), self.var(piece)) for piece in pieces)
+            self.copy((self.member(buffer, run, local), self.var(local)) for local in values)
 
 
 def _safe_reuse(schedule: Schedule) -> dict[Bundle, Bundle]:
-    """The reusable bundles in which no member is read after its successor is written.
+    """Returns the reusable bundles in which no member is read after its successor is written.
 
     A kernel may read and replace a member in the one instruction. Anything else is written from its start.
     """
     last = last_reads(schedule.instructions, schedule.outputs)
-    before_all, after_all = Read(-1), Read(len(schedule.instructions) - 1, through_view=True)
-    written: dict[LocalValue, Read] = {}
+    before_all, after_all = LastRead(-1), LastRead(len(schedule.instructions) - 1, through_view=True)
+    written: dict[LocalValue, LastRead] = {}
     for position, instr in enumerate(schedule.instructions):
         if isinstance(instr.action, FlatUpdate):
-            written.update(dict.fromkeys(instr.outputs, Read(position)))
+            written.update(dict.fromkeys(instr.outputs, LastRead(position)))
         elif isinstance(instr.action, (Reduce, Wait)):
             written.update(dict.fromkeys(instr.outputs, before_all))
     return {
@@ -183,10 +186,10 @@ class _Started:
 
 
 class InFlight:
-    """A unit's buffers (one for each dtype, say) start together and are one collective in the plan."""
+    """The collectives that have started. A unit's buffers start together, and are one in the plan."""
 
-    def __init__(self, frame: RankState) -> None:
-        self._frame = frame
+    def __init__(self, state: RankState) -> None:
+        self._frame = state
         self._open: defaultdict[Instruction, list[_Started]] = defaultdict(list)
 
     def launch(
@@ -198,7 +201,7 @@ class InFlight:
         transfer: Transfer,
         then: Callable[[], None],
     ) -> None:
-        """Start `fn(group, *args)`, which sends `transfer`."""
+        """Starts `fn(group, *args)`, which sends `transfer`. `then` emits what follows the wait."""
         self._open[instr].append(_Started(len(self._frame.code.calls), transfer, then))
         self._frame.code.emit(fn, (GroupOf(axes), *args), (Var(),))
 
@@ -223,11 +226,11 @@ class InFlight:
         what: str,
         unit: str | None = None,
     ) -> None:
-        """List what the instruction has launched, if anything, in the plan."""
+        """Lists in the plan what the instruction has launched, if anything."""
         if in_flight := self._open[instr]:
             mesh, transfers = (
                 self._frame.mesh,
-                tuple(flight.transfer for flight in in_flight if flight.transfer),
+                tuple(started.transfer for started in in_flight if started.transfer),
             )
             names = mesh.named(axis for axis in axes if mesh.sizes[axis] > 1)
             nbytes = sum(transfer.nbytes for transfer in transfers)
@@ -236,7 +239,8 @@ class InFlight:
             calls[first] = replace(calls[first], collectives=(collective,))
 
     def finish(self, instr: Instruction) -> None:
-        for flight in self._open.pop(instr, ()):
-            launch = self._frame.code.calls[flight.position]
+        """Waits for all that the instruction has started."""
+        for started in self._open.pop(instr, ()):
+            launch = self._frame.code.calls[started.position]
             self._frame.code.emit(wait_for, launch.outs, (), holds=launch.reads)
-            flight.then()
+            started.then()

@@ -1,4 +1,4 @@
-"""Strides: moves don't keep them, but some kernels silently assume those that were traced."""
+"""Restores the strides that some kernels silently assume, and finds the variables that are contiguous."""
 
 import math
 from collections.abc import Iterable
@@ -51,7 +51,7 @@ _DENSE_FROM_DENSE = {
 
 
 def conformed(code: Emitter, op: Op, var: Var, value: Value) -> Var:
-    """`var`, with the order of dimensions in memory that `op` was traced with."""
+    """Returns `var`, with the order of dimensions in memory that `op` was traced with."""
     if is_view(op.target) or is_elementwise(op.target) or packet_of(op.target) in _ANY_STRIDES:
         return var
     strides = value.strides
@@ -69,7 +69,7 @@ CONFORMERS = (Tensor.contiguous, with_dense_rows)
 
 
 def dense_variables(program: Program, known: Iterable[Var] = ()) -> set[Var]:
-    """The variables that are contiguous on every call, given some that are."""
+    """Returns the variables that are contiguous on every call, given some that are."""
     dense = set(known)
     for call in program.calls:
         outs = [var for var in call.outs if var is not None]

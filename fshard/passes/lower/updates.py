@@ -13,7 +13,7 @@ from torch import Tensor
 from fshard.compat.bindings import fused_adamw, takes_out
 from fshard.compat.ops import aten_op
 from fshard.ir.graph import Value, substitute
-from fshard.ir.patterns import Bindings, Named, Term, matches
+from fshard.ir.patterns import Application, Bindings, Named, matches
 from fshard.passes.lower.codegen import to_python
 from fshard.passes.lower.program import Emitter, Program, Var
 from fshard.passes.lower.state import RankState
@@ -59,7 +59,7 @@ def _find_adam(
     chain: Sequence[Instruction], makers: Mapping[LocalValue, Instruction], exported: Collection[LocalValue]
 ) -> _Adam | None:
     @cache
-    def lookup(item: object) -> Term | None:
+    def lookup(item: object) -> Application | None:
         """Sees the chain, and the scalars that it reads."""
         if not isinstance(item, LocalValue) or (instr := makers.get(item)) is None:
             return None
@@ -68,7 +68,7 @@ def _find_adam(
         op = instr.action.op
         if op.target is aten_op("_to_copy.default") and not item.layout.slot and item.value.dtype in _PRECISE:
             return lookup(instr.inputs[0])  # a scalar, cast for the parameter's dtype
-        return Term(op.target, *substitute(op.args, op.kwargs, Value, instr.inputs))
+        return Application(op.target, *substitute(op.args, op.kwargs, Value, instr.inputs))
 
     for last in chain:
         for pattern in _UPDATES if last.outputs[0] in exported else ():
@@ -128,64 +128,64 @@ class Tiled:
             self._run([*tiles, *scalars])
 
 
-def lower_update(frame: RankState, instr: Instruction, update: FlatUpdate) -> None:
+def lower_update(state: RankState, instr: Instruction, update: FlatUpdate) -> None:
     """Emits one call that runs the first member's instructions on the buffers of all the members."""
     chain, exported = update.members[0], set(instr.outputs)
     made = {member.outputs[0] for member in chain}
     columns = {  # an operand of the first member, and the same one of them all
-        piece: [other[k].inputs[j] for other in update.members]
+        local: [other[k].inputs[j] for other in update.members]
         for k, member in enumerate(chain)
-        for j, piece in enumerate(member.inputs)
-        if piece.layout.slot and piece not in made
+        for j, local in enumerate(member.inputs)
+        if local.layout.slot and local not in made
     }
-    sources = {piece: frame.joined(column) for piece, column in columns.items()}
+    sources = {local: state.joined(column) for local, column in columns.items()}
     results = {
-        member.outputs[0]: frame.destination([other[k].outputs[0] for other in update.members])
+        member.outputs[0]: state.destination([other[k].outputs[0] for other in update.members])
         for k, member in enumerate(chain)
         if member.outputs[0] in exported
     }
     if not next(iter(results.values())).nbytes:
         return
-    replaces = {new: old for new in results for old in sources if frame.blocks[new] == frame.blocks.get(old)}
+    replaces = {new: old for new in results for old in sources if state.blocks[new] == state.blocks.get(old)}
     adam = _find_adam(
-        chain, ChainMap({member.outputs[0]: member for member in chain}, frame.makers), exported
+        chain, ChainMap({member.outputs[0]: member for member in chain}, state.makers), exported
     )
     if adam and any(replaces.get(new, old) is not old for new, old in zip(adam.new, adam.old, strict=True)):
         adam = None
     rest = [member for member in chain if not (adam and member in adam.instrs)]
     scalars: dict[LocalValue | str, Var] = {
-        piece: _scalar(frame, piece)
+        local: _scalar(state, local)
         for member in rest
-        for piece in member.inputs
-        if piece.layout.slot is None
+        for local in member.inputs
+        if local.layout.slot is None
     }
     if adam:
-        scalars |= _adam_scalars(frame, adam)
-    buffers = sources | {piece: var for piece, var in results.items() if piece not in replaces}
-    body = _Body(
+        scalars |= _adam_scalars(state, adam)
+    buffers = sources | {local: var for local, var in results.items() if local not in replaces}
+    body = _TileWriter(
         {key: Var((), var.dtype) for key, var in (*buffers.items(), *scalars.items())}, results, replaces
     )
-    frame.code.do(Tiled(body.write(chain, adam), len(buffers)), *buffers.values(), *scalars.values())
+    state.code.do(Tiled(body.write(chain, adam), len(buffers)), *buffers.values(), *scalars.values())
 
 
-def _scalar(frame: RankState, piece: LocalValue) -> Var:
-    var = frame.var(piece)
-    return var if len(var.shape) <= 1 else frame.code.alias((1,), torch.reshape, var, (1,))
+def _scalar(state: RankState, local: LocalValue) -> Var:
+    var = state.var(local)
+    return var if len(var.shape) <= 1 else state.code.alias((1,), torch.reshape, var, (1,))
 
 
-def _adam_scalars(frame: RankState, adam: _Adam) -> dict[LocalValue | str, Var]:
-    code, device = frame.code, adam.grad.value.device
+def _adam_scalars(state: RankState, adam: _Adam) -> dict[LocalValue | str, Var]:
+    code, device = state.code, adam.grad.value.device
     scalars: dict[LocalValue | str, Var] = {
-        "count": code.make((), torch.float32, Tensor.to, frame.var(adam.count), device, torch.float32)
+        "count": code.make((), torch.float32, Tensor.to, state.var(adam.count), device, torch.float32)
     }
     if isinstance(adam.negative_lr, LocalValue):
         dtype = torch.promote_types(adam.grad.value.dtype, torch.float32)
-        lr = code.make((), adam.negative_lr.value.dtype, torch.neg, frame.var(adam.negative_lr))
+        lr = code.make((), adam.negative_lr.value.dtype, torch.neg, state.var(adam.negative_lr))
         scalars["lr"] = code.make((), dtype, Tensor.to, lr, device, dtype)
     return scalars
 
 
-class _Body:
+class _TileWriter:
     """Writes the program that runs on one tile.
 
     Each op writes to its result's buffer if that is free, else over a temporary that it reads last.
@@ -198,21 +198,21 @@ class _Body:
         replaces: Mapping[LocalValue, LocalValue],
     ) -> None:
         self._code, self._operands, self._replaces = Emitter(), operands, replaces
-        self._homes = {piece: operands[replaces.get(piece, piece)] for piece in results}
+        self._homes = {local: operands[replaces.get(local, local)] for local in results}
         self._held = dict(operands)
 
     def write(self, chain: Sequence[Instruction], adam: _Adam | None) -> Program:
-        last = {piece: k for k, member in enumerate(chain) for piece in member.inputs}
+        last = {local: k for k, member in enumerate(chain) for local in member.inputs}
         if adam:
             position = max(k for k, member in enumerate(chain) if member in adam.instrs)
-            last |= {piece: max(last[piece], position) for piece in (*adam.old, adam.grad)}
+            last |= {local: max(last[local], position) for local in (*adam.old, adam.grad)}
         for k, member in enumerate(chain):
             if adam and member.outputs[0] is adam.new[0]:
                 self._adam(adam)
             elif not (adam and member in adam.instrs):
-                self._op(member, {piece for piece, at in last.items() if at <= k})
-        for piece, home in self._homes.items():
-            self._move(home, self._held[piece])
+                self._op(member, {local for local, at in last.items() if at <= k})
+        for local, home in self._homes.items():
+            self._move(home, self._held[local])
         return Program(tuple(self._operands.values()), tuple(self._code.calls), ())
 
     def _move(self, target: Var, source: Var) -> None:
@@ -222,7 +222,7 @@ class _Body:
     def _op(self, member: Instruction, dead: set[LocalValue]) -> None:
         assert isinstance(member.action, Compute)
         op, (out,), held = member.action.op, member.outputs, self._held
-        args, kwargs = substitute(op.args, op.kwargs, Value, [held[piece] for piece in member.inputs])
+        args, kwargs = substitute(op.args, op.kwargs, Value, [held[local] for local in member.inputs])
         if "memory_format" in kwargs:
             kwargs["memory_format"] = torch.contiguous_format
         spare = (
@@ -246,5 +246,5 @@ class _Body:
             self._move(self._homes[new], self._held[old])
             self._held[new] = self._homes[new]
         lr = self._held["lr"] if isinstance(adam.negative_lr, LocalValue) else -adam.negative_lr
-        state = (self._homes[new] for new in adam.new)
-        self._code.do(fused_adamw, *state, self._held[adam.grad], self._held["count"], lr, **adam.settings)
+        homes = (self._homes[new] for new in adam.new)
+        self._code.do(fused_adamw, *homes, self._held[adam.grad], self._held["count"], lr, **adam.settings)

@@ -57,18 +57,18 @@ def _is_product(instr: Instruction) -> bool:
 
 
 def _is_view(instr: Instruction) -> bool:
-    """`Instruction.aliases`, without the opaque ops that only might alias."""
+    """Returns `Instruction.aliases`, but false for the opaque ops that only might alias."""
     if isinstance(instr.action, Compute):
         return instr.execution is Execution.IDENTITY or is_view(instr.target)
     return instr.aliases
 
 
-def _local_bytes(pieces: Iterable[LocalValue]) -> int:
-    """What a rank holds of them, on average."""
+def _local_bytes(values: Iterable[LocalValue]) -> int:
+    """Returns the bytes that a rank holds of them, on average."""
     total = 0
-    for piece in pieces:
-        ranks = math.prod(state.cut.ranks for state in piece.layout.states if isinstance(state, Split))
-        total += piece.value.nbytes // (ranks * (piece.slot.segment.ranks if piece.layout.slot else 1))
+    for local in values:
+        ranks = math.prod(state.cut.ranks for state in local.layout.states if isinstance(state, Split))
+        total += local.value.nbytes // (ranks * (local.slot.segment.ranks if local.layout.slot else 1))
     return total
 
 
@@ -77,7 +77,7 @@ def _size(reshard: Instruction) -> int:
 
 
 class _Ownership:
-    """Which piece owns the memory of each, and how much that is.
+    """Which value owns the memory of each, and how much that is.
 
     Gradients bound for a unit count for nothing: its buffer is there whenever they are made.
     """
@@ -89,31 +89,31 @@ class _Ownership:
             whole = instr.action.instr if isinstance(instr.action, Start) else instr
             if isinstance(instr.action, Wait) or _is_view(instr):
                 paired = not isinstance(instr.action, Wait) and len(instr.inputs) == len(instr.outputs)
-                for i, piece in enumerate(instr.outputs if instr.inputs else ()):
-                    self._owners[piece] = self.owner(instr.inputs[i if paired else 0])
+                for i, local in enumerate(instr.outputs if instr.inputs else ()):
+                    self._owners[local] = self.owner(instr.inputs[i if paired else 0])
             elif isinstance(whole.action, Reduce):
-                self._bytes.update((self.owner(piece), 0) for piece in instr.inputs)
+                self._bytes.update((self.owner(local), 0) for local in instr.inputs)
             elif whole is not instr:
                 self._bytes[instr.outputs[0]] = _local_bytes(whole.outputs)
             elif not isinstance(instr.action, FlatUpdate):
-                self._bytes.update((piece, _local_bytes([piece])) for piece in instr.outputs)
+                self._bytes.update((local, _local_bytes([local])) for local in instr.outputs)
 
-    def owner(self, piece: LocalValue) -> LocalValue:
-        return self._owners.get(piece, piece)
+    def owner(self, local: LocalValue) -> LocalValue:
+        return self._owners.get(local, local)
 
     def last_reads(self, instrs: Sequence[Instruction]) -> dict[LocalValue, int]:
         return {
-            self.owner(piece): position for position, instr in enumerate(instrs) for piece in instr.inputs
+            self.owner(local): position for position, instr in enumerate(instrs) for local in instr.inputs
         }
 
     def peak(self, instrs: Sequence[Instruction], dying: Iterable[LocalValue]) -> int:
-        """The most bytes that these instructions add, if no later instruction reads the `dying` owners."""
+        """Returns the most bytes that these instructions add, if no later one reads the `dying` owners."""
         last, freed = self.last_reads(instrs), [0] * len(instrs)
         for owner in dying:
             freed[last[owner]] += self._bytes.get(owner, 0)
         live = peak = 0
         for instr, nbytes in zip(instrs, freed, strict=True):
-            live += sum(self._bytes.get(piece, 0) for piece in instr.outputs)
+            live += sum(self._bytes.get(local, 0) for local in instr.outputs)
             live, peak = live - nbytes, max(peak, live)
         return peak
 
@@ -127,12 +127,12 @@ def _waited_late(instrs: Sequence[Instruction], memory: _Ownership) -> list[Inst
     ] = {}  # for each wait, oldest first: the count of products at which it is due
     products = 0
 
-    def release(pieces: Iterable[LocalValue]) -> None:
-        for instr in list(ancestors(pieces, postponed, ())):
+    def release(values: Iterable[LocalValue]) -> None:
+        for instr in list(ancestors(values, postponed, ())):
             result.append(instr)
             deadlines.pop(instr, None)
-            for piece in instr.outputs:
-                del postponed[piece]
+            for local in instr.outputs:
+                del postponed[local]
 
     for instr in instrs:
         follows = bool(instr.outputs) and not instr.keeps_order and any(p in postponed for p in instr.inputs)
@@ -144,7 +144,9 @@ def _waited_late(instrs: Sequence[Instruction], memory: _Ownership) -> list[Inst
         release(instr.inputs)
         if isinstance(instr.action, FlatUpdate):  # it may overwrite what it reads
             read = set(instr.inputs)
-            release([p for p, s in postponed.items() if not read.isdisjoint(map(memory.owner, s.inputs))])
+            release(
+                [p for p, maker in postponed.items() if not read.isdisjoint(map(memory.owner, maker.inputs))]
+            )
         if _reshard(instr, Start) and len(deadlines) >= _MOST_IN_FLIGHT:
             release(next(iter(deadlines)).outputs)
         result.append(instr)
@@ -174,7 +176,7 @@ def _started_early(instrs: Sequence[Instruction], memory: _Ownership) -> list[In
 
 
 def _hidden(instrs: Sequence[Instruction]) -> set[Instruction]:
-    """The reshards that have a product between their start and their wait."""
+    """Returns the reshards that have a product between their start and their wait."""
     hidden: set[Instruction] = set()
     in_flight: set[Instruction] = set()
     for instr in instrs:
@@ -195,7 +197,7 @@ def _independent_products(
     It looks back as far as the reshard before. If there is no product since the wait for that one, it may
     `borrow` half of those that hide it: a reduce-scatter and the gather after it share their cover.
     """
-    needed, pieces, size = {instrs[-1]}, set(reshard.inputs), _size(reshard)
+    needed, values, size = {instrs[-1]}, set(reshard.inputs), _size(reshard)
     products: list[int] = []
     borrowing = ordered = False
     for position in reversed(range(max(len(instrs) - _FURTHEST, 0), len(instrs) - 1)):
@@ -203,15 +205,15 @@ def _independent_products(
         stays_ahead = not instr.outputs or (
             ordered and instr.keeps_order
         )  # as a check does of what it guards
-        if stays_ahead or not pieces.isdisjoint(instr.outputs):
+        if stays_ahead or not values.isdisjoint(instr.outputs):
             ordered |= instr.keeps_order
             needed.add(instr)
-            pieces.update(instr.inputs)
-        started, finished = _reshard(instr, Start), _reshard(instr, Wait)
+            values.update(instr.inputs)
+        started, awaited = _reshard(instr, Start), _reshard(instr, Wait)
         if started and _MINOR * _size(started) > size and (products or instr in needed):
             break
-        if finished and _MINOR * _size(finished) > size and instr in needed:
-            if products or not borrow or _MINOR * size <= _size(finished):
+        if awaited and _MINOR * _size(awaited) > size and instr in needed:
+            if products or not borrow or _MINOR * size <= _size(awaited):
                 break
             borrowing = True
         if (

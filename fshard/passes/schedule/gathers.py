@@ -1,4 +1,4 @@
-"""One gather for each use of a unit.
+"""Merges the gathers of single parameters into one for each use of their unit.
 
 Under `full_shard`, uses that are far apart get a gather each. Views and casts of a gathered weight
 are then made again from the new copy: the old ones would keep the first gather's buffer alive.
@@ -44,8 +44,10 @@ class _Use:
 def gather_units(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], roles: Mapping[LocalValue, str | None]
 ) -> tuple[list[Instruction], list[LocalValue]]:
+    """Returns the instructions and the outputs. `roles` tells which inputs are gathered together."""
     computed = depths(
-        instrs, {s for s in instrs if isinstance(s.action, Gather) and s.inputs[0] not in roles}
+        instrs,
+        {instr for instr in instrs if isinstance(instr.action, Gather) and instr.inputs[0] not in roles},
     )
     recipes: dict[LocalValue, Instruction] = {}
     keys: dict[LocalValue, tuple[Unit, Hashable]] = {}  # which gather a weight, or a view of one, comes from
@@ -61,20 +63,20 @@ def gather_units(
             keys.update(dict.fromkeys(instr.outputs, key))
             continue
         copies = {}
-        for piece in instr.inputs:
-            if piece not in keys:
+        for local in instr.inputs:
+            if local not in keys:
                 continue
-            unit, role = keys[piece]
+            unit, role = keys[local]
             use = uses.get((unit.path, role))
             if use is None or (use.interrupted and _far(use, position, instr.origin)):
                 use = uses[unit.path, role] = _Use(unit, instr.origin, again=use is not None)
                 result.append(use)
             use.last, use.backward, use.interrupted = position, instr.origin.backward, False
             open_uses = _interrupt(open_uses, use)
-            for recipe in list(ancestors([piece], recipes, use.copies)):
+            for recipe in list(ancestors([local], recipes, use.copies)):
                 again = redone(recipe, use.copies)
                 (use.members if isinstance(recipe.action, Gather) else result).append(again)
-            copies[piece] = use.copies[piece]
+            copies[local] = use.copies[local]
         result.append(instr.reading(copies))
     *body, last = [_gather(item) if isinstance(item, _Use) else item for item in result]
     return in_order(body), list(last.inputs)
@@ -86,16 +88,16 @@ def _weight_key(
     roles: Mapping[LocalValue, str | None],
     computed: Mapping[Instruction, int],
 ) -> tuple[Unit, Hashable] | None:
-    """Which gather the results come from, if they are gathered weights or cheap functions of those."""
+    """Returns which gather the results come from, if they are gathered weights or cheaply made from them."""
     action = instr.action
     if isinstance(action, Gather):
         role = (computed[instr], instr.origin.sweep) if instr in computed else roles[instr.inputs[0]]
         return action.unit, role
     if not instr.effect.may.repeat:
         return None
-    if not instr.inputs or not instr.outputs or any(piece not in keys for piece in instr.inputs):
+    if not instr.inputs or not instr.outputs or any(local not in keys for local in instr.inputs):
         return None
-    first, *others = (keys[piece] for piece in instr.inputs)
+    first, *others = (keys[local] for local in instr.inputs)
     if any(unit is not first[0] or role != first[1] for unit, role in others):
         return None
     if not isinstance(action, Compute):
@@ -114,7 +116,7 @@ def _far(use: _Use, position: int, origin: Origin) -> bool:
 
 
 def _interrupt(open_uses: list[_Use], current: _Use) -> list[_Use]:
-    """Mark the uses that `current` interrupts, and return those still open."""
+    """Marks the uses that `current` interrupts, and returns those still open."""
     for use in open_uses:
         use.interrupted = not _related(use.unit.path, current.unit.path)
     return [use for use in open_uses if not use.interrupted and use is not current] + [current]

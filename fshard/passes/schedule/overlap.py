@@ -93,7 +93,7 @@ class _Order:
         self._spots[instr] = _Spot(spot.position, (*spot.behind, isinstance(instr.action, Wait)))
 
 
-class Read(NamedTuple):
+class LastRead(NamedTuple):
     """When a value's memory is read. An instruction can't both read it through a view and overwrite it."""
 
     position: int
@@ -102,19 +102,19 @@ class Read(NamedTuple):
 
 def last_reads(
     instrs: Sequence[Instruction], outputs: Iterable[LocalValue], *, by_updates: bool = True
-) -> dict[LocalValue, Read]:
+) -> dict[LocalValue, LastRead]:
     """Returns the last read of each value's memory. The outputs are read after the last instruction."""
-    last = dict.fromkeys(outputs, Read(len(instrs)))
+    last = dict.fromkeys(outputs, LastRead(len(instrs)))
     for position, instr in reversed(list(enumerate(instrs))):
         if isinstance(instr.action, FlatUpdate) and not by_updates:
             continue
         views = instr.outputs if instr.aliases else ()
-        for i, value in enumerate(instr.inputs):
-            latest = last.get(value) or Read(position)
+        for i, local in enumerate(instr.inputs):
+            latest = last.get(local) or LastRead(position)
             for view in views[i : i + 1] if isinstance(instr.action, Gather) else views:
                 if view in last:
-                    latest = max(latest, Read(last[view].position, through_view=True))
-            last[value] = latest
+                    latest = max(latest, LastRead(last[view].position, through_view=True))
+            last[local] = latest
     return last
 
 
@@ -126,13 +126,13 @@ def _free_gradients_early(
     reads = last_reads(instrs, (), by_updates=False)  # other updates are just as early
     for instr in instrs:
         if isinstance(instr.action, FlatUpdate):
-            replaced = (overwritten[value] for value in instr.outputs if value in overwritten)
+            replaced = (overwritten[local] for local in instr.outputs if local in overwritten)
             order.run_after(instr, *(instrs[reads[old].position] for old in replaced if old in reads))
     feeding: set[Instruction] = set()  # the reductions, and the light work that leads only to them
     for instr in reversed(instrs):
         if instr.keeps_order:
             continue
-        following = [reader for value in instr.outputs for reader in readers[value]]
+        following = [reader for local in instr.outputs for reader in readers[local]]
         if isinstance(instr.action, Reduce) or (
             following and feeding.issuperset(following) and _is_light_work_on_gradient(instr)
         ):
@@ -144,7 +144,7 @@ def _free_gradients_early(
 
 
 def _is_light_work_on_gradient(instr: Instruction) -> bool:
-    gradient = instr.origin.backward or any(value.layout.pending_axes for value in instr.inputs)
+    gradient = instr.origin.backward or any(local.layout.pending_axes for local in instr.inputs)
     view = instr.aliases and not isinstance(instr.action, Gather)
     return gradient and (view or instr.target in _GRADIENT_OPS or isinstance(instr.action, Reshard))
 
@@ -174,7 +174,7 @@ def split_collectives(instrs: Sequence[Instruction]) -> list[Instruction]:
         between = groups[order.spot(previous.wait).position + 1 : order.spot(gather.wait).position]
         order.run_after(gather.start, _prefetch_anchor(previous, gather, between))
     _wait_behind_the_next(order, reduce_scatters)
-    waits = {value: pair.wait for pair in reduce_scatters for value in pair.wait.outputs}
+    waits = {local: pair.wait for pair in reduce_scatters for local in pair.wait.outputs}
     for all_reduce in all_reduces:
         if wait := waits.get(all_reduce.start.inputs[0]):
             order.run_no_sooner_than(all_reduce.start, wait)
@@ -188,7 +188,7 @@ def _split(instr: Instruction) -> _Halves:
     """Returns the start and the wait. The wait reads the inputs that are sent from where they lie."""
     token = LocalValue(instr.outputs[0].value, Layout(()))
     of_unit = isinstance(instr.action, (Gather, Reduce))
-    held = tuple(value for value in instr.inputs if value.layout.slot or not of_unit)
+    held = tuple(local for local in instr.inputs if local.layout.slot or not of_unit)
     return _Halves(
         Instruction(Start(instr), instr.inputs, (token,), instr.origin),
         Instruction(Wait(instr), (token, *held), instr.outputs, instr.origin),
@@ -251,7 +251,7 @@ def _constants(instrs: Sequence[Instruction]) -> dict[LocalValue, Instruction]:
     constants: dict[LocalValue, Instruction] = {}
     for instr in instrs:
         movable = isinstance(instr.action, (Compute, Reshard)) and instr.effect.may.drop
-        if movable and not instr.communicates and all(value in constants for value in instr.inputs):
+        if movable and not instr.communicates and all(local in constants for local in instr.inputs):
             constants.update(dict.fromkeys(instr.outputs, instr))
     return constants
 

@@ -1,4 +1,4 @@
-"""One reduction for each unit's gradients, and one all-reduce for small sums that can wait for each other."""
+"""Merges each unit's gradients into one reduction, and small sums into one all-reduce."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -19,7 +19,7 @@ SMALL_BYTES = 1 << 16
 
 
 def pack_small_sums(instrs: Sequence[Instruction]) -> list[Instruction]:
-    """Sums wait only for others of the same microbatch or unit, so that no memory piles up behind them."""
+    """Packs small all-reduces, within a microbatch or a unit, so that no memory piles up behind them."""
     small = {
         instr
         for instr in instrs
@@ -46,7 +46,7 @@ def pack_small_sums(instrs: Sequence[Instruction]) -> list[Instruction]:
 
 
 def _leading_to_work(instrs: Sequence[Instruction]) -> set[LocalValue]:
-    """The pieces that a backward pass or an update is computed from, unlike a metric."""
+    """Returns the values that a backward pass or an update is computed from, unlike a metric."""
     urgent: set[LocalValue] = set()
     for instr in reversed(instrs):
         if instr.origin.backward or any(
@@ -56,12 +56,12 @@ def _leading_to_work(instrs: Sequence[Instruction]) -> set[LocalValue]:
     return urgent
 
 
-def _unit_fed(piece: LocalValue, readers: Mapping[LocalValue, Sequence[Instruction]]) -> str | None:
-    """The unit whose gradient the piece becomes, if it does nothing else."""
-    while len(readers[piece]) == 1 and len((reader := readers[piece][0]).outputs) == len(reader.inputs) == 1:
+def _unit_fed(local: LocalValue, readers: Mapping[LocalValue, Sequence[Instruction]]) -> str | None:
+    """Returns the unit whose gradient the value becomes, if it does nothing else."""
+    while len(readers[local]) == 1 and len((reader := readers[local][0]).outputs) == len(reader.inputs) == 1:
         if isinstance(reader.action, Reduce):
             return reader.action.unit.path
-        (piece,) = reader.outputs
+        (local,) = reader.outputs
     return None
 
 
@@ -70,13 +70,16 @@ def _packed(group: Sequence[Instruction]) -> list[Instruction]:
     action = Reshard(tuple(reshard.moves[0] for reshard in reshards), reshards[0].reason)
     return [
         Instruction(
-            action, tuple(s.inputs[0] for s in group), tuple(s.outputs[0] for s in group), group[0].origin
+            action,
+            tuple(instr.inputs[0] for instr in group),
+            tuple(instr.outputs[0] for instr in group),
+            group[0].origin,
         )
     ]
 
 
 def reduce_units(instrs: Sequence[Instruction], data_axes: set[int]) -> list[Instruction]:
-    """Bucket the values bound for each unit's slots.
+    """Buckets the values bound for each unit's slots.
 
     A few that are summed already (the zeros of an unused leaf) join the bucket as one rank's addend,
     which keeps it one even collective and its update one kernel.
@@ -101,7 +104,9 @@ def reduce_units(instrs: Sequence[Instruction], data_axes: set[int]) -> list[Ins
             taken = {instr.outputs[0].slot for instr in bucket}
             segments = {slot.segment for slot in taken}
             joining = [
-                s for s in summed if s.outputs[0].slot.segment in segments and s.outputs[0].slot not in taken
+                instr
+                for instr in summed
+                if instr.outputs[0].slot.segment in segments and instr.outputs[0].slot not in taken
             ]
             if _bytes(joining) <= _bytes(bucket):
                 bucket += joining
@@ -114,21 +119,21 @@ def _bytes(instrs: Sequence[Instruction]) -> int:
 
 
 def _bucket(group: Sequence[Instruction]) -> list[Instruction]:
-    """A reduce-scatter over the unit's own axes, then an all-reduce of the shard over its replicas."""
+    """Returns a reduce-scatter over the unit's axes, then an all-reduce of the shard over its replicas."""
     actions = [instr.action for instr in group if isinstance(instr.action, Reduce)]
     unit, origin, segment = actions[0].unit, group[-1].origin, group[0].outputs[0].slot.segment
-    inputs, outputs = tuple(s.inputs[0] for s in group), tuple(s.outputs[0] for s in group)
+    inputs, outputs = tuple(instr.inputs[0] for instr in group), tuple(instr.outputs[0] for instr in group)
     pending = {axis for action in actions for axis in action.axes}
     own = segment.over if pending.intersection(segment.over) else ()
     replicas = tuple(sorted(pending.difference(own)))
     if not replicas:
         return [Instruction(Reduce(unit, own), inputs, outputs, origin)]
     halfway = []
-    for piece in outputs:
-        layout: Layout = piece.layout
+    for local in outputs:
+        layout: Layout = local.layout
         for axis in replicas:
             layout = layout.on(axis, Pending())
-        halfway.append(LocalValue(replace(piece.value, dtype=unit.summed_in(piece.value.dtype)), layout))
+        halfway.append(LocalValue(replace(local.value, dtype=unit.summed_in(local.value.dtype)), layout))
     return [
         Instruction(Reduce(unit, own), inputs, tuple(halfway), origin),
         Instruction(Reduce(unit, replicas), tuple(halfway), outputs, origin),

@@ -1,4 +1,4 @@
-"""Make activations again in the backward pass instead of keeping them.
+"""Makes activations again in the backward pass instead of keeping them.
 
 `Wrap(remat=True)` does that for a whole unit. Elsewhere it is done only where it is nearly free.
 """
@@ -37,22 +37,25 @@ _Scope = tuple[str, int]  # a unit's path, and the backward pass that its forwar
 def rematerialize(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], units: Sequence[Unit]
 ) -> list[Instruction]:
+    """Returns the instructions with copies of forward ones before the backward ones that read them."""
     paths = {unit.path for unit in units if unit.remat}
     instrs = _recomputed(instrs, outputs, _unit_recipes(instrs, paths)) if paths else instrs
     return _recomputed(instrs, outputs, _cheap_recipes(instrs, outputs))
 
 
 def _unit_recipes(instrs: Sequence[Instruction], paths: set[str]) -> dict[LocalValue, Instruction]:
-    regions = _regions(instrs, paths)
-    recipes = {piece: instr for instr in regions for piece in instr.outputs}
-    for instr in instrs:  # what a region hands on is kept: the next one starts from it
-        for piece in instr.inputs if not instr.origin.backward else ():
-            if piece in recipes and regions.get(instr) != regions[recipes[piece]]:
-                del recipes[piece]
+    scopes = _scopes(instrs, paths)
+    recipes = {local: instr for instr in scopes for local in instr.outputs}
+    for instr in instrs:  # what a scope hands on is kept: the next one starts from it
+        for local in instr.inputs if not instr.origin.backward else ():
+            if local in recipes and scopes.get(instr) != scopes[recipes[local]]:
+                del recipes[local]
     return recipes
 
 
 class _Remake(NamedTuple):
+    """How to make a value again."""
+
     efforts: dict[Instruction, int]  # the instructions that it takes
     sources: set[LocalValue]  # what they start from
 
@@ -60,20 +63,20 @@ class _Remake(NamedTuple):
 def _cheap_recipes(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue]
 ) -> dict[LocalValue, Instruction]:
-    """Large elementwise results, where keeping what they are made from takes less memory than keeping them.
+    """Returns the makers of large elementwise results whose operands take less memory to keep.
 
     An activation is made again from its operand, and a dropout mask from nothing. A fused kernel does that as
     it goes, so its chains may be long.
     """
     forward = [instr for instr in instrs if not instr.origin.backward]
-    kept = {piece for instr in instrs if instr.origin.backward for piece in instr.inputs}
+    kept = {local for instr in instrs if instr.origin.backward for local in instr.inputs}
     returned = set(outputs)
     for instr in reversed(forward):
         for readers in (kept, returned) if is_view(instr.target) else ():
             readers.update(instr.inputs if readers.intersection(instr.outputs) else ())
     owners, needed_in = _turns(forward)
     recipes: dict[LocalValue, Instruction] = {}
-    remakes: dict[LocalValue, _Remake] = {}  # of the pieces that are better made again than kept
+    remakes: dict[LocalValue, _Remake] = {}  # of the values that are better made again than kept
     for instr in forward:
         if is_view(instr.target) and kept.issuperset(instr.inputs):
             kept.update(instr.outputs)  # it costs no memory of its own
@@ -85,14 +88,14 @@ def _cheap_recipes(
             continue
         if is_view(instr.target) and instr.inputs[0] not in remakes:
             continue
-        parts = [remakes.get(piece) or _Remake({}, {piece}) for piece in instr.inputs]
+        parts = [remakes.get(local) or _Remake({}, {local}) for local in instr.inputs]
         remake = _Remake(
             {instr: effort} | {k: v for part in parts for k, v in part.efforts.items()},
-            {piece for part in parts for piece in part.sources},
+            {local for part in parts for local in part.sources},
         )
-        if any(needed_in[out] - {owners[piece]} for piece in remake.sources if piece in owners):
+        if any(needed_in[out] - {owners[local]} for local in remake.sources if local in owners):
             continue  # those weights would be gathered again in another unit's turn
-        smaller = sum(piece.value.nbytes for piece in remake.sources) < out.value.nbytes
+        smaller = sum(local.value.nbytes for local in remake.sources) < out.value.nbytes
         saves = smaller or kept.issuperset(
             p for p in remake.sources if p.value.nbytes * _SMALL > out.value.nbytes
         )
@@ -105,14 +108,14 @@ def _cheap_recipes(
 
 
 def _turns(forward: Sequence[Instruction]) -> tuple[dict[LocalValue, str], defaultdict[LocalValue, set[str]]]:
-    """The unit of each gathered weight, and for each piece the units in whose turns it is read.
+    """Returns the unit of each gathered weight, and for each value the units in whose turns it is read.
 
     A unit's turn lasts until another's weights are read.
     """
     owners: dict[LocalValue, str] = {}
     turns, turn = [], ""
     for instr in forward:
-        read = [owners[piece] for piece in instr.inputs if piece in owners]
+        read = [owners[local] for local in instr.inputs if local in owners]
         if isinstance(instr.action, Gather):
             owners.update(dict.fromkeys(instr.outputs, instr.action.unit.path))
         elif read and len(read) == len(instr.inputs):
@@ -122,14 +125,14 @@ def _turns(forward: Sequence[Instruction]) -> tuple[dict[LocalValue, str], defau
         turns.append(turn)
     needed_in: defaultdict[LocalValue, set[str]] = defaultdict(set)
     for instr, turn in zip(reversed(forward), reversed(turns), strict=True):
-        through = [needed_in[piece] for piece in instr.outputs] if is_view(instr.target) else [{turn}]
-        for piece in instr.inputs:
-            needed_in[piece].update(*through)
+        through = [needed_in[local] for local in instr.outputs] if is_view(instr.target) else [{turn}]
+        for local in instr.inputs:
+            needed_in[local].update(*through)
     return owners, needed_in
 
 
 def _effort(instr: Instruction) -> int | None:
-    """What it costs to run an instruction again, or None if that is not cheap."""
+    """Returns what it costs to run an instruction again, or None if that is not cheap."""
     if not isinstance(instr.action, Compute) or instr.action.choice.handled or not instr.effect.may.repeat:
         return None
     op, large = instr.action.op, instr.outputs[0].value.nbytes >= _WORTH_BYTES
@@ -159,11 +162,11 @@ def _recomputed(
     return needed(result, outputs)
 
 
-def _regions(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction, _Scope]:
-    """Each unit's forward instructions: by module, or else from the first use of its weights to the last."""
+def _scopes(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction, _Scope]:
+    """Returns each unit's forward instructions: by module, or from its weights' first use to the last."""
     forward = [instr for instr in instrs if not instr.origin.backward]
     owners = {module: enclosing(module, paths) for module in {instr.origin.module for instr in forward}}
-    regions = {
+    scopes = {
         instr: (path, instr.origin.sweep)
         for instr in forward
         if (path := owners[instr.origin.module]) is not None
@@ -172,16 +175,16 @@ def _regions(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction
     weights: dict[LocalValue, str] = {}
     spans: dict[_Scope, list[int]] = {}
     for position, instr in enumerate(forward):
-        read = {weights[piece] for piece in instr.inputs if piece in weights}
+        read = {weights[local] for local in instr.inputs if local in weights}
         if isinstance(instr.action, Gather) and instr.action.unit.path in without_module:
             weights.update(dict.fromkeys(instr.outputs, instr.action.unit.path))
         elif read and len(instr.inputs) == 1:
             weights.update(dict.fromkeys(instr.outputs, read.pop()))
         for path in sorted(read):
             spans.setdefault((path, instr.origin.sweep), []).append(position)
-    for region, positions in spans.items():
-        regions.update(dict.fromkeys(forward[positions[0] : positions[-1] + 1], region))
-    return {instr: region for instr, region in regions.items() if _repeatable(instr)}
+    for scope, positions in spans.items():
+        scopes.update(dict.fromkeys(forward[positions[0] : positions[-1] + 1], scope))
+    return {instr: scope for instr, scope in scopes.items() if _repeatable(instr)}
 
 
 def _repeatable(instr: Instruction) -> bool:

@@ -28,7 +28,7 @@ from fshard.policy import Assignment, Unit
 def insert_moves(
     placed: Placed, assignment: Assignment
 ) -> tuple[list[LocalValue], list[Instruction], list[LocalValue]]:
-    """The inputs, the instructions and the outputs. Each gather and reduction still has one member."""
+    """Returns the inputs, instructions and outputs. Each gather and reduction still has one member."""
     graph = placed.graph
     demands: defaultdict[Value, list[Layout]] = defaultdict(list)
     for op in graph.ops:
@@ -66,6 +66,8 @@ def insert_moves(
 
 
 class _Supply:
+    """The layouts in which each value exists so far, and the instructions that make them."""
+
     def __init__(
         self,
         demands: Mapping[Value, Sequence[Layout]],
@@ -73,41 +75,43 @@ class _Supply:
         data_axes: tuple[int, ...],
     ) -> None:
         self._demands, self._units, self._data_axes = demands, units, data_axes
-        self._pieces: dict[Value, dict[Layout, LocalValue]] = {}  # the first is how the value was made
+        self._by_layout: dict[Value, dict[Layout, LocalValue]] = {}  # the first is how the value was made
         self._origins: dict[Value, Origin] = {}
         self.instrs: list[Instruction] = []
 
-    def add(self, piece: LocalValue, origin: Origin, value: Value | None = None) -> LocalValue:
-        value = value or piece.value
-        self._pieces[value], self._origins[value] = {piece.layout: piece}, origin
-        return piece
+    def add(self, local: LocalValue, origin: Origin, value: Value | None = None) -> LocalValue:
+        value = value or local.value
+        self._by_layout[value], self._origins[value] = {local.layout: local}, origin
+        return local
 
     def get(self, value: Value, layout: Layout, origin: Origin | None, reason: str) -> LocalValue:
-        pieces = self._pieces[value]
-        if layout in pieces:
-            return pieces[layout]
-        made = next(iter(pieces.values()))
+        """Returns the value in a layout, after adding the moves that take it there."""
+        by_layout = self._by_layout[value]
+        if layout in by_layout:
+            return by_layout[layout]
+        made = next(iter(by_layout.values()))
         origin = origin or self._origins[value]
         if layout.slot is not None:
             source = self.get(value, self._before_reduction(value, made.layout, layout), origin, reason)
             axes = source.layout.pending_axes
-            return self._step(
+            return self._emit(
                 Reduce(self._units[layout.slot.segment], axes), value, source, layout, self._origins[value]
             )
-        if made.layout.slot is not None and (whole := Layout(made.layout.states)) not in pieces:
-            self._step(Gather(self._units[made.layout.slot.segment]), value, made, whole, origin)
+        if made.layout.slot is not None and (whole := Layout(made.layout.states)) not in by_layout:
+            self._emit(Gather(self._units[made.layout.slot.segment]), value, made, whole, origin)
         for target in (self._shared_layout(value, made.layout, layout), layout):
-            piece = min(
-                (p for p in pieces.values() if not p.layout.slot), key=lambda p: _distance(p.layout, target)
+            local = min(
+                (p for p in by_layout.values() if not p.layout.slot),
+                key=lambda p: _distance(p.layout, target),
             )
-            for move in moves_between(piece.layout, target):
+            for move in moves_between(local.layout, target):
                 at = self._origins[value] if move.kind == "all_reduce" else origin
-                piece = pieces.get(move.target) or self._step(
-                    Reshard((move,), reason), value, piece, move.target, at
+                local = by_layout.get(move.target) or self._emit(
+                    Reshard((move,), reason), value, local, move.target, at
                 )
-        return piece
+        return local
 
-    def _step(
+    def _emit(
         self,
         action: Gather | Reduce | Reshard,
         value: Value,
@@ -115,22 +119,22 @@ class _Supply:
         layout: Layout,
         origin: Origin,
     ) -> LocalValue:
-        piece = self._pieces[value][layout] = LocalValue(value, layout)
-        self.instrs.append(Instruction(action, (source,), (piece,), origin))
-        return piece
+        local = self._by_layout[value][layout] = LocalValue(value, layout)
+        self.instrs.append(Instruction(action, (source,), (local,), origin))
+        return local
 
     def _read_whole(self, value: Value, axis: int) -> bool:
         return any(to.slot is None and to.states[axis] is WHOLE for to in self._demands[value])
 
     def _shared_layout(self, value: Value, made: Layout, layout: Layout) -> Layout:
-        """Where another reader wants the value whole, this one takes a slice of that."""
+        """Returns the layout to pass through: whole where another reader wants that, to take a slice."""
         for axis, state in enumerate(layout.states):
             if isinstance(state, Split) and state != made.states[axis] and self._read_whole(value, axis):
                 layout = layout.on(axis, WHOLE)
         return layout
 
     def _before_reduction(self, value: Value, made: Layout, layout: Layout) -> Layout:
-        """Sums over the data axes are left for the unit's own reduction."""
+        """Returns the layout that leaves the sums over the data axes to the unit's own reduction."""
         source = Layout(layout.states)
         for axis in self._data_axes:
             if (
@@ -149,7 +153,7 @@ def _distance(source: Layout, target: Layout) -> tuple[int, int]:
 
 
 def _cast_to(instr: Instruction) -> torch.dtype | None:
-    """The new dtype, if the instruction only casts between floating types."""
+    """Returns the new dtype, if the instruction only casts between floating types."""
     if instr.target is not torch.ops.aten._to_copy.default or instr.execution is not Execution.RULE:
         return None
     before, after = instr.inputs[0].value, instr.outputs[0].value
@@ -158,7 +162,7 @@ def _cast_to(instr: Instruction) -> torch.dtype | None:
 
 
 def fold_casts(instrs: Sequence[Instruction], outputs: Collection[LocalValue]) -> list[Instruction]:
-    """Gather a parameter narrow if it is only read narrow; cast a gradient as it is copied for reduction."""
+    """Gathers a parameter narrow if it is only read narrow, and widens a gradient as it is copied."""
     readers, makers = readers_of(instrs), makers_of(instrs)
     returned = set(outputs)
     narrowed: dict[LocalValue, LocalValue] = {}
@@ -177,8 +181,8 @@ def fold_casts(instrs: Sequence[Instruction], outputs: Collection[LocalValue]) -
             source = cast.inputs[0]
             if source not in narrowed and source.value.dtype.itemsize < cast.outputs[0].value.dtype.itemsize:
                 new = replace(instr, inputs=(source,))
-        if any(piece in narrowed for piece in instr.outputs):
-            new = replace(new, outputs=tuple(narrowed[piece] for piece in instr.outputs))
+        if any(local in narrowed for local in instr.outputs):
+            new = replace(new, outputs=tuple(narrowed[local] for local in instr.outputs))
         folded.append(new)
     return needed(folded, outputs)
 
@@ -186,10 +190,10 @@ def fold_casts(instrs: Sequence[Instruction], outputs: Collection[LocalValue]) -
 def _narrowed(
     whole: LocalValue, readers: Mapping[LocalValue, Sequence[Instruction]], returned: Collection[LocalValue]
 ) -> dict[LocalValue, LocalValue]:
-    """The parameter and its views in the narrower dtype that all their readers cast to, if there is one."""
+    """Returns the parameter and its views in the narrower dtype that all their readers cast to, if any."""
     family, dtypes = [whole], set()
-    for piece in family:
-        for reader in readers[piece]:
+    for local in family:
+        for reader in readers[local]:
             if is_view(reader.target) and all(out.value.dtype == whole.value.dtype for out in reader.outputs):
                 family.extend(reader.outputs)
             else:
@@ -198,7 +202,7 @@ def _narrowed(
     if (
         dtype is None
         or dtype.itemsize >= whole.value.dtype.itemsize
-        or any(piece in returned for piece in family)
+        or any(local in returned for local in family)
     ):
         return {}
-    return {piece: piece.cast(dtype) for piece in family}
+    return {local: local.cast(dtype) for local in family}

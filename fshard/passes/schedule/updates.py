@@ -1,4 +1,4 @@
-"""Elementwise chains that are alike across a segment's members become one kernel on the flat buffer."""
+"""Merges elementwise chains that are alike across a segment's members into one update of the flat buffer."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -19,7 +19,7 @@ from fshard.passes.schedule.instructions import (
 def fuse_updates(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], sources: Mapping[LocalValue, Hashable]
 ) -> list[Instruction]:
-    """`sources` tells which inputs lie in one buffer."""
+    """Returns the instructions with `FlatUpdate`s. `sources` tells which inputs lie in one buffer."""
     labels, levels = _labels(instrs, sources), _levels(instrs)
     readers, returned = readers_of(instrs), set(outputs)
     chains: defaultdict[Hashable, defaultdict[int, list[Instruction]]] = defaultdict(
@@ -37,7 +37,7 @@ def fuse_updates(
     def signature(chain: Sequence[Instruction]) -> object:
         return [(labels[instr.outputs[0]], exported(instr, chain)) for instr in chain]
 
-    kernels: dict[Instruction, Instruction] = {}
+    updates: dict[Instruction, Instruction] = {}
     groups = []
     for by_member in chains.values():
         for run in _alike(by_member, signature):
@@ -45,55 +45,55 @@ def fuse_updates(
             made = tuple(instr.outputs[0] for chain in run for instr in chain if exported(instr, chain))
             inner = {instr.outputs[0] for instr in group}
             read = tuple(
-                dict.fromkeys(piece for instr in group for piece in instr.inputs if piece not in inner)
+                dict.fromkeys(local for instr in group for local in instr.inputs if local not in inner)
             )
-            kernels[group[0]] = Instruction(FlatUpdate(tuple(map(tuple, run))), read, made, group[0].origin)
+            updates[group[0]] = Instruction(FlatUpdate(tuple(map(tuple, run))), read, made, group[0].origin)
             groups.append(group)
-    return merged(instrs, groups, lambda group: [kernels[group[0]]])
+    return merged(instrs, groups, lambda group: [updates[group[0]]])
 
 
 def _labels(instrs: Sequence[Instruction], sources: Mapping[LocalValue, Hashable]) -> dict[LocalValue, int]:
-    """Numbers that are equal for members made in the same way from the same buffers."""
+    """Returns numbers that are equal for members made in the same way from the same buffers."""
     numbers: defaultdict[Hashable, int] = defaultdict(itertools.count().__next__)
-    labels = {piece: numbers[source] for piece, source in sources.items()}
+    labels = {local: numbers[source] for local, source in sources.items()}
     repeats: Counter[Hashable] = Counter()
     for instr in instrs:
-        for piece in instr.outputs:
-            if piece.layout.slot is None:
+        for local in instr.outputs:
+            if local.layout.slot is None:
                 continue
-            recipe: Hashable = (instr, piece.value.dtype)
+            recipe: Hashable = (instr, local.value.dtype)
             if isinstance(instr.action, Compute) and instr.execution is Execution.FLAT_MAP:
                 op = instr.action.op
                 operands = [("member", labels[p]) if p.layout.slot else p for p in instr.inputs]
                 args, kwargs = substitute(op.args, op.kwargs, Value, operands)
-                recipe = (op.target, freeze(args), freeze(tuple(kwargs.items())), piece.value.dtype)
-            repeats[recipe, piece.slot] += 1
-            labels[piece] = numbers[recipe, repeats[recipe, piece.slot]]
+                recipe = (op.target, freeze(args), freeze(tuple(kwargs.items())), local.value.dtype)
+            repeats[recipe, local.slot] += 1
+            labels[local] = numbers[recipe, repeats[recipe, local.slot]]
     return labels
 
 
 def _levels(instrs: Sequence[Instruction]) -> dict[Instruction, int]:
-    """For each flat op, how often the longest path from it leaves the flat ops. One level can merge."""
-    below: dict[LocalValue, int] = {}  # the level that a flat op needs, to make this piece
+    """Returns how often the longest path from each flat op leaves the flat ops. One level can merge."""
+    below: dict[LocalValue, int] = {}  # the level that a flat op needs, to make this value
     beyond: dict[LocalValue, int] = {}  # the largest level among its readers
     levels, ordered_level = {}, 0
     for instr in reversed(instrs):
         flat = instr.execution is Execution.FLAT_MAP
-        level = max(((below if flat else beyond).get(piece, 0) for piece in instr.outputs), default=0)
+        level = max(((below if flat else beyond).get(local, 0) for local in instr.outputs), default=0)
         if flat:
             levels[instr] = level
         elif instr.keeps_order:
             level = ordered_level = max(level, ordered_level)
-        for piece in instr.inputs:
-            beyond[piece] = max(beyond.get(piece, 0), level)
-            below[piece] = max(below.get(piece, 0), level + (not flat))
+        for local in instr.inputs:
+            beyond[local] = max(beyond.get(local, 0), level)
+            below[local] = max(below.get(local, 0), level + (not flat))
     return dict(reversed(levels.items()))
 
 
 def _alike(
     by_member: Mapping[int, list[Instruction]], signature: Callable[[Sequence[Instruction]], object]
 ) -> Iterator[list[list[Instruction]]]:
-    """Runs of consecutive members whose chains have one signature."""
+    """Yields the runs of consecutive members whose chains have one signature."""
     ordered = enumerate(sorted(by_member.items()))
     for _, run in itertools.groupby(ordered, lambda item: (item[1][0] - item[0], signature(item[1][1]))):
         yield [chain for _, (_, chain) in run]
