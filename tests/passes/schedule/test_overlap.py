@@ -12,9 +12,12 @@ from torch.func import functional_call, grad, grad_and_value
 
 import fshard
 from fshard import Place, Shard, Wrap, optim
+from fshard.passes.schedule.instructions import Gather, Start, Wait
+from fshard.passes.schedule.overlap import overlap
 from support import mesh
 from support.llama import Config, Llama
 from support.nccl import as_on_gpus
+from tests.passes.schedule.stages import GRADIENTS, calls_of, layers, only
 
 LETTERS = {"all_gather": "G", "reduce_scatter": "S", "all_reduce": "R", "all_to_all": "A"}
 OPTIMIZER = optim.sgd(0.1, momentum=0.9)
@@ -157,11 +160,11 @@ def compiled_gradients():
 
 
 @pytest.mark.slow
-def test_compiled_regions_run_while_a_shift_is_in_flight(ranks):
+def test_compiled_regions_run_while_a_reshard_is_in_flight(ranks):
     ranks(2).run(compiled_gradients)
 
 
-def fails_while_a_shift_is_in_flight():
+def fails_while_a_reshard_is_in_flight():
     def fn(params, x, tokens):
         pending, other = x @ params["w"], x @ params["table"]
         return (F.embedding(tokens, params["table"]) + other + pending.sin()).sum()
@@ -180,5 +183,33 @@ def fails_while_a_shift_is_in_flight():
     torch.testing.assert_close(step(params, x, tokens), fn(params, x, tokens))
 
 
-def test_the_mesh_survives_a_failure_while_a_shift_is_in_flight(ranks):
-    ranks(4).run(fails_while_a_shift_is_in_flight)
+def test_the_mesh_survives_a_failure_while_a_reshard_is_in_flight(ranks):
+    ranks(4).run(fails_while_a_reshard_is_in_flight)
+
+
+def halves(policy=None, count=3, width=8, **axes):
+    """The order of the units' starts (capitals) and waits."""
+    args = calls_of("overlap", GRADIENTS, layers(count, width), torch.empty(4, width), policy=policy, **axes)
+    words = []
+    for instr in only(overlap(*args), (Start, Wait)):
+        whole = instr.action.instr
+        letter = "g" if isinstance(whole.action, Gather) else "a" if whole.inputs[0].layout.slot else "s"
+        words.append(
+            (letter.upper() if isinstance(instr.action, Start) else letter) + whole.action.unit.path[1]
+        )
+    return " ".join(words)
+
+
+def test_a_gather_starts_at_the_wait_before_it_and_a_reduction_ends_behind_the_next():
+    assert halves() == "G0 g0 G1 g1 G2 g2 S2 G1 S1 s2 g1 S0 s1 s0"
+
+
+def test_the_sum_over_replicas_starts_as_soon_as_its_shard_is_there():
+    order = halves(fshard.path_policy({"*": Wrap(over="shard")}), replica=2, shard=2)
+    assert order.endswith("S1 s2 A2 g1 S0 s1 A1 s0 a2 A0 a1 a0")
+
+
+@pytest.mark.parametrize("width", [8, 2048])
+def test_large_reductions_take_turns_with_gathers_on_the_cpu(width):
+    backward = halves(count=4, width=width).split("S3")[1].split()
+    assert (backward.index("s3") < backward.index("G2")) == (width == 2048)
