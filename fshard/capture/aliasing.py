@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fshard.capture.origins import refuse
-from fshard.compat.fakes import Geometry, geometry_of
+from fshard.compat.fakes import Fake, Geometry, geometry_of
 from fshard.compat.ops import Target, aten_op, schema_of
 from fshard.compat.tensors import storage_id
 from fshard.ir.builder import Builder
@@ -44,7 +44,7 @@ _OPPOSITES = {"view_as_real": aten.view_as_complex.default, "view_as_complex": a
 _INVERTIBLE = {*_RESHAPES, *_OWN_INVERSE, *_SCATTERS, *_OPPOSITES, "permute", "index"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ViewOp:
     target: Target
     args: tuple[Any, ...] = ()  # after the tensor
@@ -176,11 +176,13 @@ class View:
     value: Value | None
     version: int  # of the cell, when `value` was right
 
-    def derive(self, geometry: Geometry, step: ViewOp, value: Value | None) -> None:
-        """Notes that `step` of this view reads the storage with `geometry`."""
+    def derive(self, geometry: Geometry, step: ViewOp, value: Value | None) -> "View":
+        """Returns the view with `geometry`. If it is new, notes that it is `step` of this one."""
         cell = self.cell
-        if geometry not in cell.views:
-            cell.views[geometry] = View(cell, geometry, self, [step], value, cell.version)
+        view = cell.views.get(geometry)
+        if view is None:
+            view = cell.views[geometry] = View(cell, geometry, self, [step], value, cell.version)
+        return view
 
 
 @dataclass(eq=False, slots=True)
@@ -212,10 +214,10 @@ class Storages:
         self._builder = builder
         self._cells: dict[int, Cell] = {}
 
-    def allocate(self, tensor: Tensor, geometry: Geometry, value: Value) -> None:
+    def allocate(self, tensor: Fake, geometry: Geometry, value: Value) -> None:
         """Notes that `tensor` has a new storage, which holds `value`."""
         cell = self._cells[storage_id(tensor)] = Cell(tensor.untyped_storage(), value.device, {})
-        cell.views[geometry] = View(cell, geometry, None, [], value, 0)
+        tensor.memo = cell.views[geometry] = View(cell, geometry, None, [], value, 0)
 
     def find(self, tensor: Tensor) -> View:
         cell = self._cells.get(storage_id(tensor))

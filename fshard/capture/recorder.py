@@ -1,8 +1,13 @@
-"""The dispatch mode that turns each ATen call on fake tensors into functional ops."""
+"""The dispatch mode that turns each ATen call on fake tensors into functional ops.
 
-from collections.abc import Callable, Iterable, Iterator
+A call is recorded in one of five ways: as the ops of one of fshard's decompositions, as those of torch's own
+definition, as a functional op and a store, as a view, or as itself. This is the tracer's inner loop, so
+the way is chosen once for each op, and the last two walk a call's arguments only once.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,63 +15,30 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from fshard.capture.advice import PLAIN_OPS, READS_DATA, STATIC_SHAPES, remedy_for_read
-from fshard.capture.aliasing import EXPLICIT, Storages, steps_of
+from fshard.capture.aliasing import EXPLICIT, Storages, View, steps_of
 from fshard.capture.constants import Checks, Constants
 from fshard.capture.inputs import Inputs
 from fshard.capture.origins import Origins, refuse
 from fshard.capture.shapes import Inferred, ShapeCache
-from fshard.compat import tracing
-from fshard.compat.fakes import NEEDS_DATA, NO_FAKE_KERNEL, Fakes, change_geometry, geometry_of
-from fshard.compat.ops import Schema, Target, definition, functional_form, is_op, schema_of
-from fshard.compat.tensors import storage_id
-from fshard.ir.builder import Builder, Outputs, describe
+from fshard.capture.variance import Variance
+from fshard.compat.fakes import NEEDS_DATA, NO_FAKE_KERNEL, Fake, Fakes, change_geometry, geometry_of
+from fshard.compat.ops import Target, definition, functional_form, is_op, schema_of
+from fshard.compat.tracing import Interceptor, no_function_modes, plain_dispatch
+from fshard.ir.builder import Builder, describe
 from fshard.ir.effects import Effect, effect_of
-from fshard.ir.graph import Value, find, find_in_call, leaves_of, map_arguments, map_call
-
-Axes = frozenset[tuple[str, int]]  # names and sizes
-
-_AGREE = frozenset({"all_reduce", "all_gather"})
-_DIFFER = frozenset({"reduce_scatter", "all_to_all", "permute", "axis_index"})
-
-
-class Variance:
-    def __init__(self) -> None:
-        self._axes: dict[int, Axes] = {}  # by storage
-        self._entered: Axes = frozenset()
-
-    def of_draw(self, like: list[Tensor]) -> Axes:
-        return self._of(like) if like else self._entered
-
-    def note(self, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        name = schema.name if schema.namespace == "fshard" else ""
-        if not (self._axes or name):
-            return
-        axes = self._of(find_in_call(args, kwargs, Tensor))
-        if name == "enter":
-            split = {(axis, size) for axis, dim, size in zip(*args[1:4], strict=True) if dim >= 0}
-            axes, self._entered = axes | split, self._entered | split
-        elif name == "leave":
-            left = set(zip(args[1], args[3], strict=True))
-            axes, self._entered = axes - left, self._entered - left
-        elif name in _AGREE | _DIFFER:
-            axis = {args[:2] if name == "axis_index" else args[1:3]}
-            axes = axes - axis if name in _AGREE else axes | axis
-        if axes:
-            for tensor in find([result], Tensor):
-                self._axes[storage_id(tensor)] = axes | self._of([tensor])
-
-    def _of(self, tensors: Iterable[Tensor]) -> Axes:
-        return frozenset().union(*(self._axes.get(storage_id(tensor), ()) for tensor in tensors))
-
+from fshard.ir.graph import Value, find, freeze, leaves_of, map_arguments, map_call
 
 aten = torch.ops.aten
-_AS_STRIDED, _DETACH = aten.as_strided.default, aten.detach.default
 
-Decomposer = Callable[["Recorder", Target, dict[str, Any]], Any]
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Decomposer = Callable[["Recorder", Target, Kwargs], Any]
 """Records an op as other ops, given its arguments by name. Returns its result, or else NotImplemented."""
+_Handler = Callable[[Target, Args, Kwargs], Any]
 
 
 class Recorder:
+    """Builds a graph from the calls made within `recording()`, and answers them with fakes."""
+
     def __init__(
         self,
         device: torch.device,
@@ -83,10 +55,11 @@ class Recorder:
         self.checks = Checks(self.builder, self.constants, self.inputs, self.memory)
         self.variance = Variance()
         self.attention_kernels = frozenset(SDPBackend.__members__.values())
-        self.shapes = ShapeCache(self.fakes)
+        self._shapes = ShapeCache(self.fakes, self.inputs.adopt)
         self._origins, self._decomposer_for = origins, decomposer_for
-        self._interceptor = tracing.Interceptor(self._intercept)
-        self._depth = 0
+        self._interceptor = Interceptor(self._intercept)
+        self._handlers: dict[int, _Handler] = {}  # by id, as an op hashes slowly. `schema_of` keeps it alive
+        self._nested = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -94,108 +67,12 @@ class Recorder:
             yield
 
     def value_of(self, tensor: Tensor) -> Value:
-        return self.memory.read(self.memory.find(self.inputs.adopt(tensor)))
+        """Returns the value that the tensor holds now."""
+        return self.memory.read(self._view_of(tensor))
 
     def inline(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """From inside a call, records the ops of `fn` in its place."""
-        with self._interceptor:
-            return fn(*args, **kwargs)
-
-    def _intercept(self, op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_op(op):
-            raise refuse(f"{op} can't be traced", PLAIN_OPS)
-        schema = schema_of(op)
-        if schema.namespace in ("c10d", "_c10d_functional"):
-            raise refuse(f"The step calls {op}", "Write it as single-device code, or use fshard.shard_map.")
-        if schema.namespace in ("prim", "profiler"):
-            with tracing.no_function_modes():
-                return op(*args, **kwargs)
-        if self._origins and not self._depth:
-            self.builder.origin = self._origins.current()
-        self._depth += 1
-        try:
-            with tracing.no_function_modes():
-                result = self._dispatch(op, schema, args, kwargs)
-                self.variance.note(schema, args, kwargs, result)
-                return result
-        finally:
-            self._depth -= 1
-
-    def _dispatch(self, op: Target, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not all(map(self.fakes.owns, find_in_call(args, kwargs, Tensor))):
-            if op is aten.lift_fresh.default:
-                return self.inputs.literal(args[0])
-            if torch.Tag.inplace_view in schema.tags and not self.fakes.owns(args[0]):
-                raise refuse(
-                    f"{op} reshapes a closed-over tensor in place", "Use the op that returns a view."
-                )
-            args, kwargs = map_call(args, kwargs, Tensor, self.inputs.adopt)
-        if decompose := self._decomposer_for(op):
-            result = self.inline(decompose, self, op, schema.bind(args, kwargs))
-            if result is not NotImplemented:
-                return result
-        if body := definition(op, self.device.type):
-            return self.inline(body, *args, **kwargs)
-        if schema.written:
-            return record_write(self, op, args, kwargs)
-        if schema.view:
-            return self._record_view(op, args, kwargs)
-        return self.record(op, args, kwargs)
-
-    def record(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Records a call that changes nothing and returns new tensors."""
-        effect = effect_of(target, args, kwargs)
-        try:
-            result: Any = None if effect is Effect.CHECKS else self.shapes.infer(target, args, kwargs)
-        except NEEDS_DATA:
-            return self._evaluate(target, args, kwargs)
-        except NO_FAKE_KERNEL as error:
-            remedy = "Give it a shape function with torch.library.register_fake."
-            raise refuse(f"The result of {target} has no known shape", remedy) from error
-        if isinstance(result, Inferred):
-            (value,) = self._add(target, args, kwargs, (result.new_value(),))
-            return self._allocate(result, value)
-        if is_op(target) and "output_mask" in schema_of(target).arguments:
-            mask = schema_of(target).bind(args, kwargs)["output_mask"]
-            result = tuple(item if wanted else None for item, wanted in zip(result, mask, strict=True))
-        leaves = () if result is None else leaves_of(result)
-        outputs = tuple([leaf.new_value() if isinstance(leaf, Inferred) else None for leaf in leaves])
-        if not any(outputs) and effect.may.drop:
-            return result
-        values = filter(None, self._add(target, args, kwargs, outputs))
-        return map_arguments(result, Inferred, lambda leaf: self._allocate(leaf, next(values)))
-
-    def _add(
-        self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Outputs
-    ) -> Outputs:
-        return self.builder.add(target, *map_call(args, kwargs, Tensor, self.value_of), outputs)
-
-    def _allocate(self, inferred: Inferred, value: Value | None) -> Tensor:
-        """Returns a fake in new memory, even where a shape function hands back its input or a part of it."""
-        assert value is not None
-        geometry = inferred.geometry
-        if geometry.offset:
-            geometry = geometry._replace(offset=0)
-        fake = self.fakes.make(geometry, inferred.device)
-        self.memory.allocate(fake, geometry, value)
-        return fake
-
-    def _record_view(self, op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parent = self.memory.find(args[0])
-        storage = parent.cell.storage
-        inferred = self.shapes.infer(op, args, kwargs)
-        result = map_arguments(inferred, Inferred, lambda x: self.fakes.make(x.geometry, x.device, storage))
-        if op is _AS_STRIDED:
-            self.value_of(result)
-        elif op is _DETACH:  # the commonest view, and the same as its parent
-            self.memory.read(parent)
-        elif leaves := leaves_of(inferred):
-            op, args = EXPLICIT.get(op, op), (self.memory.read(parent), *args[1:])
-            outputs = [leaf.new_value() for leaf in leaves]
-            values = self.builder.add(op, args, kwargs, tuple(outputs))
-            for leaf, step, value in zip(leaves, steps_of(op, args, outputs), values, strict=True):
-                parent.derive(leaf.geometry, step, value)
-        return result
+        return self._interceptor.resume(fn, args, kwargs)
 
     def known(self, tensor: Tensor) -> Tensor | None:
         """The real contents of a tensor, if it depends only on Python data."""
@@ -208,24 +85,198 @@ class Recorder:
             raise refuse(problem, remedy_for_read() or remedy)
         return real
 
-    def _evaluate(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _intercept(self, op: Target, args: Args, kwargs: Kwargs) -> Any:
+        handler = self._handlers.get(id(op))
+        if handler is None:
+            handler = self._handlers[id(op)] = self._handler_for(op)
+        nested, self._nested = self._nested, True
+        try:
+            with no_function_modes():
+                if self._origins and not nested and handler is not _pass_through:
+                    self.builder.origin = self._origins.current()
+                result = handler(op, args, kwargs)
+                if self.variance.in_use:
+                    self.variance.note(schema_of(op), args, kwargs, result)
+                return result
+        finally:
+            self._nested = nested
+
+    def _handler_for(self, op: Target) -> _Handler:
+        if not is_op(op):
+            raise refuse(f"{op} can't be traced", PLAIN_OPS)
+        schema = schema_of(op)
+        if schema.namespace in ("c10d", "_c10d_functional"):
+            raise refuse(f"The step calls {op}", "Write it as single-device code, or use fshard.shard_map.")
+        if schema.namespace in ("prim", "profiler"):
+            return _pass_through
+        self.variance.in_use |= Variance.is_changed_by(schema)
+        handler: _Handler
+        if body := definition(op, self.device.type):
+            handler = partial(self._record_definition, body)
+        elif schema.written:
+            handler = self._record_write
+        elif op is aten.lift_fresh.default:
+            handler = self._record_literal
+        elif op is aten.detach.default:
+            handler = self._record_detach
+        elif op is aten.as_strided.default:
+            handler = self._record_as_strided
+        elif schema.view:
+            handler = partial(self._record_view, EXPLICIT.get(op, op))
+        else:
+            handler = self.record
+        decompose = self._decomposer_for(op)
+        return partial(self._record_decomposition, decompose, handler) if decompose else handler
+
+    def _record_decomposition(
+        self, decompose: Decomposer, otherwise: _Handler, op: Target, args: Args, kwargs: Kwargs
+    ) -> Any:
+        args, kwargs = self._adopted(op, args, kwargs)
+        result = self.inline(decompose, self, op, schema_of(op).bind(args, kwargs))
+        return otherwise(op, args, kwargs) if result is NotImplemented else result
+
+    def _record_definition(self, body: Target, op: Target, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = self._adopted(op, args, kwargs)
+        return self.inline(body, *args, **kwargs)
+
+    def _record_write(self, op: Target, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = self._adopted(op, args, kwargs)
+        if op in (aten.copy_.default, aten.fill_.Tensor):  # raises if the source doesn't fit
+            self._shapes.infer(self._on_values(op, args, kwargs)[0], op, args, kwargs)
+        return record_write(self, op, args, kwargs)
+
+    def _record_literal(self, op: Target, args: Args, kwargs: Kwargs) -> Any:
+        if self.fakes.owns(args[0]):
+            return self._record_detach(op, args, kwargs)
+        return self.inputs.literal(args[0])
+
+    def _record_detach(self, op: Target, args: Args, kwargs: Kwargs) -> Tensor:
+        view = self._view_of(args[0])
+        self.memory.read(view)
+        return self._fake_for(view)
+
+    def _record_as_strided(self, op: Target, args: Args, kwargs: Kwargs) -> Tensor:
+        """Its meaning depends on the storage, so it is recorded as views of the tensor that fills that."""
+        cell = self._view_of(args[0]).cell
+        inferred = self._shapes.infer(self._on_values(op, args, kwargs)[0], op, args, kwargs)
+        result = self.fakes.make(inferred.geometry, cell.device, cell.storage)
+        self.value_of(result)
+        return result
+
+    def _record_view(self, target: Target, op: Target, args: Args, kwargs: Kwargs) -> Any:
+        parent = self._view_of(args[0])
+        key, operands, options = self._on_values(op, args, kwargs)
+        inferred = self._shapes.infer(key, op, args, kwargs)
+        leaves = [inferred] if type(inferred) is Inferred else inferred
+        if not leaves:
+            return inferred
+        outputs = [leaf.new_value() for leaf in leaves]
+        values = self.builder.add(target, operands, options, tuple(outputs))
+        made = zip(leaves, steps_of(target, operands, outputs), values, strict=True)
+        fakes = [self._fake_for(parent.derive(leaf.geometry, step, value)) for leaf, step, value in made]
+        return type(inferred)(fakes) if leaves is inferred else fakes[0]
+
+    def record(self, target: Target, args: Args, kwargs: Kwargs) -> Any:
+        """Records a call that changes nothing and returns new tensors."""
+        effect = effect_of(target, args, kwargs)
+        key, operands, options = self._on_values(target, args, kwargs)
+        try:
+            result: Any = None if effect is Effect.CHECKS else self._shapes.infer(key, target, args, kwargs)
+        except NEEDS_DATA:
+            return self._evaluate(target, *map_call(args, kwargs, Tensor, self.inputs.adopt))
+        except NO_FAKE_KERNEL as error:
+            remedy = "Give it a shape function with torch.library.register_fake."
+            raise refuse(f"The result of {target} has no known shape", remedy) from error
+        if type(result) is Inferred:
+            (value,) = self.builder.add(target, operands, options, (result.new_value(),), effect)
+            return self._allocate(result, value)
+        if is_op(target) and "output_mask" in schema_of(target).arguments:
+            mask = schema_of(target).bind(args, kwargs)["output_mask"]
+            result = tuple(item if wanted else None for item, wanted in zip(result, mask, strict=True))
+        leaves = () if result is None else leaves_of(result)
+        outputs = tuple([leaf.new_value() if isinstance(leaf, Inferred) else None for leaf in leaves])
+        if not any(outputs) and effect.may.drop:
+            return result
+        values = filter(None, self.builder.add(target, operands, options, outputs, effect))
+        return map_arguments(result, Inferred, lambda leaf: self._allocate(leaf, next(values)))
+
+    def _evaluate(self, target: Target, args: Args, kwargs: Kwargs) -> Any:
         if is_op(target) and torch.Tag.dynamic_output_shape in schema_of(target).tags:
             why = f"The shape of the result of {target} depends on data", STATIC_SHAPES
         else:
             why = "The step reads a tensor's value into Python", READS_DATA
         device = find(args, Tensor)[0].device
         args, kwargs = map_call(args, kwargs, Tensor, lambda tensor: self.contents(tensor, *why))
-        with tracing.plain_dispatch():
+        with plain_dispatch():
             result = target(*args, **kwargs)
         return map_arguments(result, Tensor, lambda real: self.inline(self.inputs.literal(real).to, device))
 
+    def _adopted(self, op: Target, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Returns the arguments with a fake for each closed-over tensor."""
+        schema = schema_of(op)
+        if schema.written and torch.Tag.inplace_view in schema.tags and not self.fakes.owns(args[0]):
+            raise refuse(f"{op} reshapes a closed-over tensor in place", "Use the op that returns a view.")
+        return map_call(args, kwargs, Tensor, self.inputs.adopt)
 
-def record_write(recorder: "Recorder", op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_values(self, target: Target, args: Args, kwargs: Kwargs) -> tuple[Hashable, Args, Kwargs]:
+        """Returns the call's key in the shape cache, and its arguments with a value for each tensor."""
+        key: list[Any] = [id(target), torch.get_default_dtype()]
+        operands = tuple(self._values(args, key))
+        if kwargs:
+            key += kwargs
+            kwargs = dict(zip(kwargs, self._values(kwargs.values(), key), strict=True))
+        return tuple(key), operands, kwargs
+
+    def _values(self, items: Iterable[Any], key: list[Any]) -> list[Any]:
+        """Returns the items with a value for each tensor, and appends a description of each to `key`."""
+        values = list(items)
+        for position, item in enumerate(values):
+            if type(item) is int:
+                key.append(item)
+            elif isinstance(item, Tensor):
+                view = self._view_of(item)
+                key += view.geometry, view.cell.device
+                values[position] = self.memory.read(view)
+            elif isinstance(item, (list, tuple)):
+                key.append(list)
+                parts = self._values(item, key)
+                values[position] = parts if isinstance(item, list) else tuple(parts)
+                key.append(...)
+            else:
+                key.append(freeze(item))
+        return values
+
+    def _view_of(self, tensor: Tensor) -> View:
+        if type(tensor) is Fake and tensor.family is self.fakes and tensor.memo is not None:
+            view: View = tensor.memo
+            return view
+        return self.memory.find(self.inputs.adopt(tensor))
+
+    def _fake_for(self, view: View) -> Tensor:
+        fake = self.fakes.make(view.geometry, view.cell.device, view.cell.storage)
+        fake.memo = view
+        return fake
+
+    def _allocate(self, inferred: Inferred, value: Value | None) -> Tensor:
+        """Returns a fake in new memory, even where a shape function hands back its input or a part of it."""
+        assert value is not None
+        geometry = inferred.geometry
+        if geometry.offset:
+            geometry = geometry._replace(offset=0)
+        fake = self.fakes.make(geometry, inferred.device)
+        self.memory.allocate(fake, geometry, value)
+        return fake
+
+
+def _pass_through(op: Target, args: Args, kwargs: Kwargs) -> Any:
+    return op(*args, **kwargs)
+
+
+def record_write(recorder: Recorder, op: Target, args: Args, kwargs: Kwargs) -> Any:
     schema, functional = schema_of(op), functional_form(op)
     if torch.Tag.inplace_view in schema.tags or schema.name in ("set_", "resize_", "resize_as_"):
         return _change_geometry(recorder, op, args, kwargs)
     if op in (aten.copy_.default, aten.fill_.Tensor):
-        recorder.shapes.infer(op, args, kwargs)  # raises if the source doesn't fit
         source = args[1]
         if isinstance(source, Tensor):
             store(recorder, args[0], source)
@@ -259,7 +310,7 @@ def record_write(recorder: "Recorder", op: Target, args: tuple[Any, ...], kwargs
     return tuple(answer) if len(answer) > 1 else answer[0] if answer else None
 
 
-def store(recorder: "Recorder", destination: Tensor, source: Tensor) -> None:
+def store(recorder: Recorder, destination: Tensor, source: Tensor) -> None:
     value = recorder.builder.convert(recorder.value_of(source), describe(destination))
     recorder.memory.write(recorder.memory.find(destination), value)
 
@@ -295,10 +346,8 @@ def _on_copies(op: Target) -> Target:
     return call
 
 
-def _change_geometry(
-    recorder: "Recorder", op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Tensor:
-    tensor: Tensor = args[0]
+def _change_geometry(recorder: Recorder, op: Target, args: Args, kwargs: Kwargs) -> Tensor:
+    tensor: Fake = args[0]
     before = recorder.memory.find(tensor)
     value, nbytes = recorder.memory.read(before), before.cell.storage.nbytes()
     change_geometry(op, args, kwargs)

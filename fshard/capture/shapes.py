@@ -1,6 +1,6 @@
 """Infers the results of calls on fake tensors. A model repeats its layers, so most are found in a cache."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from fshard.capture.origins import refuse
 from fshard.compat.fakes import Fakes, Geometry, geometry_of
 from fshard.compat.ops import Target
-from fshard.ir.graph import Value, freeze, leaves_of, map_arguments
+from fshard.ir.graph import Value, leaves_of, map_arguments, map_call
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,44 +19,35 @@ class Inferred:
 
     geometry: Geometry
     device: torch.device
-    contiguous: bool
+    strides: tuple[int, ...] | None  # unless it is contiguous
 
     def new_value(self) -> Value:
-        geometry = self.geometry
-        strides = None if self.contiguous else geometry.strides
-        return Value(geometry.shape, geometry.dtype, self.device, strides)
+        return Value(self.geometry.shape, self.geometry.dtype, self.device, self.strides)
 
 
 class ShapeCache:
-    def __init__(self, fakes: Fakes) -> None:
-        self._fakes = fakes
-        self._known: dict[Any, Any] = {}
+    """`adopt` gives the fake that stands for a tensor."""
 
-    def infer(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Returns the call's result with an `Inferred` for each tensor. It changes no argument."""
-        key = target, _key(args), _key(kwargs.items()) if kwargs else (), torch.get_default_dtype()
+    def __init__(self, fakes: Fakes, adopt: Callable[[Tensor], Tensor]) -> None:
+        self._fakes, self._adopt = fakes, adopt
+        self._known: dict[Hashable, Any] = {}
+
+    def infer(self, key: Hashable, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns the call's result with an `Inferred` for each tensor, and changes no argument.
+
+        `key` is equal for calls that differ only in the contents of their tensors.
+        """
         result = self._known.get(key)
         if result is None:
-            result = map_arguments(self._fakes.call(target, args, kwargs), Tensor, _inferred)
+            fakes = self._fakes.call(target, *map_call(args, kwargs, Tensor, self._adopt))
+            result = map_arguments(fakes, Tensor, _inferred)
             # A number or a truth value may depend on more than the key, as that of `is_set_to` does.
             if all(leaf is None or isinstance(leaf, Inferred) for leaf in leaves_of(result)):
                 self._known[key] = result
         return result
 
 
-def _key(items: Iterable[Any]) -> tuple[Any, ...]:
-    key: list[Any] = []
-    for item in items:
-        if type(item) is int:
-            key.append(item)
-        elif isinstance(item, Tensor):
-            key.append((Tensor, geometry_of(item), item.device))
-        else:
-            key.append(_key(item) if isinstance(item, (list, tuple)) else freeze(item))
-    return tuple(key)
-
-
 def _inferred(tensor: Tensor) -> Inferred:
     if tensor.layout != torch.strided:
         raise refuse("Sparse tensors can't be traced", "Use dense ones, as in Embedding(sparse=False).")
-    return Inferred(geometry_of(tensor), tensor.device, tensor.is_contiguous())
+    return Inferred(geometry_of(tensor), tensor.device, None if tensor.is_contiguous() else tensor.stride())

@@ -5,6 +5,7 @@ and it is slow to construct. The fakes made here know their device in C++ and co
 may run on them: `Fakes.call` swaps in torch's own for that.
 """
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from fshard.compat.tensors import innermost, make_wrapper, storage_id
 _C: Any = torch._C
 _META = _C.DispatchKeySet(_C.DispatchKey.Meta)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
+_DATA = inspect.getattr_static(Tensor, "data")
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 FAKE_MODULE = fake_tensor.__name__
@@ -44,13 +46,23 @@ def geometry_of(t: Tensor) -> Geometry:
     return tuple.__new__(Geometry, fields)  # skips the Python frame of the class's own constructor
 
 
-class _Fake(fake_tensor.FakeTensor):
+class Fake(fake_tensor.FakeTensor):
     """A subclass, so that libraries which look for `FakeTensor` know not to read its data."""
 
     fake_device: Any = None
     constant = real_tensor = pytype = dispatch_keys = None
     family: "Fakes"
-    device: Any = property(attrgetter("fake_device"))  # read for every argument, so without a Python frame
+    memo: Any = None  # the tracer's, about its storage and geometry: cleared when either may change
+    device: Any = property(attrgetter("fake_device"))
+
+    @property
+    def data(self) -> Any:
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        _DATA.__set__(self, other)
+        self.memo = None
 
     @property
     def fake_mode(self) -> Any:  # type: ignore[override]
@@ -59,7 +71,7 @@ class _Fake(fake_tensor.FakeTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Runs an op on a fake that has outlived its trace."""
-        fake = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Fake))
+        fake = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Fake))
         return fake.family.call(func, args, kwargs or {})
 
 
@@ -75,13 +87,13 @@ class Fakes:
         dtype: torch.dtype,
         device: torch.device,
         strides: Sequence[int] | None = None,
-    ) -> Tensor:
+    ) -> Fake:
         """Returns a fake with a storage of its own, contiguous by default."""
-        fake: _Fake = make_wrapper(_Fake, shape, strides, dtype=dtype, device=device)
+        fake: Fake = make_wrapper(Fake, shape, strides, dtype=dtype, device=device)
         fake.family, fake.fake_device = self, device
         return fake
 
-    def make(self, geometry: Geometry, device: torch.device, storage: UntypedStorage | None = None) -> Tensor:
+    def make(self, geometry: Geometry, device: torch.device, storage: UntypedStorage | None = None) -> Fake:
         """Returns a fake that reads another's storage, or else the start of a new one."""
         shape, strides, offset, dtype, conj, neg = geometry
         fake = self.empty(shape, dtype, device, strides)
@@ -93,13 +105,13 @@ class Fakes:
         return fake
 
     def owns(self, tensor: Tensor) -> bool:
-        return type(tensor) is _Fake and tensor.family is self
+        return type(tensor) is Fake and tensor.family is self
 
     def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Returns the result of `fn` on torch's own fakes, each a copy of one of these."""
         storages: dict[int, UntypedStorage] = {}
 
-        def copy(fake: _Fake) -> Tensor:
+        def copy(fake: Fake) -> Tensor:
             shape, strides, offset, dtype, conj, neg = geometry_of(fake)
             storage = UntypedStorage(fake.untyped_storage().nbytes(), device="meta")
             meta = torch.empty(0, dtype=dtype, device="meta")
@@ -109,7 +121,7 @@ class Fakes:
             return fake_tensor.FakeTensor(self._mode, meta, fake.fake_device)
 
         with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch():
-            args, kwargs = tree_map_only(_Fake, copy, (tuple(args), dict(kwargs)))
+            args, kwargs = tree_map_only(Fake, copy, (tuple(args), dict(kwargs)))
         with self.active():
             result = fn(*args, **kwargs)
             if fn is _CPU_ATTENTION and result[0].dtype == torch.float64:  # torch 2.11 gives float32 sums
@@ -133,6 +145,7 @@ def change_geometry(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
     with _C._DisableTorchDispatch(), _C._PreserveDispatchKeyGuard():
         _C._set_meta_in_tls_dispatch_include(True)
         op(*args, **kwargs)
+    args[0].memo = None
 
 
 def is_fake(item: object) -> bool:

@@ -26,6 +26,11 @@ _C: Any = torch._C
 make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
+storage_id: Callable[[Tensor], int] = _C._storage_id
+"""Returns a number that is equal for tensors that share a storage, fake and empty ones too."""
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+"""Returns the number that this thread's next autograd node will get."""
+
 
 def local_of(x: DTensor) -> Tensor:
     """A DTensor's own local tensor, with no autograd node in between."""
@@ -55,11 +60,6 @@ def strided_shard(dim: int, split_factor: int) -> Placement:
 def split_factor_of(placement: Placement) -> tuple[int, int] | None:
     """The dimension and factor of a strided shard."""
     return (placement.dim, int(placement.split_factor)) if isinstance(placement, _StridedShard) else None
-
-
-def storage_id(x: Tensor) -> int:
-    """Equal for tensors that share a storage, fake and empty ones too."""
-    return int(_C._storage_id(x))
 
 
 def storage_users(x: Tensor) -> int:
@@ -206,11 +206,6 @@ def tangents(x: Tensor, level: int) -> list[Tensor]:
             if not _functorch.is_batchedtensor(layer):
                 found.append(forward_ad.unpack_dual(layer).tangent)
     return [tangent for tangent in found if tangent is not None]
-
-
-def next_node_number() -> int:
-    """The number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()
 
 
 def node_number(node: Node) -> int:

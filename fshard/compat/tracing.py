@@ -20,6 +20,8 @@ MODULE_TABLES = ("__dict__", "_parameters", "_buffers", "_modules")
 MODULE_INTERNALS = frozenset(vars(nn.Module()))  # the attributes that every module has
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
+no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
 
 class Interceptor(_python_dispatch.TorchDispatchMode):
     """While entered, hands every ATen call to `handle(op, args, kwargs)`."""
@@ -35,7 +37,17 @@ class Interceptor(_python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default wraps each call in a guard that imports Dynamo
 
+    def resume(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """From inside `handle`, which torch runs with the mode off, calls `fn` with it on."""
+        _modes._push_mode(self)  # entering it again would only set flags that are set already
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            _modes._pop_mode()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if sys.getprofile() is None and sys.gettrace() is None:
+            return self.handle(func, args, kwargs or {})
         with Unwatched():
             return self.handle(func, args, kwargs or {})
 
@@ -53,11 +65,6 @@ def plain_dispatch() -> Iterator[None]:
 
 def has_dispatch_modes() -> bool:
     return bool(_C._len_torch_dispatch_stack())
-
-
-def no_function_modes() -> AbstractContextManager[None]:
-    guard: AbstractContextManager[None] = _C.DisableTorchFunction()
-    return guard
 
 
 @contextmanager

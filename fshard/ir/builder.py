@@ -70,17 +70,23 @@ class Builder:
         self._seen: dict[Any, Outputs] = {}
 
     def add(
-        self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Outputs
+        self,
+        target: Target,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Outputs,
+        effect: Effect | None = None,
     ) -> Outputs:
         """Appends a call. Returns `outputs`, or earlier values that are equal to them."""
-        op = Op(target, tuple(args), kwargs, outputs, self.origin)
+        op = Op(target, tuple(args), kwargs, outputs, self.origin, effect)
         simpler = simplify(op, self.producers)
-        if isinstance(simpler, Value):
-            return (simpler,)
         if simpler is not None:
+            if isinstance(simpler, Value):
+                return (simpler,)
             return self.add(simpler.target, simpler.args, simpler.kwargs, outputs)
         if op.effect.may.merge:
-            key = target, freeze(op.args), freeze(tuple(kwargs.items())) if kwargs else ()
+            # An op hashes slowly, and `self.ops` keeps its id from being reused.
+            key = id(target), freeze(op.args), freeze(tuple(kwargs.items())) if kwargs else ()
             earlier = self._seen.setdefault(key, outputs)
             if earlier is not outputs:
                 return earlier

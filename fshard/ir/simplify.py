@@ -20,6 +20,7 @@ RESHAPES = (
     aten.squeeze.default,
 )
 TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
+_VIEW, _MUL, _EXPAND, _FULL = aten.view.default, aten.mul.Tensor, aten.expand.default, aten.full.default
 _RULES: dict[Target, _Simplifier] = {}
 
 
@@ -31,7 +32,7 @@ def simplify(op: Op, producers: Producers) -> Op | Value | None:
 
 def becomes_full(target: Target) -> bool:
     """Whether it is another spelling of `full`, such as `zeros` or `ones_like`."""
-    return target is not aten.full.default and _RULES.get(target) in (_zeros, _ones, _full)
+    return target is not _FULL and _RULES.get(target) in (_zeros, _ones, _full)
 
 
 def _rule(*names: str) -> Callable[[_Simplifier], _Simplifier]:
@@ -43,7 +44,7 @@ def _rule(*names: str) -> Callable[[_Simplifier], _Simplifier]:
 
 
 def _instead(op: Op, target: Target, *args: Any, **kwargs: Any) -> Op:
-    return Op(target, args, kwargs, op.outputs)
+    return Op(target, args, kwargs, op.outputs, op.origin, op.effect)
 
 
 def _same_kind(a: Value, b: Value) -> bool:
@@ -53,15 +54,15 @@ def _same_kind(a: Value, b: Value) -> bool:
 def constant_of(value: Value, producers: Producers) -> Any:
     """The number that fills a value, if it is known to be one."""
     source = producers.get(value)
-    if source and source.target is aten.expand.default:
+    if source and source.target is _EXPAND:
         return constant_of(source.inputs[0], producers)
-    return source.args[1] if source and source.target is aten.full.default else None
+    return source.args[1] if source and source.target is _FULL else None
 
 
 def _filled(op: Op, fill: Any) -> Op:
     out = op.results[0]
     out.strides = None
-    return _instead(op, aten.full.default, list(out.shape), fill, dtype=out.dtype, device=out.device)
+    return _instead(op, _FULL, list(out.shape), fill, dtype=out.dtype, device=out.device)
 
 
 @_rule("detach.default", "alias.default", "lift_fresh.default", "lift_fresh_copy.default")
@@ -76,9 +77,9 @@ def _view(op: Op, producers: Producers) -> Op | Value | None:
         x = source.inputs[0]
     if x.shape == shape:
         return x
-    if op.target is aten.view.default and op.args == (x, list(shape)):
+    if op.target is _VIEW and op.args == (x, list(shape)):
         return None
-    return _instead(op, aten.view.default, x, list(shape))
+    return _instead(op, _VIEW, x, list(shape))
 
 
 @_rule("slice.Tensor", "squeeze.default", "squeeze.dim", "squeeze.dims", "view.dtype")
@@ -149,7 +150,7 @@ def _transpose(op: Op, producers: Producers) -> Op | Value | None:
 
 @_rule("mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "pow.Tensor_Scalar")
 def _by_one(op: Op, producers: Producers) -> Value | None:
-    pairs = [op.args, op.args[::-1]] if op.target is aten.mul.Tensor else [op.args]
+    pairs = [op.args, op.args[::-1]] if op.target is _MUL else [op.args]
     for x, other in pairs:
         number = constant_of(other, producers) if isinstance(other, Value) else other
         if number == 1 and isinstance(x, Value) and _same_kind(x, op.results[0]):
@@ -171,7 +172,7 @@ def _ones(op: Op, producers: Producers) -> Op:
 
 @_rule("full.default", "full_like.default", "new_full.default", "fill.Scalar", "scalar_tensor.default")
 def _full(op: Op, producers: Producers) -> Op | None:
-    if op.target is aten.full.default and op.kwargs.keys() == {"dtype", "device"}:
+    if op.target is _FULL and op.kwargs.keys() == {"dtype", "device"}:
         return None
     named = op.arguments
     return _filled(op, next(named[name] for name in ("fill_value", "value", "s") if name in named))

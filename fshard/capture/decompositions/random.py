@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fshard.capture.origins import refuse
-from fshard.capture.recorder import Axes, Recorder
+from fshard.capture.recorder import Recorder
+from fshard.capture.variance import Axes
 from fshard.compat.ops import Schema, Target, definition, schema_of
 from fshard.ir.random import POSITIONS, UNIFORM
 
