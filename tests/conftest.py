@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterator
 
 import pytest
@@ -7,6 +8,7 @@ from fshard.capture.closure import reach
 from support import Pools
 
 torch.set_num_threads(1)
+os.environ["FSHARD_VERIFY"] = "1"  # the ranks inherit it
 # A pytest-xdist worker has a thread of its own, which the tracer would take for one of the user's.
 reach._OPAQUE += ("execnet.",)
 

@@ -6,7 +6,7 @@ No op changes a value, and no result depends on which values share memory or on 
 
 import enum
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -45,6 +45,8 @@ class Phase(enum.Enum):
     WEIGHT_GRADIENT = "weight gradient"  # it leads to one gradient only, so it could be put off
     UPDATE = "update"  # after a backward pass, and needed by no later one
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, and origins are hashed for every op
+
 
 _BACKWARD = (Phase.INPUT_GRADIENT, Phase.WEIGHT_GRADIENT)
 
@@ -70,7 +72,7 @@ class Op:
     `results` are just the values. An op is never changed: `but` and `with_inputs` make new ones.
     """
 
-    __slots__ = ("args", "effect", "inputs", "kwargs", "origin", "outputs", "results", "target")
+    __slots__ = ("_signature", "args", "effect", "inputs", "kwargs", "origin", "outputs", "results", "target")
 
     def __init__(
         self,
@@ -85,6 +87,7 @@ class Op:
         self.effect = effect or effect_of(target, args, kwargs)
         self.inputs = tuple(find_in_call(args, kwargs, Value))
         self.results = tuple([value for value in outputs if value is not None])
+        self._signature: Hashable = None
 
     def __repr__(self) -> str:
         return f"<{op_name(self.target)} at {self.origin.source}>"
@@ -94,6 +97,15 @@ class Op:
         """Its arguments by their names in the op's schema, defaults included."""
         return schema_of(self.target).bind(self.args, self.kwargs)
 
+    @property
+    def signature(self) -> Hashable:
+        """A key that is equal for ops that differ only in which values they read and make."""
+        if self._signature is None:
+            kinds = [x and (x.shape, x.dtype, x.device, x.strides) for x in self.outputs]
+            options = _typed(self.kwargs.items()) if self.kwargs else ()
+            self._signature = self.target, _typed(self.args), options, *kinds
+        return self._signature
+
     def but(
         self,
         *,
@@ -102,13 +114,33 @@ class Op:
         effect: Effect | None = None,
     ) -> "Op":
         """Returns the same call, with what is given in place of its own."""
-        outputs = self.outputs if outputs is None else outputs
-        return Op(self.target, self.args, self.kwargs, outputs, origin or self.origin, effect or self.effect)
+        origin, effect = origin or self.origin, effect or self.effect
+        if outputs is not None:
+            return Op(self.target, self.args, self.kwargs, outputs, origin, effect)
+        new = object.__new__(Op)  # whole graphs are copied this way, so nothing is worked out again
+        new.target, new.args, new.kwargs, new.outputs = self.target, self.args, self.kwargs, self.outputs
+        new.inputs, new.results, new._signature = self.inputs, self.results, self._signature
+        new.origin, new.effect = origin, effect
+        return new
 
     def with_inputs(self, inputs: Iterable[Value]) -> "Op":
         """Returns the same call, with the same outputs, on other inputs."""
         args, kwargs = substitute(self.args, self.kwargs, Value, inputs)
         return Op(self.target, args, kwargs, self.outputs, self.origin, self.effect)
+
+
+def _typed(items: Iterable[Any]) -> Hashable:
+    """Returns frozen arguments, with each value's shape and dtype in its place."""
+    frozen: list[Hashable] = []
+    for item in items:
+        kind = type(item)
+        if kind is Value:
+            frozen.append((item.shape, item.dtype))
+        elif kind is int:
+            frozen.append(item)
+        else:
+            frozen.append(_typed(item) if isinstance(item, (list, tuple)) else freeze(item))
+    return tuple(frozen)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 import torch
 
 from fshard.compat.ops import Target, op_name
-from fshard.ir.graph import Graph, Op, Origin, Value, freeze, map_arguments, substitute
+from fshard.ir.graph import Graph, Op, Origin, Value, substitute
 from fshard.ir.layout import Layout, Slot, spell
 from fshard.ir.random import UNIFORM
 
@@ -149,14 +149,9 @@ def spell_op(op: Op, operands: Sequence[str]) -> str:
 
 def op_key(op: Op, rename: Renaming) -> Hashable:
     """Returns a key for what the op computes, whatever values it reads."""
-    args = rename.arguments(op.target, op.args)
-    call = map_arguments((args, tuple(op.kwargs.items())) if op.kwargs else args, Value, _as_operand)
-    kinds = [value and (value.shape, value.dtype, value.device, value.strides) for value in op.outputs]
-    return op.target, freeze(call), op.effect, *kinds
-
-
-def _as_operand(value: Value) -> object:
-    return Value
+    if (args := rename.arguments(op.target, op.args)) is not op.args:
+        op = Op(op.target, args, op.kwargs, op.outputs, op.origin, op.effect)
+    return op.signature, op.effect
 
 
 def stored_as(layout: Layout) -> str:

@@ -119,10 +119,14 @@ class Repetition(Generic[N, V]):
             for entry, values in enumerate(made)
             for k, value in enumerate(values)
         }
-        kinds: dict[Hashable, int] = {}
-        self._kinds = [kinds.setdefault(self._keys(index), len(kinds)) for index in range(len(layers))]
+        self._comparisons: dict[tuple[range, int], tuple[list[range], set[V]]] = {}
+        distinct: list[list[Hashable]] = []
+        self._kinds = []  # equal for similar layers
+        for keys in map(self._keys, range(len(layers))):
+            self._kinds.append(next((k for k, known in enumerate(distinct) if known == keys), len(distinct)))
+            distinct += [keys] * (self._kinds[-1] == len(distinct))
 
-    def _keys(self, index: int) -> Hashable:
+    def _keys(self, index: int) -> list[Hashable]:
         """Returns the keys of a layer's entries, with each layer's names replaced by its distance."""
         layered, listing = self._layered, self._layered.listing
         rename = Renaming(
@@ -141,7 +145,7 @@ class Repetition(Generic[N, V]):
                 keys.append((kind, listing.value_key(listing.inputs[at], rename), layered.inputs[at].facts))
             else:
                 keys.append((kind, layered.outputs[at].facts))
-        return tuple(keys)
+        return keys
 
     def _locate(self, entry: int) -> tuple[int, int]:
         if entry < self._first_node:
@@ -156,21 +160,21 @@ class Repetition(Generic[N, V]):
 
     def alike(self, similar: range, period: int) -> Iterator[range]:
         """Yields the longest ranges, within `similar`, in which each layer is like the one a period later."""
-        shared = self._shared(similar, period)
-        return _periodic({index: self._operands(index, shared) for index in similar}, similar, period)
+        return iter(self._compared(similar, period)[0])
 
-    def _values_read(self, index: int) -> list[V]:
-        return [value for entry in self._entries[index] for value in self._reads[entry]]
+    def _compared(self, similar: range, period: int) -> tuple[list[range], set[V]]:
+        """Returns the ranges of alike layers, and the values that two twins both read, such as a mask."""
+        if (similar, period) not in self._comparisons:
+            read = [[x for entry in self._entries[index] for x in self._reads[entry]] for index in similar]
+            twins = zip(read, read[period:], strict=False)
+            shared = {x for first, second in twins for x, y in zip(first, second, strict=True) if x is y}
+            operands = {i: self._operands(i, values, shared) for i, values in zip(similar, read, strict=True)}
+            self._comparisons[similar, period] = list(_periodic(operands, similar, period)), shared
+        return self._comparisons[similar, period]
 
-    def _shared(self, similar: range, period: int) -> set[V]:
-        """Returns the values that two twins both read, such as a mask."""
-        read = [self._values_read(index) for index in similar]
-        twins = zip(read, read[period:], strict=False)
-        return {x for first, second in twins for x, y in zip(first, second, strict=True) if x is y}
-
-    def _operands(self, index: int, shared: set[V]) -> list[object]:
+    def _operands(self, index: int, values: Sequence[V], shared: set[V]) -> list[object]:
         operands: list[object] = []
-        for value in self._values_read(index):
+        for value in values:
             layer, ordinal, k = self._makers[value]
             operands.append(value if layer is None or value in shared else (layer - index, ordinal, k))
         return operands
@@ -185,7 +189,10 @@ class Repetition(Generic[N, V]):
     def _steady(self, start: int, stop: int, period: int) -> "_Steady[V]":
         """Checks that periods can be added or taken away anywhere between these two layers."""
         similar = _covering(self.similar(period), start, stop)
-        alike, shared = _covering(self.alike(similar, period), start, stop), self._shared(similar, period)
+        alike, shared = (
+            _covering(self.alike(similar, period), start, stop),
+            self._compared(similar, period)[1],
+        )
         middle = range(start + period, stop - period)  # they may be taken away
         reach = 0
         for (reader, _), values in zip(self._places, self._reads, strict=True):
@@ -203,8 +210,9 @@ class Repetition(Generic[N, V]):
                     raise NotPeriodicError(f"something else reads from {self._layers[layer].path}")
         if start + period - reach < similar.start or stop - period + reach > similar.stop:
             raise NotPeriodicError("a layer reads from too far away")
-        nodes = sorted(e for i in alike[:-period] for e in self._entries[i] if self._locate(e)[0] == _NODE)
-        twins = [self._twin(entry, period, similar) for entry in nodes]
+        pairs = (zip(self._entries[i], self._entries[i + period], strict=True) for i in alike[:-period])
+        nodes = range(self._first_node, self._first_output)
+        twins = [twin for entry, twin in sorted(itertools.chain(*pairs)) if entry in nodes]
         if twins != sorted(twins):
             raise NotPeriodicError("the layers' nodes run in different orders")
         return _Steady(similar, alike, shared, self._windows(similar, start, period))

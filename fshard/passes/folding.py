@@ -106,6 +106,8 @@ def fold(job: Job) -> Folded:
         while len(stack) >= _KEPT_LAYERS + _FEWEST_OMITTED and (found := _shortened(layered, stack)):
             folds.append(found[0])
             stack, layered = found[0].kept, found[1]
+            if len(stack) < 2 * _KEPT_LAYERS + _FEWEST_OMITTED:  # no room for another run
+                break
     omitted = {layer.path for each in folds for layer in each.omitted}
     units = tuple(unit for unit in job.assignment.units if layers.of(unit.path) not in omitted)
     return Folded(

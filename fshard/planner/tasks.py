@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -106,8 +106,6 @@ class _Recorder:
 
 aten = torch.ops.aten
 
-Phase = Literal["forward", "backward", "update"]
-
 LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather, aten.nll_loss_forward)
 _CACHED = 0.3  # the cost of touching a tile in a CPU's cache, against memory
 
@@ -115,7 +113,7 @@ _CACHED = 0.3  # the cost of touching a tile in a CPU's cache, against memory
 @dataclass(frozen=True, slots=True)
 class Task:
     name: str
-    phase: Phase
+    phase: str  # "forward", "backward" or "update"
     module: str
     flops: float = 0.0
     itemsize: int = 4
@@ -165,8 +163,8 @@ def _unwrapped(call: Call) -> Call:
     return call
 
 
-def _phase(origin: Origin) -> Phase:
-    return "backward" if origin.backward else "update" if origin.sweep and not origin.module else "forward"
+def _phase(origin: Origin) -> str:
+    return "backward" if origin.backward else origin.phase.value
 
 
 def _written(call: Call) -> list[Var]:

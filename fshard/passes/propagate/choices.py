@@ -7,7 +7,7 @@ from typing import Any
 
 from fshard.compat.ops import Target, op_name
 from fshard.ir import WHOLE, Layout, MeshShape, Split, State
-from fshard.ir.graph import Graph, Op, Value, freeze, map_arguments
+from fshard.ir.graph import Graph, Op, Value
 from fshard.passes.propagate.costs import Operand, rank
 from fshard.rules import OpInfo, Option, Rule, Spec, compatible, describe, options, rule_for
 
@@ -66,12 +66,6 @@ class Placed:
         return layouts
 
 
-def op_signature(op: Op) -> tuple[Any, ...]:
-    """Returns a key that is equal for ops that differ only in which values they read."""
-    arguments = map_arguments((op.args, tuple(op.kwargs.items())), Value, lambda v: (v.shape, v.dtype))
-    return op.target, freeze(arguments), tuple(value is None for value in op.outputs)
-
-
 def info_of(op: Op) -> OpInfo:
     inputs = [Spec(value.shape, value.dtype) for value in op.inputs]
     outputs = [None if value is None else Spec(value.shape, value.dtype) for value in op.outputs]
@@ -118,7 +112,7 @@ class RuleChooser:
         goals: tuple[tuple[Split | None, ...], ...] = (),
     ) -> Choice:
         """Returns the cheapest feasible options. The arguments are those of `rank`, for each axis."""
-        key = (op_signature(op), operands, reductions, goals)
+        key = (op.signature, operands, reductions, goals)
         choice = self._cache.get(key)
         if choice is None:
             chosen = [whole_option(op)] * self.mesh.ndim
@@ -137,7 +131,7 @@ class RuleChooser:
 
     def producing(self, op: Op, choice: Choice, axis: int, wanted: tuple[State | None, ...]) -> Choice | None:
         """Returns `choice`, changed on `axis` to make its results as `wanted` from slices of the inputs."""
-        key = (op_signature(op), choice, axis, wanted)
+        key = (op.signature, choice, axis, wanted)
         if key not in self._cache:
             cuts = [_splits([state]) for state in (*(None for _ in op.inputs), *wanted)]
             fitting = (

@@ -11,7 +11,7 @@ from fshard.ir.graph import Op, Value
 from fshard.manual.linear import SETTLE
 from fshard.passes.folding import Folded
 from fshard.passes.propagate import Choice, Execution, Placed
-from fshard.passes.propagate.choices import info_of, op_signature, whole_option
+from fshard.passes.propagate.choices import info_of, whole_option
 from fshard.planner.formatting import pattern
 from fshard.rules import Option, Rule, compatible, options, own_decomposition, rule_for
 
@@ -117,7 +117,7 @@ class Classes:
     def _key(self, op: Op, ports: tuple[Terminal | None, ...]) -> Hashable:
         """Returns what an op shares with its twins in the stack's other layers, kept or not."""
         origin = op.origin
-        kind = op_signature(op), origin.backward
+        kind = op.signature, origin.backward
         if len(op.inputs) == 1:  # it follows what it reads
             if slot := self._weights.get(op.inputs[0]):
                 self._weights.update(dict.fromkeys(op.results, slot))
