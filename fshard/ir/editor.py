@@ -4,7 +4,7 @@ An op that no change touches stays the same object, and costs only a few look-up
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -31,8 +31,7 @@ class Editor:
         for value in graph.outputs:
             readers[value].append(None)
         self.readers = readers
-        self._pinned = [op for op in graph.ops if not op.effect.may.drop]
-        unknown = [op for op in self._pinned if op.effect is Effect.UNKNOWN]
+        unknown = [op for op in graph.ops if op.effect is Effect.UNKNOWN]
         self._follows = {later: earlier for earlier, later in itertools.pairwise(unknown)}
         self._replaced: dict[Value, Value] = {}
         self._anchors: list[tuple[int, Op]] = []  # the new ops from each position on go before that old op
@@ -79,40 +78,41 @@ class Editor:
         stops = [*(start for start, _ in self._anchors[1:]), len(self._builder.ops)]
         for (start, anchor), stop in zip(self._anchors, stops, strict=False):
             added.setdefault(anchor, []).extend(self._builder.ops[start:stop])
-        outputs = tuple(map(self._current, self._graph.outputs))
-        live, made, replaced = self._live(outputs), set(self._graph.inputs), self._replaced.keys()
-        done: set[Op] = set()
+        touched = {*added, *(reader for old in self._replaced for reader in self.readers[old])}
+        done, replaced = self._unread(), self._replaced.keys()
         ops: list[Op] = []
         for old in self._graph.ops:
-            for op in (*added[old], old) if old in added else (old,):
-                if op not in live or op in done:
-                    continue
-                if made.issuperset(op.inputs) and replaced.isdisjoint(op.inputs):
-                    done.add(op)
-                    ops.append(op)
-                    made.update(op.results)
-                    continue
-                for needed in self._ancestors([op], done):
-                    untouched = replaced.isdisjoint(needed.inputs)
-                    ops.append(needed if untouched else needed.with_inputs(map(self._current, needed.inputs)))
-                    made.update(needed.results)
-        return Graph(self._graph.inputs, tuple(ops), outputs)
+            if old in touched:
+                for op in self._ancestors([*added.get(old, ()), old], done):
+                    same = replaced.isdisjoint(op.inputs)
+                    ops.append(op if same else op.with_inputs(map(self._current, op.inputs)))
+            elif old not in done:
+                done.add(old)
+                ops.append(old)
+        return Graph(self._graph.inputs, tuple(ops), tuple(map(self._current, self._graph.outputs)))
 
     def _current(self, value: Value) -> Value:
         while value in self._replaced:
             value = self._replaced[value]
         return value
 
-    def _live(self, outputs: Iterable[Value]) -> set[Op]:
-        producers: dict[Value, Op | None] = {**self.producers, **self._builder.producers}
-        producers.update((old, self.producer(old)) for old in self._replaced)
-        live = set(self._pinned)
-        pending = [*outputs, *(value for op in self._pinned for value in op.inputs)]
-        for value in pending:
-            if (op := producers.get(value)) is not None and op not in live:
-                live.add(op)
-                pending += op.inputs
-        return live
+    def _unread(self) -> set[Op]:
+        """Returns the ops, old and new, that the replacements leave without a use."""
+        gained = Counter(self._current(value) for op in self._builder.ops for value in set(op.inputs))
+        for old in self._replaced:
+            gained[old] -= len(self.readers[old])
+            gained[self._current(old)] += len(self.readers[old])
+        unread: set[Op] = set()
+        pending = [*self._builder.ops, *map(self.producers.get, self._replaced)]
+        for op in pending:
+            if op is None or op in unread or not op.effect.may.drop:
+                continue
+            if not any(len(self.readers[value]) + gained[value] for value in op.results):
+                unread.add(op)
+                for value in set(op.inputs):
+                    gained[self._current(value)] -= 1
+                    pending.append(self.producer(value))
+        return unread
 
     def _ancestors(self, ops: Iterable[Op | None], done: set[Op]) -> Iterator[Op]:
         """Yields these ops and all that they wait for, in a valid order, but for those already `done`."""

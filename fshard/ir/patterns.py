@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from fshard.compat.ops import Target, is_op, schema_of
+from fshard.compat.ops import Target, schema_of
 
 
 class Maker(Protocol):
@@ -62,13 +62,15 @@ _COMMUTATIVE = ("add", "mul")
 
 def aten_name(maker: Maker | None) -> str | None:
     """Returns the name of the ATen op that it calls, without the overload."""
-    schema = schema_of(maker.target) if maker and is_op(maker.target) else None
-    return schema.name if schema and schema.namespace == "aten" else None
+    if maker is None or getattr(maker.target, "namespace", None) != "aten":
+        return None
+    return schema_of(maker.target).name
 
 
 def match(pattern: Pattern, value: Any, lookup: Lookup) -> Bindings | None:
     """Returns the captures of the first way in which the value matches, or None."""
-    return next(iter(matches(pattern, value, lookup)), None)
+    ways = _extend([{}], pattern, value, lookup)
+    return ways[0] if ways else None
 
 
 def matches(pattern: Pattern, value: Any, lookup: Lookup) -> list[Bindings]:
@@ -78,18 +80,20 @@ def matches(pattern: Pattern, value: Any, lookup: Lookup) -> list[Bindings]:
 
 def match_call(pattern: tuple[Any, ...], call: Maker, lookup: Lookup) -> Bindings | None:
     """Returns what `match` would for the call's result, even if `lookup` hides the call."""
-    return next(iter(_extend_by_call([{}], pattern, call, lookup)), None)
+    ways = _extend_by_call([{}], pattern, call, lookup) if _calls(call, pattern[0]) else []
+    return ways[0] if ways else None
 
 
 def _extend(ways: list[Bindings], pattern: Pattern, item: Any, lookup: Lookup) -> list[Bindings]:
     """Returns each way in which to go on from one of `ways`, so that the item matches too."""
+    if isinstance(pattern, tuple):
+        maker = None if isinstance(item, (list, tuple)) else lookup(item)
+        return _extend_by_call(ways, pattern, maker, lookup) if maker and _calls(maker, pattern[0]) else []
     if isinstance(pattern, str):
         return [found | {pattern: item} for found in ways if found.get(pattern, item) == item]
     if isinstance(pattern, Named):
         return _extend(_extend(ways, pattern.pattern, item, lookup), pattern.name, item, lookup)
     maker = None if isinstance(item, (list, tuple)) else lookup(item)
-    if isinstance(pattern, tuple):
-        return [] if maker is None else _extend_by_call(ways, pattern, maker, lookup)
     while maker and maker.target is torch.ops.aten.expand.default:
         maker = lookup(maker.args[0])
     literal = maker.args[1] if maker and maker.target is torch.ops.aten.full.default else item
@@ -99,9 +103,7 @@ def _extend(ways: list[Bindings], pattern: Pattern, item: Any, lookup: Lookup) -
 def _extend_by_call(
     ways: list[Bindings], pattern: tuple[Any, ...], maker: Maker, lookup: Lookup
 ) -> list[Bindings]:
-    head, name = pattern[0], aten_name(maker)
-    if not (maker.target is head or name == head or (isinstance(head, tuple) and _among(head, maker, name))):
-        return []
+    """Returns what `_extend` does, given that the head matches."""
     parts, args, kwargs = pattern[1:], maker.args, maker.kwargs
     open_ended = pattern[-1] is ...
     keywords: Mapping[str, Pattern] = pattern[-1] if isinstance(pattern[-1], dict) else {}
@@ -111,8 +113,8 @@ def _extend_by_call(
         return []
     for keyword, part in keywords.items():
         ways = _extend(ways, part, kwargs[keyword], lookup)
-    extended = []
-    for ordered in (args, args[::-1]) if name in _COMMUTATIVE and len(args) == 2 and not kwargs else (args,):
+    extended, commutes = [], len(args) == 2 and not kwargs and aten_name(maker) in _COMMUTATIVE
+    for ordered in (args, args[::-1]) if commutes else (args,):
         partial = ways
         for part, arg in zip(parts, ordered, strict=False):
             if not (partial := _extend(partial, part, arg, lookup)):
@@ -121,5 +123,7 @@ def _extend_by_call(
     return extended
 
 
-def _among(heads: tuple[Any, ...], maker: Maker, name: str | None) -> bool:
-    return any(maker.target is head or name == head for head in heads)
+def _calls(maker: Maker, head: object) -> bool:
+    if isinstance(head, tuple):
+        return any(_calls(maker, each) for each in head)
+    return aten_name(maker) == head if isinstance(head, str) else maker.target is head

@@ -32,10 +32,13 @@ def test_only_the_readers_of_a_replaced_value_are_new():
     assert reader.inputs == tan.results and last is neg and exp.inputs == cos.results
 
 
-def test_an_unread_op_stays_only_if_its_effect_is_unknown():
-    ops = op("sin", X), op("cos", X, Effect.UNKNOWN), op("exp", X)
-    editor = Editor(Graph((X,), ops, ops[-1].results))
-    editor.replace(*ops[-1].results, X)
+def test_an_op_that_is_left_unread_stays_only_if_its_effect_is_unknown():
+    cos = op("cos", X, Effect.UNKNOWN)
+    sin = op("sin", *cos.results)
+    exp = op("exp", *sin.results)
+    editor = Editor(Graph((X,), (cos, sin, exp), exp.results))
+    editor.at(exp).call(aten.tan.default, *sin.results)
+    editor.replace(*exp.results, X)
     assert names(editor.result()) == ["cos"]
 
 

@@ -13,8 +13,9 @@ from fshard.ir.patterns import Bindings, Named, Pattern, match, matches
 
 aten = torch.ops.aten
 
+# A match tries the operands in order, so the rarest comes first.
 _SIGMOID = ("sigmoid", "x")
-_SILU_BACKWARD = ("mul", ("mul", "g", _SIGMOID), ("add", ("mul", "x", ("sub", 1, _SIGMOID)), 1))
+_SILU_BACKWARD = ("mul", ("add", ("mul", "x", ("sub", 1, _SIGMOID)), 1), ("mul", "g", _SIGMOID))
 
 _TANH = ("tanh", ("log1p", ("exp", "x")))
 _MISH_SLOPE = ("add", _TANH, ("mul", ("mul", "x", _SIGMOID), ("sub", 1, ("mul", _TANH, _TANH))))
