@@ -1,187 +1,40 @@
-"""Functionalization: which value each fake tensor holds, as writes go through views of shared storage."""
+"""Functionalization: which value each fake tensor holds, as writes go through views of shared storage.
 
-import math
-from collections.abc import Sequence
+A tensor is known by its storage and geometry, not its identity, so `.data`, `detach` and the copies that
+autograd keeps need no special care. The views of a storage form a tree. A write goes up the tree by undoing
+each view op, and a view that has fallen behind is read by applying its ops again.
+"""
+
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fshard.capture.origins import refuse
+from fshard.capture.views import ViewOp, view_ops_between
 from fshard.compat.fakes import Fake, Geometry, geometry_of
-from fshard.compat.ops import Target, aten_op, schema_of
 from fshard.compat.tensors import storage_id
 from fshard.ir.builder import Builder
 from fshard.ir.graph import Value
 
-aten = torch.ops.aten
-
-# Views that only set a lazy bit, and the ops that compute what the bit means.
-EXPLICIT = {
-    aten_op("_conj.default"): aten_op("_conj_physical.default"),
-    aten_op("_neg_view.default"): aten.neg.default,
-}
-
-_RESHAPES = {
-    "view",
-    "_unsafe_view",
-    "_reshape_alias",
-    "squeeze",
-    "unsqueeze",
-    "alias",
-    "detach",
-    "lift_fresh",
-}
-_OWN_INVERSE = {"t", "transpose", "_conj_physical", "neg"}
-_SCATTERS = {
-    "slice": aten.slice_scatter.default,
-    "select": aten.select_scatter.default,
-    "diagonal": aten.diagonal_scatter.default,
-}
-_OPPOSITES = {"view_as_real": aten.view_as_complex.default, "view_as_complex": aten.view_as_real.default}
-_INVERTIBLE = {*_RESHAPES, *_OWN_INVERSE, *_SCATTERS, *_OPPOSITES, "permute", "index"}
-
-
-@dataclass(slots=True)
-class ViewOp:
-    target: Target
-    args: tuple[Any, ...] = ()  # after the tensor
-
-    @property
-    def invertible(self) -> bool:
-        return schema_of(self.target).name in _INVERTIBLE
-
-    def apply(self, builder: Builder, base: Value) -> Value:
-        return builder.call(self.target, base, *self.args)
-
-    def undo(self, builder: Builder, base: Value, changed: Value) -> Value:
-        """`base`, with `changed` in place of this view of it."""
-        name = schema_of(self.target).name
-        if self.target is aten.view.dtype:
-            return builder.call(self.target, changed, base.dtype)
-        if name in _RESHAPES:
-            return builder.view(changed, base.shape)
-        if name in _OWN_INVERSE:
-            return builder.call(self.target, changed, *self.args)
-        if name in _SCATTERS:
-            return builder.call(_SCATTERS[name], base, changed, *self.args)
-        if name in _OPPOSITES:
-            return builder.call(_OPPOSITES[name], changed)
-        if name == "index":
-            return builder.call(aten.index_put.default, base, self.args[0], changed)
-        order = [dim % len(base.shape) for dim in self.args[0]]
-        return builder.call(self.target, changed, [order.index(dim) for dim in range(len(order))])
-
-
-def steps_of(target: Target, args: tuple[Any, ...], outputs: list[Value]) -> list[ViewOp]:
-    """For each output of a view op, the step that makes it from `args[0]`."""
-    name = schema_of(target).name
-    if name == "unbind":
-        dim = args[1] if len(args) > 1 else 0
-        return [ViewOp(aten.select.int, (dim, index)) for index in range(len(outputs))]
-    if "split" in name:
-        dim, start, steps = args[2] if len(args) > 2 else 0, 0, []
-        for output in outputs:
-            steps.append(ViewOp(aten.slice.Tensor, (dim, start, start + output.shape[dim])))
-            start += output.shape[dim]
-        return steps
-    (output,) = outputs
-    only_reshapes = name in _RESHAPES or (name == "expand" and output.numel == args[0].numel)
-    if only_reshapes and target is not aten.view.dtype:
-        return [ViewOp(aten.view.default, (list(output.shape),))]
-    return [ViewOp(target, args[1:])]
-
-
-def steps_between(builder: Builder, base: Geometry, view: Geometry, device: torch.device) -> list[ViewOp]:
-    """Invertible steps from a tensor that fills its storage to any other view of that storage."""
-    order = sorted(range(len(base.shape)), key=lambda dim: -base.strides[dim])
-    stored = [base.shape[dim] for dim in order]
-    dense = all(
-        n == 1 or base.strides[d] == s for d, n, s in zip(order, stored, _strides(stored), strict=True)
-    )
-    numel, offset = math.prod(stored), view.offset - base.offset
-    steps = [ViewOp(aten.permute.default, (order,))]
-    if math.prod(view.shape) == 0 and base.dtype == view.dtype:
-        return [_reshape([numel]), ViewOp(aten.slice.Tensor, (0, 0, 0)), _reshape(view.shape)]
-    last = offset + sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True))
-    if not dense or base.dtype != view.dtype or offset < 0 or last >= numel:
-        raise refuse(
-            "This view depends on how a tensor is laid out in memory",
-            "Write it with view, permute, slicing or unfold, on a contiguous tensor.",
-        )
-    for grid in (stored, _grid(numel, view)):
-        if grid and (slices := _slices(grid, view, offset)):
-            steps += [_reshape(grid), *slices]
-            break
-    else:
-        index = builder.call(aten.full.default, [], offset, dtype=torch.int64, device=device)
-        for size, stride in zip(view.shape, view.strides, strict=True):
-            run = builder.call(aten.arange.default, size, dtype=torch.int64, device=device)
-            index = builder.call(aten.add.Tensor, builder.view(index, [*index.shape, 1]), run, alpha=stride)
-        steps += [_reshape([numel]), ViewOp(aten.index.Tensor, ([index],))]
-    flipped = (base.conj != view.conj, base.neg != view.neg)
-    return steps + [ViewOp(op) for op, differs in zip(EXPLICIT.values(), flipped, strict=True) if differs]
-
-
-def _reshape(shape: Sequence[int]) -> ViewOp:
-    return ViewOp(aten.view.default, (list(shape),))
-
-
-def _strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-
-
-def _grid(numel: int, view: Geometry) -> list[int] | None:
-    """A shape for the storage that has a dimension for each of the view's strides."""
-    cuts = sorted(
-        {numel, 1, *(s for n, s in zip(view.shape, view.strides, strict=True) if n > 1)}, reverse=True
-    )
-    if cuts[-1] == 0 or any(outer % inner for outer, inner in pairwise(cuts)):
-        return None
-    return [outer // inner for outer, inner in pairwise(cuts)]
-
-
-def _slices(grid: list[int], view: Geometry, offset: int) -> list[ViewOp] | None:
-    """The view as a permuted box of `grid`, if it is one."""
-    strides = _strides(grid)
-    starts = [offset // stride % size for size, stride in zip(grid, strides, strict=True)]
-    runs: dict[int, tuple[int, int]] = {}
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        if size == 1:
-            continue
-        dim = next((d for d, s in enumerate(strides) if s <= stride and grid[d] > 1), None)
-        if dim is None or dim in runs or stride % strides[dim]:
-            return None
-        runs[dim] = size, stride // strides[dim]
-    steps = []
-    for dim, start in enumerate(starts):
-        size, step = runs.get(dim, (1, 1))
-        stop = start + (size - 1) * step + 1
-        if stop > grid[dim]:
-            return None
-        steps.append(ViewOp(aten.slice.Tensor, (dim, start, stop, step)))
-    rest = iter(runs)
-    order = [next(rest) if dim in runs else dim for dim in range(len(grid))]
-    return [*steps, ViewOp(aten.permute.default, (order,)), _reshape(view.shape)]
-
 
 @dataclass(eq=False, slots=True)
 class View:
+    """One reading of a storage: `ops` of its parent."""
+
     cell: "Cell"
     geometry: Geometry
     parent: "View | None"  # None for the tensor that the storage was made for
-    steps: list[ViewOp]
+    ops: list[ViewOp]
     value: Value | None
     version: int  # of the cell, when `value` was right
 
-    def derive(self, geometry: Geometry, step: ViewOp, value: Value | None) -> "View":
-        """Returns the view with `geometry`. If it is new, notes that it is `step` of this one."""
+    def derive(self, geometry: Geometry, op: ViewOp, value: Value | None) -> "View":
+        """Returns the view with `geometry`. If it is new, notes that it is `op` of this one."""
         cell = self.cell
         view = cell.views.get(geometry)
         if view is None:
-            view = cell.views[geometry] = View(cell, geometry, self, [step], value, cell.version)
+            view = cell.views[geometry] = View(cell, geometry, self, [op], value, cell.version)
         return view
 
 
@@ -210,6 +63,8 @@ class Cell:
 
 
 class Storages:
+    """The storages of a trace's fakes."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._cells: dict[int, Cell] = {}
@@ -220,6 +75,7 @@ class Storages:
         tensor.memo = cell.views[geometry] = View(cell, geometry, None, [], value, 0)
 
     def find(self, tensor: Tensor) -> View:
+        """Returns the view that the tensor is."""
         cell = self._cells.get(storage_id(tensor))
         if cell is None:
             raise refuse("This tensor's memory was not made by a torch op", "Pass the tensor as an argument.")
@@ -242,6 +98,7 @@ class Storages:
             old.seen = new.seen
 
     def read(self, view: View) -> Value:
+        """Returns the view's value, after bringing it up to date with the writes to its storage."""
         if view.cell.tie:
             _check_current(view.cell)
         if view.value is not None and view.version == view.cell.version:
@@ -253,12 +110,13 @@ class Storages:
         value = view.value
         assert value is not None
         for view in reversed(stale):
-            for step in view.steps:
-                value = step.apply(self._builder, value)
+            for op in view.ops:
+                value = op.apply(self._builder, value)
             view.value, view.version = value, view.cell.version
         return value
 
     def write(self, view: View, value: Value) -> None:
+        """Gives the view a new value, and updates its ancestors to match."""
         cell, updates = view.cell, []
         _check_current(cell)
         if not self._invertible(view):
@@ -266,10 +124,10 @@ class Storages:
         while view.parent is not None:
             updates.append((view, value))
             bases = [self.read(view.parent)]
-            for step in view.steps[:-1]:
-                bases.append(step.apply(self._builder, bases[-1]))
-            for step, base in zip(reversed(view.steps), reversed(bases), strict=True):
-                value = step.undo(self._builder, base, value)
+            for op in view.ops[:-1]:
+                bases.append(op.apply(self._builder, bases[-1]))
+            for op, base in zip(reversed(view.ops), reversed(bases), strict=True):
+                value = op.undo(self._builder, base, value)
             view = view.parent
         cell.version += 1
         if cell.tie:
@@ -278,17 +136,17 @@ class Storages:
             changed.value, changed.version = new, cell.version
 
     def _from_base(self, cell: Cell, geometry: Geometry) -> View:
-        steps = steps_between(self._builder, cell.base.geometry, geometry, cell.device)
-        return View(cell, geometry, cell.base, steps, None, cell.version)
+        ops = view_ops_between(self._builder, cell.base.geometry, geometry, cell.device)
+        return View(cell, geometry, cell.base, ops, None, cell.version)
 
     @staticmethod
     def _invertible(view: View) -> bool:
-        """False below a view that may show an element twice: its other copies would undo the write."""
+        """Returns False below a view that may repeat an element: its other copies would undo the write."""
         while view.parent is not None:
-            if not all(step.invertible for step in view.steps):
+            if not all(op.invertible for op in view.ops):
                 return False
             view = view.parent
-            if any(step.target is torch.ops.aten.index.Tensor for step in view.steps):
+            if any(op.target is torch.ops.aten.index.Tensor for op in view.ops):
                 return False
         return True
 

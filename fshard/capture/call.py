@@ -44,7 +44,7 @@ class EditWatcher:
         self._before = list(_walk(tree))
 
     def edits(self) -> dict[Address, dict[Hashable, Any]]:
-        """The new children of each container that has changed."""
+        """Returns the new children of each container that has changed."""
         edits = {}
         for address, container, old in self._before:
             level = None if old is None else one_level(container)
@@ -59,7 +59,7 @@ class EditWatcher:
 
 
 def locate(tree: object, addresses: Sequence[Address]) -> dict[Address, object]:
-    """The tree's objects, for `replay`. It refuses to edit a container that the trace saw as two."""
+    """Returns the tree's objects, for `replay`. It refuses to edit a container that the trace saw as two."""
     objects = {address: found for address, found, _ in _walk(tree)}
     counts = Counter(map(id, objects.values()))
     for address in addresses:
@@ -160,7 +160,7 @@ def _result_path(path: tuple[str, ...], edited: Sequence[Address]) -> tuple[str,
 
 
 def _same(results: Sequence[Tensor], fakes: Sequence[Tensor]) -> tuple[int | None, ...]:
-    """An argument that is returned, perhaps detached, passes through. A clone of it must not.
+    """Returns the argument that each result is, perhaps detached, if any. A clone of one is not.
 
     It passes only once: donating one result must not change another.
     """

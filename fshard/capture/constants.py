@@ -18,6 +18,7 @@ from fshard.ir.simplify import RESHAPES, Producers
 aten = torch.ops.aten
 
 _DEEPEST_FILLING = 8
+_LONGEST_MESSAGE = 250  # in bytes: CUDA's kernel refuses more
 
 
 class Constants:
@@ -25,7 +26,7 @@ class Constants:
         self._producers, self._literals = producers, literals
 
     def evaluate(self, value: Value, *, only_aten: bool = False) -> Tensor | None:
-        """The value's contents on the CPU, or None if they depend on the step's inputs.
+        """Returns the value's contents on the CPU, or None if they depend on the step's inputs.
 
         A caller that can do without them asks for `only_aten`: other ops may need the mesh, or have effects.
         """
@@ -51,7 +52,10 @@ class Constants:
         return known[value]
 
     def filling(self, value: Value, depth: int = _DEEPEST_FILLING) -> Tensor | None:
-        """One element of a value that is known to be the same everywhere. Call it under `plain_dispatch`."""
+        """Returns one element of a value that is known to be the same everywhere.
+
+        Call it under `plain_dispatch`.
+        """
         op, shape = self._producers.get(value), [1] * len(value.shape)
         if op is None or not depth:
             return None
@@ -69,7 +73,7 @@ class Constants:
         return result.to(value.dtype).reshape(shape)
 
     def _certain(self, op: Op) -> bool | None:
-        """The outcome of comparing a uniform draw with 0 or 1, as layer drop does when it is off."""
+        """Returns the outcome of comparing a uniform draw with 0 or 1, as layer drop does when it is off."""
         if op.target not in (aten.lt.Scalar, aten.ge.Scalar) or 0 < op.args[1] < 1:
             return None
         source = self._producers.get(op.inputs[0])
@@ -86,9 +90,6 @@ def _run(op: Op, known: dict[Value, Tensor]) -> Any:
     args, kwargs = map_call(op.args, op.kwargs, Value, lambda value: known[value].contiguous())
     args, kwargs = map_call(args, kwargs, torch.device, lambda _: torch.device("cpu"))
     return op.target(*args, **kwargs)
-
-
-_LONGEST_MESSAGE = 250  # in bytes: CUDA's kernel refuses more
 
 
 class Checks:

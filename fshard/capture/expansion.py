@@ -1,4 +1,4 @@
-"""One op as several: records a decomposition in the op's place."""
+"""Records a pure function as ops, for the passes: a decomposition in one op's place, or a whole graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +13,14 @@ from fshard.compat.tracing import plain_dispatch
 from fshard.ir.builder import Outputs, live_ops, signature, twin
 from fshard.ir.graph import Graph, Op, Value, find, leaves_of, map_call, substitute
 
-Template = tuple[list[Value], list[Op], Outputs]
+_Template = tuple[list[Value], list[Op], Outputs]
 
-_TEMPLATES: dict[Any, Template | None] = {}
+_TEMPLATES: dict[Any, _Template | None] = {}
 _MAX_TEMPLATES = 4096
 
 
 def expand(op: Op, fn: Target) -> tuple[list[Op], Outputs] | None:
-    """The ops of `fn(*op.args, **op.kwargs)`, and the values that stand for `op.outputs`.
+    """Returns the ops of `fn(*op.args, **op.kwargs)`, and the values that stand for `op.outputs`.
 
     None if `fn` returns NotImplemented, or is not a pure function of the op's inputs that can be traced.
     """
@@ -32,18 +32,18 @@ def expand(op: Op, fn: Target) -> tuple[list[Op], Outputs] | None:
     template = _TEMPLATES[key]
     if template is None:
         return None
-    inputs, steps, outputs = template
+    inputs, parts, outputs = template
     renamed = dict(zip(inputs, op.inputs, strict=True))
     ops = []
-    for step in steps:
-        renamed.update((value, twin(value)) for value in step.results)
-        args, kwargs = map_call(step.args, step.kwargs, Value, renamed.__getitem__)
-        ops.append(Op(step.target, args, kwargs, tuple(v and renamed[v] for v in step.outputs), op.origin))
+    for part in parts:
+        renamed.update((value, twin(value)) for value in part.results)
+        args, kwargs = map_call(part.args, part.kwargs, Value, renamed.__getitem__)
+        ops.append(Op(part.target, args, kwargs, tuple(v and renamed[v] for v in part.outputs), op.origin))
     return ops, tuple(value and renamed[value] for value in outputs)
 
 
 def graph_of(fn: Target, inputs: Sequence[Value]) -> Graph:
-    """The ops of a pure function that takes these tensors and returns a list of new ones."""
+    """Returns the ops of a pure function that takes these tensors and returns a list of new ones."""
     recorder = Recorder(inputs[0].device, decomposer_for)
     fakes = [recorder.inputs.fake_for(value, value.strides) for value in inputs]
     with plain_dispatch(), recorder.recording():
@@ -52,7 +52,7 @@ def graph_of(fn: Target, inputs: Sequence[Value]) -> Graph:
     return Graph(tuple(inputs), tuple(live_ops(recorder.builder.ops, outputs)), outputs)
 
 
-def _record(op: Op, fn: Target) -> Template | None:
+def _record(op: Op, fn: Target) -> _Template | None:
     recorder = Recorder(find((op.outputs, op.inputs), Value)[0].device, decomposer_for)
     inputs = [twin(value) for value in op.inputs]
     fakes = [recorder.inputs.fake_for(value) for value in inputs]
@@ -78,9 +78,9 @@ def _record(op: Op, fn: Target) -> Template | None:
     if any(recorder.value_of(fake) is not value for fake, value in zip(fakes, inputs, strict=True)):
         return None
     ops = live_ops(recorder.builder.ops, outputs)
-    known = {None, *inputs, *(value for step in ops for value in step.results)}
-    if not known.issuperset([*outputs, *(value for step in ops for value in step.inputs)]):
+    known = {None, *inputs, *(value for part in ops for value in part.results)}
+    if not known.issuperset([*outputs, *(value for part in ops for value in part.inputs)]):
         return None
-    if any(is_op(step.target) and schema_of(step.target).namespace == "prims" for step in ops):
+    if any(is_op(part.target) and schema_of(part.target).namespace == "prims" for part in ops):
         return None
     return inputs, ops, tuple(outputs)

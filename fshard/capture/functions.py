@@ -21,7 +21,7 @@ from fshard.capture.advice import PLAIN_OPS, READS_DATA, omitted_message
 from fshard.capture.closure.gradients import Gradients
 from fshard.capture.decompositions.layers import with_tensor_lengths
 from fshard.capture.decompositions.scalars import FORMS, Subscripts
-from fshard.capture.inputs import allows_meta, excuse
+from fshard.capture.inputs import allows_meta, use_meta
 from fshard.capture.origins import refuse
 from fshard.capture.recorder import Recorder, store
 from fshard.compat.assertions import ASSERT, TRUTH_TESTS, failure_message
@@ -123,7 +123,7 @@ class FunctionMode(TorchFunctionMode):
         """Gives the mesh's device to a step that takes a device from a closed-over meta tensor."""
         if position < len(args) and isinstance(x := args[position], Tensor):
             with no_function_modes():
-                if x.is_meta and not is_fake(x) and excuse():
+                if x.is_meta and not is_fake(x) and use_meta():
                     args = (*args[:position], self._recorder.inputs.adopt(x), *args[position + 1 :])
         return handler(*args, **kwargs)
 
@@ -164,7 +164,7 @@ class FunctionMode(TorchFunctionMode):
         return func(*args[:1], *map(self._as_sections, args[1:]), **kwargs)
 
     def _as_sections(self, sections: Any) -> Any:
-        """`tensor_split` reads a tensor of indices without the dispatcher seeing it."""
+        """Returns a tensor of indices as a list, since `tensor_split` would read it behind the dispatcher."""
         if not isinstance(sections, Tensor):
             return sections
         why = "The shapes of the results of tensor_split depend on data", "Give it the indices as a list."
@@ -173,7 +173,7 @@ class FunctionMode(TorchFunctionMode):
             return real.tolist()
 
     def _as_numbers(self, data: Any) -> Any:
-        """A constructor reads the tensors in a list without the dispatcher seeing it."""
+        """Returns a list with its tensors' contents, which a constructor would read behind the dispatcher."""
         if not isinstance(data, (list, tuple)):
             return data
         why = "The step builds a tensor from a list of tensors", "Use torch.stack."

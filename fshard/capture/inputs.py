@@ -17,7 +17,7 @@ from fshard.ir.graph import Value
 
 
 @dataclass(frozen=True)
-class Closed:
+class ClosedTensor:
     """A real tensor that the step used, and what stands for it."""
 
     tensor: Tensor
@@ -28,22 +28,24 @@ class Closed:
 
 
 class Inputs:
+    """Makes the fakes that stand for the graph's inputs."""
+
     def __init__(self, device: torch.device, fakes: Fakes, builder: Builder, memory: Storages) -> None:
         self._device, self._fakes, self._builder, self._memory = device, fakes, builder, memory
-        self.closed: dict[int, Closed] = {}
+        self.closed: dict[int, ClosedTensor] = {}
         self.literals: dict[Value, Tensor] = {}
         # By id, an earlier run's fakes that count as closed over, and the contents of any constant.
         self.inherited: Mapping[int, Tensor | None] = {}
         self.key = Value((), torch.int64, device)
 
     def fake_for(self, value: Value, strides: tuple[int, ...] | None = None) -> Tensor:
-        """A new tensor that holds `value`: by default, a contiguous one."""
+        """Returns a new tensor that holds `value`: by default, a contiguous one."""
         fake = self._fakes.empty(value.shape, value.dtype, value.device, strides)
         self._memory.allocate(fake, geometry_of(fake), value)
         return fake
 
     def adopt(self, tensor: Tensor) -> Tensor:
-        """The tensor itself if this trace made it, else the fake that stands for it."""
+        """Returns the tensor itself if this trace made it, else the fake that stands for it."""
         if self._fakes.owns(tensor):
             return tensor
         if id(tensor) not in self.closed:
@@ -52,7 +54,7 @@ class Inputs:
             stays = tensor.ndim == 0 and tensor.device.type == "cpu"
             value = replace(describe(tensor), device=tensor.device if stays else self._device)
             grad = tensor.grad if tensor.is_leaf else None
-            self.closed[id(tensor)] = Closed(
+            self.closed[id(tensor)] = ClosedTensor(
                 tensor, self.fake_for(value, value.strides), value, self._builder.origin.source, grad
             )
             if (contents := self.inherited.get(id(tensor))) is not None:
@@ -60,7 +62,7 @@ class Inputs:
         return self.closed[id(tensor)].fake
 
     def literal(self, tensor: Tensor) -> Tensor:
-        """A fake for a tensor that the step made from Python data."""
+        """Returns a fake for a tensor that the step made from Python data."""
         with plain_dispatch():
             data = tensor.detach().clone(memory_format=torch.contiguous_format)
             number = data.item() if data.numel() == 1 and not data.is_meta else None
@@ -85,6 +87,11 @@ def _check_plain(tensor: Tensor) -> None:
 
 @dataclass
 class Allowance:
+    """Whether a step may close over meta tensors, which a plan may use though a real call can't.
+
+    A model that was built on the meta device has such buffers until `distribute` fills them in.
+    """
+
     granted: bool
     used: bool = False  # so the trace is not one that a real call would have made
 
@@ -102,8 +109,8 @@ def allowing_meta(granted: bool) -> Iterator[Allowance]:
         _allowance.reset(token)
 
 
-def excuse() -> bool:
-    """Whether the step may use a meta tensor. If so, notes that it did."""
+def use_meta() -> bool:
+    """Returns whether the step may use a meta tensor. If so, notes that it did."""
     if (allowance := _allowance.get()) is None:
         return False
     allowance.used = allowance.granted

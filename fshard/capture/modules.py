@@ -26,7 +26,7 @@ def _join(*parts: str) -> str:
 
 
 def _prefix(path: str, name: str) -> str | None:
-    """What comes before `name` in a path that ends with it."""
+    """Returns what comes before `name` in a path that ends with it."""
     return path[: -len(name)].removesuffix(".") if f".{path}".endswith(f".{name}") else None
 
 
@@ -127,7 +127,7 @@ class ModuleWatcher:
         return paths
 
     def _leaf_behind(self, tensor: Tensor, name: str) -> int | None:
-        """The one leaf that a weight was made from, or the nearest of several that bears its name."""
+        """Returns the one leaf that a weight was made from, or the nearest of several that bears its name."""
         tensor = innermost(tensor)
         if not self._recorder.fakes.owns(tensor):
             return None

@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 from bisect import bisect_right
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType
 
 import optree
@@ -37,9 +37,14 @@ def _user_line() -> tuple[str, int]:
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("<unknown>", 0)
 
 
-@cache
-def _source(filename: str, line: int) -> str:
-    return f"{os.path.basename(filename)}:{line}"
+@lru_cache(maxsize=1024)
+def _forward_origin(filename: str, line: int, module: str, sweep: int) -> Origin:
+    return Origin(f"{os.path.basename(filename)}:{line}", module, Phase.FORWARD, sweep)
+
+
+@lru_cache(maxsize=1024)
+def _backward_origin(source: str, module: str, sweep: int) -> Origin:
+    return Origin(source, module, Phase.INPUT_GRADIENT, sweep)
 
 
 def refuse(problem: str, remedy: str) -> TraceError:
@@ -59,13 +64,14 @@ class Origins:
         self._makers: list[Origin] = []
 
     def current(self) -> Origin:
+        """Returns the origin of the op that is being dispatched."""
         backward_pass = running_backward_pass()
         if backward_pass is None:
-            origin = Origin(_source(*_user_line()), self.module, Phase.FORWARD, len(self._passes))
+            origin = _forward_origin(*_user_line(), self.module, len(self._passes))
         else:
             self._passes.add(backward_pass)
             forward = self._forward()
-            origin = Origin(forward.source, forward.module, Phase.INPUT_GRADIENT, len(self._passes) - 1)
+            origin = _backward_origin(forward.source, forward.module, len(self._passes) - 1)
         number = next_node_number()
         if not self._node_numbers or number > self._node_numbers[-1]:
             self._node_numbers.append(number)
@@ -73,8 +79,9 @@ class Origins:
         return origin
 
     def _forward(self) -> Origin:
+        """Returns the origin of the op that made the running autograd node."""
         node = running_node_number()
         index = len(self._makers) if node is None else bisect_right(self._node_numbers, node)
         if index < len(self._makers):
             return self._makers[index]
-        return Origin(_source(*_user_line()), self.module)
+        return _forward_origin(*_user_line(), self.module, 0)

@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from fshard.capture.advice import PLAIN_OPS, READS_DATA, STATIC_SHAPES, remedy_for_read
-from fshard.capture.aliasing import EXPLICIT, Storages, View, steps_of
+from fshard.capture.aliasing import Storages, View
 from fshard.capture.constants import Checks, Constants
 from fshard.capture.inputs import Inputs
 from fshard.capture.origins import Origins, refuse
 from fshard.capture.shapes import Inferred, ShapeCache
 from fshard.capture.variance import Variance
+from fshard.capture.views import EXPLICIT, view_ops_of
 from fshard.compat.fakes import NEEDS_DATA, NO_FAKE_KERNEL, Fake, Fakes, change_geometry, geometry_of
 from fshard.compat.ops import Target, definition, functional_form, is_op, schema_of
 from fshard.compat.tracing import Interceptor, no_function_modes, plain_dispatch
@@ -30,7 +31,8 @@ from fshard.ir.graph import Value, find, freeze, leaves_of, map_arguments, map_c
 
 aten = torch.ops.aten
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Decomposer = Callable[["Recorder", Target, Kwargs], Any]
 """Records an op as other ops, given its arguments by name. Returns its result, or else NotImplemented."""
 _Handler = Callable[[Target, Args, Kwargs], Any]
@@ -71,15 +73,15 @@ class Recorder:
         return self.memory.read(self._view_of(tensor))
 
     def inline(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """From inside a call, records the ops of `fn` in its place."""
+        """Records the ops of `fn` in the place of the running call."""
         return self._interceptor.resume(fn, args, kwargs)
 
     def known(self, tensor: Tensor) -> Tensor | None:
-        """The real contents of a tensor, if it depends only on Python data."""
+        """Returns the real contents of a tensor, if it depends only on Python data."""
         return self.constants.evaluate(self.value_of(tensor))
 
     def contents(self, tensor: Tensor, problem: str, remedy: str) -> Tensor:
-        """Like `known`, but refuses any other tensor."""
+        """Returns what `known` does, but refuses any other tensor."""
         real = self.known(tensor)
         if real is None:
             raise refuse(problem, remedy_for_read() or remedy)
@@ -143,7 +145,7 @@ class Recorder:
         args, kwargs = self._adopted(op, args, kwargs)
         if op in (aten.copy_.default, aten.fill_.Tensor):  # raises if the source doesn't fit
             self._shapes.infer(self._on_values(op, args, kwargs)[0], op, args, kwargs)
-        return record_write(self, op, args, kwargs)
+        return _write(self, op, args, kwargs)
 
     def _record_literal(self, op: Target, args: Args, kwargs: Kwargs) -> Any:
         if self.fakes.owns(args[0]):
@@ -172,8 +174,8 @@ class Recorder:
             return inferred
         outputs = [leaf.new_value() for leaf in leaves]
         values = self.builder.add(target, operands, options, tuple(outputs))
-        made = zip(leaves, steps_of(target, operands, outputs), values, strict=True)
-        fakes = [self._fake_for(parent.derive(leaf.geometry, step, value)) for leaf, step, value in made]
+        made = zip(leaves, view_ops_of(target, operands, outputs), values, strict=True)
+        fakes = [self._fake_for(parent.derive(leaf.geometry, how, value)) for leaf, how, value in made]
         return type(inferred)(fakes) if leaves is inferred else fakes[0]
 
     def record(self, target: Target, args: Args, kwargs: Kwargs) -> Any:
@@ -272,7 +274,8 @@ def _pass_through(op: Target, args: Args, kwargs: Kwargs) -> Any:
     return op(*args, **kwargs)
 
 
-def record_write(recorder: Recorder, op: Target, args: Args, kwargs: Kwargs) -> Any:
+def _write(recorder: Recorder, op: Target, args: Args, kwargs: Kwargs) -> Any:
+    """Records an op that writes to its arguments as a functional op, and stores its results."""
     schema, functional = schema_of(op), functional_form(op)
     if torch.Tag.inplace_view in schema.tags or schema.name in ("set_", "resize_", "resize_as_"):
         return _change_geometry(recorder, op, args, kwargs)
@@ -311,6 +314,7 @@ def record_write(recorder: Recorder, op: Target, args: Args, kwargs: Kwargs) -> 
 
 
 def store(recorder: Recorder, destination: Tensor, source: Tensor) -> None:
+    """Records `destination.copy_(source)`."""
     value = recorder.builder.convert(recorder.value_of(source), describe(destination))
     recorder.memory.write(recorder.memory.find(destination), value)
 
@@ -330,7 +334,7 @@ def _check_casts(result: Tensor, destination: Tensor) -> None:
 
 @cache
 def _on_copies(op: Target) -> Target:
-    """A pure function that returns the op's results, then a list of the tensors that it wrote."""
+    """Returns a pure function that returns the op's results, then a list of the tensors that it wrote."""
     schema = schema_of(op)
 
     def call(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -353,8 +357,8 @@ def _change_geometry(recorder: Recorder, op: Target, args: Args, kwargs: Kwargs)
     change_geometry(op, args, kwargs)
     functional = functional_form(op)
     if functional and schema_of(functional).view and functional is not aten.as_strided.default:
-        (step,) = steps_of(functional, (value, *args[1:]), [describe(tensor)])
-        before.derive(geometry_of(tensor), step, None)
+        (view_op,) = view_ops_of(functional, (value, *args[1:]), [describe(tensor)])
+        before.derive(geometry_of(tensor), view_op, None)
     elif nbytes == 0 and schema_of(op).name != "set_":
         recorder.memory.allocate(tensor, geometry_of(tensor), recorder.builder.full(describe(tensor), 0))
     elif before.cell.storage.nbytes() != nbytes:

@@ -14,22 +14,27 @@ from fshard.ir import spell
 from fshard.ir.trace import Leaf
 from fshard.trees import Structure, refuse_opaque, without_addresses
 
+Strides = tuple[int, ...]
+Argument = int | str
+"""An argument's position, even if it is passed by name; or the name of one that has no position."""
+
+MODES = "(grad mode, autocast, default dtype, attention kernels)"
 _ATOMS = (type(None), bool, int, str, bytes, range, torch.dtype, torch.Size)
 _BY_IDENTITY = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
 def is_immutable(value: object) -> bool:
-    """Whether any value with the same snapshot can stand in for it."""
+    """Returns whether any value with the same snapshot can stand in for it."""
     return type(value) in (*_ATOMS, float, complex) or isinstance(value, _BY_IDENTITY)
 
 
 def is_mutable_data(value: object) -> bool:
-    """Whether it is a set or an array, of which each call must return a copy of its own."""
+    """Returns whether it is a set or an array, of which each call must return a copy of its own."""
     return isinstance(value, (set, bytearray)) or hasattr(value, "__array_interface__")
 
 
 def snapshot(value: object, depth: int = 6) -> Hashable:
-    """A key that differs when the type or the contents do, also after a change in place."""
+    """Returns a key that differs when the type or the contents do, also after a change in place."""
     kind: Any = type(value)
     if kind in _ATOMS or isinstance(value, _BY_IDENTITY):
         return kind, value
@@ -65,17 +70,14 @@ def _hashable(value: object) -> Hashable:
 
 
 def spell_static(value: object) -> str:
-    """Text that is the same in every process for equal values."""
+    """Returns text that is the same in every process for equal values."""
     if type(value) in (*_ATOMS, float, complex):
         return repr(value)
     return without_addresses(repr(snapshot(value)))
 
 
-Strides = tuple[int, ...]
-
-
 def _as_slice(x: Tensor) -> Strides | None:
-    """For a slice, strides with gaps where it has them, whatever their size."""
+    """Returns strides with gaps where a slice has them, whatever their size. None for any other tensor."""
     strides, reach, step = [], 1, 1
     for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
         if size > 1:
@@ -88,16 +90,12 @@ def _as_slice(x: Tensor) -> Strides | None:
 
 
 def traced_strides(x: Tensor, written: bool) -> Strides | None:
-    """The strides to trace `x` with. None stands for contiguous, as every sharded tensor counts."""
+    """Returns the strides to trace `x` with. None stands for contiguous, as every sharded tensor counts."""
     if isinstance(x, DTensor) or x.is_contiguous():
         return None
     if (sliced := _as_slice(x)) is None:
         return x.stride()
     return sliced if written else None
-
-
-Argument = int | str
-"""An argument's position, even if it is passed by name; or the name of one that has no position."""
 
 
 @dataclass(frozen=True)
@@ -115,17 +113,14 @@ class StepFunction:
         return self.names.index(keyword) if keyword in self.names else keyword
 
     def name(self, argument: Argument, keys: tuple[str, ...] = ()) -> str:
-        """What messages call a leaf: `batch.tokens`."""
+        """Returns what messages call a leaf: `batch.tokens`."""
         if isinstance(argument, int):
             argument = self.names[argument] if argument < len(self.names) else f"args[{argument}]"
         return ".".join((argument, *keys))
 
 
-MODES = "(grad mode, autocast, default dtype, attention kernels)"
-
-
 def ambient_modes(device: str) -> tuple[Hashable, ...]:
-    """The global switches that change what a function traces to."""
+    """Returns the global switches that change what a function traces to."""
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     attention = torch.backends.cuda
     kernels = (
@@ -155,7 +150,10 @@ class Signature:
         device: str,
         written: Collection[int] = (),
     ) -> "Signature":
-        """`written` are the leaves that the step is known to change in place."""
+        """Returns the signature of a call.
+
+        `written` are the leaves that the step is known to change in place.
+        """
         leaves: list[Leaf] = []
         positions, statics, facts = [], [], {}
         for position, (item, (side, key, *keys)) in enumerate(zip(items, structure.paths(), strict=True)):

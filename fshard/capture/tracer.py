@@ -8,61 +8,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fshard.capture.advice import advice_for
 from fshard.capture.closure.frozen import warn_of_draws
-from fshard.capture.recording import FlatFunction, Recording, is_tracing, record_without_leftovers
+from fshard.capture.closure.tensors import capture
+from fshard.capture.leftovers import record_without_leftovers
+from fshard.capture.recording import FlatFunction, Recording
 from fshard.compat.ops import is_op, schema_of
 from fshard.errors import TraceError, warn
 from fshard.ir.builder import draws, live_ops
 from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.trace import Leaf, Trace
-
-
-def warn_of_bypassed_parameters(run: Recording, ops: Sequence[Op]) -> None:
-    if not run.watcher.own_parameters:
-        return
-    by_ending = defaultdict(list)
-    for index, leaf in enumerate(run.leaves):
-        parts = leaf.path.split(".")
-        for start in range(len(parts)):
-            by_ending[".".join(parts[start:]), tuple(leaf.shape)].append(index)
-    closed, owned = run.recorder.inputs.closed, run.watcher.result().owned
-    for module, parameters in run.watcher.own_parameters.items():
-        passed = [i for name, p in parameters.items() for i in by_ending.get((name, tuple(p.shape)), ())]
-        if not passed or not owned.isdisjoint(passed):
-            continue
-        theirs = {run.values[i] for i in passed}
-        computed = _downstream(ops, [closed[id(p)].value for p in parameters.values() if id(p) in closed])
-        feeding = {value for op in live_ops(ops, computed) for value in op.inputs}
-        batch = feeding.intersection(run.values) - theirs
-        if not computed.isdisjoint(feeding) and not _meet(ops, theirs, computed | batch):
-            leaf = run.leaves[min(passed)]
-            warn(
-                f"The step calls {type(module).__name__} with the module's own parameters, so those passed "
-                f"in argument {leaf.arg!r}, such as {leaf.path}, don't reach its output and get no gradient. "
-                "Call torch.func.functional_call(model, params, args) in place of model(*args), with "
-                "params keyed as in model.named_parameters()."
-            )
-            return
-
-
-def _downstream(ops: Sequence[Op], values: Iterable[Value]) -> set[Value]:
-    found = set(values)
-    for op in ops:
-        if not found.isdisjoint(op.inputs):
-            found.update(op.results)
-    return found
-
-
-def _meet(ops: Sequence[Op], parameters: Collection[Value], data: Collection[Value]) -> bool:
-    """Whether the parameters are applied to the data. An optimizer's elementwise ops don't count."""
-    left, right = _downstream(ops, parameters), _downstream(ops, data)
-    return any(
-        not (left.isdisjoint(op.inputs) or right.isdisjoint(op.inputs))
-        and not (is_op(op.target) and torch.Tag.pointwise in schema_of(op.target).tags)
-        for op in ops
-    )
-
-
-__all__ = ["is_tracing", "trace"]
 
 
 def trace(
@@ -98,7 +51,8 @@ def _trace(fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots
     outputs = run.outputs
     ops = live_ops(recorder.builder.ops, outputs)
     used = {value for op in ops for value in op.inputs}.union(outputs, changes)
-    captured, still_valid = run.closure.captured(used)
+    captured, closure_valid = capture(recorder, run.closure.reach, run.gradients, used)
+    optimizers_valid = run.closure.optimizers.validity()
     literals = {value: data for value, data in recorder.inputs.literals.items() if value in used}
     random = recorder.inputs.key in used or any(map(draws, ops))
     for op in ops:
@@ -107,8 +61,8 @@ def _trace(fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots
                 f"The step makes a tensor on the meta device, which has no data, at {op.origin.source}. "
                 "Take the device from one of the step's arguments."
             )
-    warn_of_draws(run.closure.generators.drawn(), run.closure.alone())
-    warn_of_bypassed_parameters(run, ops)
+    warn_of_draws(run.closure.generators.drawn(), run.closure.is_alone())
+    _warn_of_bypassed_parameters(run, ops)
     inputs = (*values, *captured, *literals, *([recorder.inputs.key] if random else []))
     positions = {value: index for index, value in enumerate(inputs)}
     written = sorted(zip(map(positions.__getitem__, changes), outputs[len(results) :], strict=True))
@@ -118,9 +72,56 @@ def _trace(fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots
         literals=tuple(literals.values()),
         random=random,
         written=tuple(position for position, _ in written),
-        modules=run.watcher.result(),
-        still_valid=still_valid,
+        modules=run.modules.result(),
+        still_valid=lambda: closure_valid() and optimizers_valid(),
         reads_grad=tuple(run.gradients.inherited()),
         leaves_grad=tuple(run.gradients.left()),
         attention_kernels=recorder.attention_kernels,
+    )
+
+
+def _warn_of_bypassed_parameters(run: Recording, ops: Sequence[Op]) -> None:
+    """Warns if the step calls a module with its own parameters, though it was passed others for it."""
+    if not run.modules.own_parameters:
+        return
+    by_ending = defaultdict(list)
+    for index, leaf in enumerate(run.leaves):
+        parts = leaf.path.split(".")
+        for start in range(len(parts)):
+            by_ending[".".join(parts[start:]), tuple(leaf.shape)].append(index)
+    closed, owned = run.recorder.inputs.closed, run.modules.result().owned
+    for module, parameters in run.modules.own_parameters.items():
+        passed = [i for name, p in parameters.items() for i in by_ending.get((name, tuple(p.shape)), ())]
+        if not passed or not owned.isdisjoint(passed):
+            continue
+        theirs = {run.values[i] for i in passed}
+        computed = _downstream(ops, [closed[id(p)].value for p in parameters.values() if id(p) in closed])
+        feeding = {value for op in live_ops(ops, computed) for value in op.inputs}
+        batch = feeding.intersection(run.values) - theirs
+        if not computed.isdisjoint(feeding) and not _meet(ops, theirs, computed | batch):
+            leaf = run.leaves[min(passed)]
+            warn(
+                f"The step calls {type(module).__name__} with the module's own parameters, so those passed "
+                f"in argument {leaf.arg!r}, such as {leaf.path}, don't reach its output and get no gradient. "
+                "Call torch.func.functional_call(model, params, args) in place of model(*args), with "
+                "params keyed as in model.named_parameters()."
+            )
+            return
+
+
+def _downstream(ops: Sequence[Op], values: Iterable[Value]) -> set[Value]:
+    found = set(values)
+    for op in ops:
+        if not found.isdisjoint(op.inputs):
+            found.update(op.results)
+    return found
+
+
+def _meet(ops: Sequence[Op], parameters: Collection[Value], data: Collection[Value]) -> bool:
+    """Returns whether the parameters are applied to the data. An optimizer's elementwise ops don't count."""
+    left, right = _downstream(ops, parameters), _downstream(ops, data)
+    return any(
+        not (left.isdisjoint(op.inputs) or right.isdisjoint(op.inputs))
+        and not (is_op(op.target) and torch.Tag.pointwise in schema_of(op.target).tags)
+        for op in ops
     )

@@ -1,6 +1,7 @@
 """Tracks the mesh axes along which each tensor inside `shard_map` may differ between ranks.
 
-A random draw there must differ along the same axes as its operands, and agree along the others.
+A draw that is shaped like a tensor differs along the same axes, so dropout is fresh on each shard and
+equal on replicas. One that is made from a shape alone differs along every axis that splits an argument.
 """
 
 from collections.abc import Iterable

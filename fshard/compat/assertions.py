@@ -52,7 +52,7 @@ def _evaluated(message: object) -> str:
 
 
 def _bad_parameter(distribution: Distribution, frame: FrameType) -> str:
-    """The parameter being checked is the variable whose value is a key of `arg_constraints`."""
+    """Describes the parameter being checked: the variable whose value is a key of `arg_constraints`."""
     kind, wanted = type(distribution).__name__, distribution.arg_constraints
     for value in frame.f_locals.values():
         if isinstance(value, str) and value in wanted:

@@ -30,7 +30,7 @@ KERNELS: Mapping[str, tuple[Any, Any]] = {
 
 
 def enabled_kernels() -> frozenset[SDPBackend]:
-    """The fused kernels that `sdpa_kernel` allows at this point."""
+    """Returns the fused kernels that `sdpa_kernel` allows at this point."""
     flags = {
         SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
         SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
@@ -40,7 +40,7 @@ def enabled_kernels() -> frozenset[SDPBackend]:
 
 
 def aligned_bias(bias: Tensor | None) -> Tensor | None:
-    """`bias`, with every row starting on a boundary. Dimensions that are broadcast stay so."""
+    """Returns `bias`, with every row starting on a boundary. Dimensions that are broadcast stay so."""
     if bias is None:
         return None
     *strides, last = bias.stride()
@@ -54,7 +54,7 @@ def aligned_bias(bias: Tensor | None) -> Tensor | None:
 
 
 def with_dim_order(x: Tensor, order: Sequence[int]) -> Tensor:
-    """`x`, dense in memory with its dimensions in `order`, outermost first."""
+    """Returns `x`, dense in memory with its dimensions in `order`, outermost first."""
     permuted = x.permute(*order)
     return x if permuted.is_contiguous() else permuted.contiguous().movedim(list(range(x.ndim)), list(order))
 
@@ -65,7 +65,7 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *
 
 
 def _efficient_backward(*args: Any, **kwargs: Any) -> Any:
-    """The kernel never reads the stride between the positions of `out`: it assumes the forward kernel's."""
+    """Runs the kernel with `out` laid out as the forward kernel's: it never reads the positions' stride."""
     grad, query, key, value, bias, out, *rest = args
     kernel = aten._scaled_dot_product_efficient_attention_backward.default
     out = with_dim_order(out, _HEADS_LAST)
@@ -73,7 +73,7 @@ def _efficient_backward(*args: Any, **kwargs: Any) -> Any:
 
 
 def _cudnn_backward(*args: Any, **kwargs: Any) -> Any:
-    """Its plans are cached by the strides of the inputs alone, so those must settle the other two's."""
+    """Runs the kernel with `grad` and `out` laid out like the query: its plans are cached by the inputs'."""
     grad, query, key, value, out, *rest = args
     kernel = aten._scaled_dot_product_cudnn_attention_backward.default
     order = (*sorted(range(3), key=lambda dim: -query.stride(dim)), 3)
@@ -93,26 +93,29 @@ def with_dense_rows(x: Tensor) -> Tensor:
 
 
 def later_keys(scores: Tensor) -> Tensor:
-    """True above the diagonal of the last two dimensions."""
+    """Returns a mask that is true above the diagonal of the last two dimensions."""
     return scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(1)
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
-    """Keys or values, with a copy of each head for every query head in its group."""
+    """Returns keys or values with a copy of each head for every query head in its group."""
     return (
         x if x.shape[1] == heads else x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
     )
 
 
 def sum_heads(grad: Tensor, heads: int) -> Tensor:
-    """The gradient of `repeat_heads`, back to this many."""
+    """Returns the gradient of `repeat_heads`, back to this many."""
     return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, -1)).sum(2)
 
 
 def _operands(
     kernel: str, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, bool]:
-    """The efficient kernel has no grouped heads, and eager torch never gives cuDNN's a causal bias."""
+    """Returns operands that the kernel takes.
+
+    The efficient one has no grouped heads, cuDNN's no causal bias.
+    """
     query, key, value = map(with_dense_rows, (query, key, value))
     if kernel == "efficient":
         key, value = (repeat_heads(x, query.shape[1]) for x in (key, value))
@@ -135,7 +138,7 @@ def run_attention(
     causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the log-sum-exps as [batch, heads, length], and the dropout's seed and offset."""
+    """Returns the output, the log-sum-exps as [batch, heads, length], and the dropout's seed and offset."""
     *tensors, bias, causal = _operands(kernel, query, key, value, bias, causal)
     forward = FOR_ANY_STRIDES.get(KERNELS[kernel][0], KERNELS[kernel][0])
     if kernel == "cpu":
@@ -164,7 +167,7 @@ def run_attention_backward(
     causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the query, the key and the value."""
+    """Returns the gradients of the query, the key and the value."""
     *tensors, bias, causal = _operands(kernel, query, key, value, bias, causal)
     backward = FOR_ANY_STRIDES.get(KERNELS[kernel][1], KERNELS[kernel][1])
     given, out = (with_dense_rows(grad), *tensors), with_dense_rows(out)

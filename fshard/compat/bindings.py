@@ -28,7 +28,10 @@ _IN_PYTHON: dict[object, Callable[..., Any]] = {}  # fshard's own ops
 
 
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """A new op of fshard's. A program calls `run` itself, so a profile shows the kernels inside it."""
+    """Returns a new op of fshard's.
+
+    A program calls `run` itself, so a profile shows the kernels inside it.
+    """
     name, _, signature = schema.partition("(")
     torch.library.define(f"fshard::{name}", f"({signature}")
     torch.library.impl(f"fshard::{name}", "default", run)
@@ -46,12 +49,12 @@ def _direct_name(op: Any, args: Sequence[Any]) -> str | None:
 
 
 def takes_out(op: Callable[..., Any], args: Sequence[Any]) -> bool:
-    """Whether `binding(op, args)` can write its result to `out=`."""
+    """Returns whether `binding(op, args)` can write its result to `out=`."""
     return _direct_name(op, args) in _WITH_OUT
 
 
 def binding(op: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
-    """What to call for `op` on tensors with dense rows."""
+    """Returns what to call for `op` on tensors with dense rows."""
     if packet_of(op) is not None and (own := FOR_ANY_STRIDES.get(op) or _IN_PYTHON.get(op)):
         return own
     name = _direct_name(op, args)
@@ -67,7 +70,7 @@ def returns_one_tensor(op: Callable[..., Any]) -> bool:
 def fused_adamw(
     param: Tensor, mu: Tensor, nu: Tensor, grad: Tensor, count: Tensor, lr: Tensor | float, **settings: float
 ) -> None:
-    """One AdamW step, in place. `count` is a float32 tensor on the same device, and includes this step."""
+    """Makes one AdamW update in place. `count` is a float32 tensor on the same device, and includes it."""
     step: Any = torch._fused_adamw_
     step([param], [grad], [mu], [nu], [], [count], lr=lr, amsgrad=False, maximize=False, **settings)
 
@@ -79,7 +82,7 @@ _OPTIONS = {"size_asserts": False, "alignment_asserts": False, "emulate_precisio
 def compile_function(
     fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
 ) -> Callable[..., Sequence[Tensor]]:
-    """`fn` for tensors like `inputs`. Those that it writes to must not overlap the others."""
+    """Compiles `fn` for tensors like `inputs`. Those that it writes to must not overlap the others."""
     from torch import _inductor
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv

@@ -24,14 +24,14 @@ def reduce_scatter_single(part: Tensor, whole: Tensor, group: dist.ProcessGroup)
 
 
 def start_fake_world(size: int) -> None:
-    """Make this process rank 0 of `size` ranks whose collectives do nothing, to measure one rank."""
+    """Makes this process rank 0 of `size` ranks whose collectives do nothing, to measure one rank."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
 
 
 def group_timeout(group: ProcessGroup) -> timedelta | None:
-    """How long the group's collectives wait, if its backend says."""
+    """Returns how long the group's collectives wait, if its backend says."""
     for device in group._device_types:
         timeout = getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
         if isinstance(timeout, timedelta):
@@ -65,11 +65,11 @@ METADATA_GLOBALS = frozenset(
 
 
 def storage_info(file: str, offset: int, length: int) -> object:
-    """How `dcp.load` is told where a record is."""
+    """Returns the object that tells `dcp.load` where a record is."""
     return _StorageInfo(file, offset, length)
 
 
 def elements_offset(archive: Any) -> int:
-    """Where the elements start in a readable `torch.save` archive of one tensor."""
+    """Returns where the elements start in a readable `torch.save` archive of one tensor."""
     reader: Any = torch._C.PyTorchFileReader(archive)
     return int(reader.get_record_offset("data/0"))

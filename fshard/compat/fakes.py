@@ -70,9 +70,11 @@ class Fake(fake_tensor.FakeTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Runs an op on a fake that has outlived its trace."""
+        """Runs an op that no mode sees: one after the trace, or the view that `as_subclass` takes."""
         fake = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Fake))
-        return fake.family.call(func, args, kwargs or {})
+        family, storage = fake.family, fake.untyped_storage() if func.is_view else None
+        result = family.call(func, args, kwargs or {})
+        return tree_map_only(Tensor, lambda x: family.make(geometry_of(x), x.device, storage), result)
 
 
 class Fakes:
@@ -142,10 +144,13 @@ class Fakes:
 
 def change_geometry(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Runs an in-place op that changes only how a fake reads its storage, such as `t_` or `resize_`."""
+    fake = args[0]
+    if op is torch.ops.aten.set_.default:  # its kernel would take a storage on the meta device
+        op, args = torch.ops.aten.set_.source_Tensor, (fake, fake.family.empty((0,), fake.dtype, fake.device))
     with _C._DisableTorchDispatch(), _C._PreserveDispatchKeyGuard():
         _C._set_meta_in_tls_dispatch_include(True)
         op(*args, **kwargs)
-    args[0].memo = None
+    fake.memo = None
 
 
 def is_fake(item: object) -> bool:

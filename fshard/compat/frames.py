@@ -55,7 +55,7 @@ class _FirstCalls:
 
 
 def can_watch_calls() -> bool:
-    """False if a profiler and a debugger have taken both hooks."""
+    """Returns False if a profiler and a debugger have taken both hooks."""
     return any(get() is None for get, _ in _HOOKS)
 
 
@@ -68,7 +68,7 @@ def watching_calls(
 
 
 def can_watch_native_calls() -> bool:
-    """False if a profiler has taken the one hook that reports them."""
+    """Returns False if a profiler has taken the one hook that reports them."""
     return sys.getprofile() is None
 
 
@@ -114,7 +114,7 @@ class Unwatched:
 
 
 def in_functional_call() -> bool:
-    """Whether some module may hold other tensors than its own just now."""
+    """Returns whether some module may hold other tensors than its own just now."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals is not vars(stateless):
         frame = frame.f_back
@@ -122,13 +122,13 @@ def in_functional_call() -> bool:
 
 
 def modules_on_other_threads() -> Iterator[str]:
-    """The name of the module of each function that another thread is in."""
+    """Yields the name of the module of each function that another thread is in."""
     for thread, top in sys._current_frames().items():
         if thread != threading.get_ident():
             yield from (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(top))
 
 
 def called_from(name: str, depth: int = 6) -> bool:
-    """Whether one of the nearest callers is a function of this name."""
+    """Returns whether one of the nearest callers is a function of this name."""
     callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), depth)
     return any(frame.f_code.co_name == name for frame, _ in callers)

@@ -62,7 +62,7 @@ def schema_of(op: Any) -> Schema:
 
 
 def with_tensors(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-    """Arguments that the op accepts. A dispatch mode gets TorchScript's constant tensors as numbers."""
+    """Returns arguments that the op accepts. A mode gets TorchScript's constant tensors as numbers."""
     if not is_op(op) or _C._should_allow_numbers_as_tensors(schema_of(op).name):
         return tuple(args)
     return tuple(
@@ -75,7 +75,7 @@ def with_tensors(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
 
 @cache
 def functional_form(op: Any) -> Any | None:
-    """The op that returns what an in-place or `out=` op writes."""
+    """Returns the op that returns what an in-place or `out=` op writes."""
     schema = schema_of(op)
     if schema.namespace != "aten" or not (schema.outs or schema.written == schema.arguments[:1]):
         return None
@@ -103,7 +103,7 @@ def functional_form(op: Any) -> Any | None:
 
 @cache
 def definition(op: Any, device_type: str) -> Callable[..., Any] | None:
-    """For an op with no kernel of its own, the function that calls other ops in its place."""
+    """Returns the function that calls other ops in the place of an op with no kernel of its own."""
     if op.namespace == "prims":
         found: Callable[..., Any] | None = getattr(op, "impl_aten", None)
         return found
@@ -121,28 +121,28 @@ def definition(op: Any, device_type: str) -> Callable[..., Any] | None:
 
 
 def find_op(name: str) -> Target | None:
-    """The ATen op called "mm" or "sum.dim_IntList", if this version of torch has it."""
+    """Returns the ATen op called "mm" or "sum.dim_IntList", if this version of torch has it."""
     packet, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
     return op if isinstance(op, OpOverload) else None
 
 
 def aten_op(name: str) -> Any:
-    """An ATen op that every supported version of torch has."""
+    """Returns an ATen op that every supported version of torch has."""
     op = find_op(name)
     assert op is not None, name
     return op
 
 
 def aten_ops() -> list[Target]:
-    """Every ATen op that changes none of its arguments."""
+    """Returns every ATen op that changes none of its arguments."""
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     ops = (find_op(name.removeprefix("aten::")) for name in names)
     return [op for op in ops if isinstance(op, OpOverload) and not op._schema.is_mutable]
 
 
 def overload_of(op: Any) -> Target | None:
-    """The overload that this is, or is the only one of, or that `torch.library.custom_op` made for it."""
+    """Returns the overload that this is, or is the only one of, or that `custom_op` made for it."""
     op = getattr(op, "_opoverload", op)
     if isinstance(op, OpOverloadPacket) and op.overloads() == ["default"]:
         op = op.default
@@ -155,7 +155,7 @@ def has_tag(op: Target, tag: torch.Tag) -> bool:
 
 @cache
 def parameters(op: Target) -> Mapping[str, Any]:
-    """The names of the op's arguments, in order, with their defaults. Empty for a plain function."""
+    """Returns the names of the op's arguments, in order, with their defaults. Empty for a plain function."""
     if not isinstance(op, OpOverload):
         return {}
     return {argument.name: argument.default_value for argument in op._schema.arguments}
@@ -167,7 +167,10 @@ def _core_decompositions() -> Mapping[Any, Target]:
 
 
 def torch_decomposition(op: Target) -> Target | None:
-    """The op in terms of other ops. Many of torch's formulas end in prims, which lead back to ATen."""
+    """Returns the op in terms of other ops.
+
+    Many of torch's formulas end in prims, which lead back to ATen.
+    """
     if not isinstance(op, OpOverload):
         return None
     if op.namespace == "prims":
@@ -179,7 +182,7 @@ def torch_decomposition(op: Target) -> Target | None:
 
 
 def run_without_data(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The op's result on stand-ins that have only its tensors' global shapes, dtypes and devices."""
+    """Returns the op's result on stand-ins that have only its tensors' global shapes, dtypes and devices."""
 
     def stand_in(x: torch.Tensor) -> torch.Tensor:
         return torch.empty(tuple(x.shape), dtype=x.dtype, device=x.device)
@@ -190,17 +193,17 @@ def run_without_data(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def packet_of(target: object) -> Any:
-    """`aten.sum` for any overload of it; None for a plain function."""
+    """Returns `aten.sum` for any overload of it; None for a plain function."""
     return getattr(target, "overloadpacket", None)
 
 
 def op_name(target: Target) -> str:
-    """A name for an op's target that is the same in every process: "aten.mm.default"."""
+    """Returns a name for an op's target that is the same in every process: "aten.mm.default"."""
     if packet_of(target) is None:
         return getattr(target, "__name__", type(target).__name__)
     return str(target)
 
 
 def is_view(target: object) -> bool:
-    """Whether the op's results can share its first input's memory."""
+    """Returns whether the op's results can share its first input's memory."""
     return bool(getattr(target, "is_view", False))

@@ -32,8 +32,19 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 """Returns the number that this thread's next autograd node will get."""
 
 
+BLOCK = 624  # words in the state of the CPU's Mersenne Twister
+
+# After the seed: one more than the words left in the block, a flag, the next word's index, then the block.
+_LEFT, _NEXT, _WORDS = 8, 16, 24
+_BYTES = 5056
+
+Flatten = Callable[[Any], Any]
+"""A container to its children, its static data and, optionally, its children's keys."""
+Unflatten = Callable[[Any, Iterable[Any]], Any]
+
+
 def local_of(x: DTensor) -> Tensor:
-    """A DTensor's own local tensor, with no autograd node in between."""
+    """Returns a DTensor's own local tensor, with no autograd node in between."""
     local = x._local_tensor
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
@@ -46,24 +57,24 @@ def make_dtensor(
 
 
 def like_dtensor(local: Tensor, like: DTensor, requires_grad: bool) -> DTensor:
-    """Several times cheaper than `make_dtensor`."""
+    """Returns a DTensor laid out as `like` is, several times faster than `make_dtensor`."""
     construct: Any = DTensor
     result: DTensor = construct(local, like._spec, requires_grad=requires_grad)
     return result
 
 
 def strided_shard(dim: int, split_factor: int) -> Placement:
-    """FSDP2's placement for a dimension that a later mesh axis has cut first."""
+    """Returns FSDP2's placement for a dimension that a later mesh axis has cut first."""
     return _StridedShard(dim, split_factor=split_factor)
 
 
 def split_factor_of(placement: Placement) -> tuple[int, int] | None:
-    """The dimension and factor of a strided shard."""
+    """Returns the dimension and factor of a strided shard."""
     return (placement.dim, int(placement.split_factor)) if isinstance(placement, _StridedShard) else None
 
 
 def storage_users(x: Tensor) -> int:
-    """A count that is higher by one for each live view of `x`."""
+    """Returns a count that is higher by one for each live view of `x`."""
     return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
 
 
@@ -73,7 +84,7 @@ def watch_memory(x: Tensor) -> None:
 
 
 def is_untouched(x: Tensor) -> bool:
-    """Whether nothing has taken a writable pointer to the storage since `watch_memory`."""
+    """Returns whether nothing has taken a writable pointer to the storage since `watch_memory`."""
     return bool(_C._is_cow_tensor(x))
 
 
@@ -93,15 +104,8 @@ def profiling() -> bool:
 
 
 def is_ordinary(x: Tensor) -> bool:
-    """Whether it is dense and has data."""
+    """Returns whether it is dense and has data."""
     return x.layout is torch.strided and not (x.is_meta or x.is_nested or x.is_quantized)
-
-
-BLOCK = 624  # words
-
-# After the seed: one more than the words left in the block, a flag, the next word's index, then the block.
-_LEFT, _NEXT, _WORDS = 8, 16, 24
-_BYTES = 5056
 
 
 def is_twister(state: Tensor) -> bool:
@@ -109,14 +113,14 @@ def is_twister(state: Tensor) -> bool:
 
 
 def read_twister(state: Tensor) -> tuple[NDArray[np.uint32], int]:
-    """The current block of words, and how many of them have been drawn."""
+    """Returns the current block of words, and how many of them have been drawn."""
     data = state.numpy().tobytes()
     (left,) = struct.unpack_from("i", data, _LEFT)
     return np.frombuffer(data, np.uint64, BLOCK, _WORDS).astype(np.uint32), BLOCK + 1 - left
 
 
 def with_twister(state: Tensor, block: NDArray[np.uint32], drawn: int) -> Tensor:
-    """A copy of `state` for which `read_twister` gives these."""
+    """Returns a copy of `state` for which `read_twister` gives these."""
     data = bytearray(state.numpy().tobytes())
     struct.pack_into("i", data, _LEFT, BLOCK + 1 - drawn)
     struct.pack_into("Q", data, _NEXT, drawn)
@@ -124,13 +128,8 @@ def with_twister(state: Tensor, block: NDArray[np.uint32], drawn: int) -> Tensor
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-Flatten = Callable[[Any], Any]
-"""A container to its children, its static data and, optionally, its children's keys."""
-Unflatten = Callable[[Any, Iterable[Any]], Any]
-
-
 def registered_container(cls: type) -> tuple[Flatten, Unflatten] | None:
-    """How torch takes `cls` apart and rebuilds it, in optree's calling convention."""
+    """Returns how torch takes `cls` apart and rebuilds it, in optree's calling convention."""
     node = _pytree.SUPPORTED_NODES.get(cls)
     if node is None:
         return None
@@ -149,13 +148,13 @@ def _plain_key(key: object) -> Hashable:
 
 
 def apply(function: type[torch.autograd.Function], *args: object) -> Tensor:
-    """`function.apply`, which torch leaves untyped, for a function with one result."""
+    """Calls `function.apply`, which torch leaves untyped, for a function with one result."""
     result: Tensor = function.apply(*args)
     return result
 
 
 def transform_level() -> int:
-    """How many `torch.func` transforms are running."""
+    """Returns how many `torch.func` transforms are running."""
     return _functorch.maybe_current_level() or 0
 
 
@@ -164,7 +163,7 @@ def in_transform() -> bool:
 
 
 def is_transformed(x: Tensor) -> bool:
-    """Whether an op on `x` may be differentiated or batched."""
+    """Returns whether an op on `x` may be differentiated or batched."""
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
@@ -173,13 +172,13 @@ def is_transformed(x: Tensor) -> bool:
 
 
 def untransformed() -> AbstractContextManager[object]:
-    """Run ops as if no transform were running, so that new tensors are ordinary ones."""
+    """Runs ops as if no transform were running, so that new tensors are ordinary ones."""
     context: AbstractContextManager[object] = temporarily_clear_interpreter_stack()
     return context
 
 
 def layers(x: Tensor, level: int) -> Iterator[Tensor]:
-    """`x` as each transform up to `level` sees it, and last as plain autograd does."""
+    """Yields `x` as each transform up to `level` sees it, and last as plain autograd does."""
     while _functorch.is_functorch_wrapped_tensor(x):
         if 0 <= _functorch.maybe_get_level(x) <= level:
             yield x
@@ -188,14 +187,14 @@ def layers(x: Tensor, level: int) -> Iterator[Tensor]:
 
 
 def innermost(x: Tensor) -> Tensor:
-    """The tensor inside the transforms' wrappers."""
+    """Returns the tensor inside the transforms' wrappers."""
     while _functorch.is_functorch_wrapped_tensor(x):
         x = _functorch.get_unwrapped(x)
     return x
 
 
 def tangents(x: Tensor, level: int) -> list[Tensor]:
-    """The tangents that forward-mode differentiation carries with `x`, in any of its layers up to `level`."""
+    """Returns the tangents that forward-mode AD carries with `x`, in any of its layers up to `level`."""
     if forward_ad._current_level < 0:
         return []
     found = []

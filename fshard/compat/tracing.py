@@ -38,7 +38,7 @@ class Interceptor(_python_dispatch.TorchDispatchMode):
         return False  # the default wraps each call in a guard that imports Dynamo
 
     def resume(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """From inside `handle`, which torch runs with the mode off, calls `fn` with it on."""
+        """Calls `fn` with the mode on, from inside `handle`, which torch runs with it off."""
         _modes._push_mode(self)  # entering it again would only set flags that are set already
         try:
             return fn(*args, **kwargs)
@@ -96,7 +96,7 @@ def no_vendor_kernels() -> Iterator[None]:
 
 
 def active_transforms() -> list[str]:
-    """The running functorch transforms, outermost first: "Grad", "Vmap" or "Jvp"."""
+    """Returns the running functorch transforms, outermost first: "Grad", "Vmap" or "Jvp"."""
     return [level.key().name for level in _C._functorch.get_interpreter_stack() or ()]
 
 
@@ -106,7 +106,7 @@ def running_node_number() -> int | None:
 
 
 def rerun_node(grads: Sequence[Tensor | None]) -> Any:
-    """From a hook of the running autograd node, its results once more."""
+    """Returns the running autograd node's results once more, from one of its hooks."""
     return _C._current_autograd_node()(*grads)
 
 
@@ -120,6 +120,6 @@ def module_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def module_registries(module: nn.Module) -> list[dict[Any, Any]]:
-    """The tables of its parameters, buffers, children and hooks."""
+    """Returns the tables of its parameters, buffers, children and hooks."""
     tables = (getattr(module, name, None) for name in (*MODULE_TABLES[1:], *_MODULE_HOOKS))
     return [table for table in tables if isinstance(table, dict)]

@@ -7,7 +7,7 @@ OLDEST, NEWEST = (2, 11), (2, 14)
 
 
 def check_version(version: str) -> None:
-    """Refuse a torch that is too old, and warn of one that is newer than any that fshard knows."""
+    """Refuses a torch that is too old, and warns of one that is newer than any that fshard knows."""
     release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
     oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
     supported = f"fshard supports torch {oldest} to {newest}, but this is torch {version}."

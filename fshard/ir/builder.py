@@ -28,7 +28,7 @@ def describe(tensor: Tensor) -> Value:
 
 
 def twin(value: Value) -> Value:
-    """A different value of the same kind."""
+    """Returns a different value of the same kind."""
     return Value(value.shape, value.dtype, value.device, value.strides)
 
 
@@ -37,7 +37,7 @@ def describe_all(result: Any) -> Outputs:
 
 
 def signature(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A key that is equal for calls that differ only in the contents of their tensors."""
+    """Returns a key that is equal for calls that differ only in the contents of their tensors."""
     call = (tuple(args), tuple(kwargs.items()))
     return target, freeze(
         map_arguments(call, Value, lambda v: (Value, v.shape, v.dtype, v.device, v.strides))
@@ -45,7 +45,7 @@ def signature(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def infer(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
-    """New values for the outputs of a call on values."""
+    """Returns new values for the outputs of a call on values."""
     key = signature(target, args, kwargs)
     if key not in _INFERRED:
         if len(_INFERRED) >= _MAX_INFERRED:
@@ -62,6 +62,8 @@ def infer(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Out
 
 
 class Builder:
+    """Collects ops in order. It simplifies each, and merges it with an equal earlier one."""
+
     def __init__(self, salts: Callable[[], int] | None = None) -> None:
         self.next_salt = salts or count().__next__
         self.ops: list[Op] = []
@@ -116,7 +118,7 @@ class Builder:
         return value
 
     def convert(self, value: Value, like: Value) -> Value:
-        """`value` as `copy_` would store it in a tensor of `like`'s kind."""
+        """Returns `value` as `copy_` would store it in a tensor of `like`'s kind."""
         if value.device != like.device:
             value = self.call(aten_op("_to_copy.default"), value, dtype=like.dtype, device=like.device)
         elif value.dtype != like.dtype:
@@ -130,7 +132,7 @@ class Builder:
 
 
 def draws(op: Op) -> bool:
-    """Whether the op is a fused attention kernel with dropout, the only kind that uses a generator."""
+    """Returns whether the op is fused attention with dropout, the only kind that uses a generator."""
     return op.effect is Effect.DRAWS
 
 

@@ -25,13 +25,13 @@ _RULES: dict[Target, _Simplifier] = {}
 
 
 def simplify(op: Op, producers: Producers) -> Op | Value | None:
-    """A value that equals the op's result, or a simpler op with the same outputs, or None."""
+    """Returns a value that equals the op's result, or a simpler op with the same outputs, or None."""
     rule = _RULES.get(op.target)
     return rule(op, producers) if rule else None
 
 
 def becomes_full(target: Target) -> bool:
-    """Whether it is another spelling of `full`, such as `zeros` or `ones_like`."""
+    """Returns whether it is another spelling of `full`, such as `zeros` or `ones_like`."""
     return target is not _FULL and _RULES.get(target) in (_zeros, _ones, _full)
 
 
@@ -52,7 +52,7 @@ def _same_kind(a: Value, b: Value) -> bool:
 
 
 def constant_of(value: Value, producers: Producers) -> Any:
-    """The number that fills a value, if it is known to be one."""
+    """Returns the number that fills a value, if it is known to be one."""
     source = producers.get(value)
     if source and source.target is _EXPAND:
         return constant_of(source.inputs[0], producers)
@@ -119,7 +119,7 @@ def _copy(op: Op, producers: Producers) -> Op | Value | None:
 
 
 def dim_order(target: Target, rank: int, args: Sequence[Any]) -> list[int]:
-    """The permutation that one of `TRANSPOSES` makes, given its arguments after the tensor."""
+    """Returns the permutation that one of `TRANSPOSES` makes, given its arguments after the tensor."""
     order = list(range(rank))
     if rank < 2:
         return order
@@ -180,7 +180,7 @@ def _full(op: Op, producers: Producers) -> Op | None:
 
 @_rule("native_batch_norm_backward.default")
 def _batch_norm_backward(op: Op, producers: Producers) -> Op | None:
-    """In training it ignores the running statistics."""
+    """Drops the running statistics in training, where the op ignores them."""
     if not op.args[7] or not any(op.args[3:5]):
         return None
     return _instead(op, op.target, *op.args[:3], None, None, *op.args[5:])

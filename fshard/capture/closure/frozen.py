@@ -120,11 +120,11 @@ class Optimizers:
             yield
 
     def changed(self) -> list[str]:
-        """The names of those whose numbers the step has changed."""
+        """Returns the names of those whose numbers the step has changed."""
         return [name for item, (name, before) in self._before.items() if _numbers(item) != before]
 
     def validity(self) -> Callable[[], bool]:
-        """A check that those that were stepped have the numbers that the step found in them."""
+        """Returns a check that those that were stepped have the numbers that the step found in them."""
         found = [
             (item, self._before[item][1] if item in self._before else _numbers(item)) for item in self.stepped
         ]

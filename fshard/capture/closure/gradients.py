@@ -24,11 +24,10 @@ class _Slot:
     tensor: Tensor
     before: Tensor | None
     after: Tensor | None = None
-    final: Value | None = None  # of `after`, if that is another tensor than `before`
 
 
 @dataclass
-class Effects:
+class GradUpdates:
     """How each call repeats what the step does to the `.grad` of closed-over tensors."""
 
     captured: dict[Value, Captured] = field(default_factory=dict)
@@ -75,11 +74,11 @@ class Gradients:
             slot.after, slot.tensor.grad = slot.tensor.grad, slot.before
 
     def owners(self) -> list[tuple[Tensor, Tensor | None]]:
-        """The closed-over tensors whose `.grad` matters, with what it was."""
+        """Returns the closed-over tensors whose `.grad` matters, with what it was."""
         return [(slot.tensor, slot.before) for slot in self._slots.values()]
 
     def changes(self) -> dict[Value, Value]:
-        """The new gradients of closed-over tensors, by the input that each is written to."""
+        """Returns the new gradients of closed-over tensors, by the input that each is written to."""
         inputs, changes = self._recorder.inputs, {}
         for key, slot in self._slots.items():
             if slot.after is slot.before:
@@ -96,25 +95,26 @@ class Gradients:
             changes[target] = self._recorder.value_of(innermost(slot.after))
         return changes
 
-    def effects(self, holder_of: Callable[[Tensor], Holder]) -> Effects:
-        effects = Effects()
+    def updates(self, holder_of: Callable[[Tensor], Holder]) -> GradUpdates:
+        """Returns how a call repeats the step's assignments to `.grad`."""
+        updates = GradUpdates()
         for key, slot in self._slots.items():
             owner = holder_of(slot.tensor)
             grad = grad_in(owner)
-            effects.found.append((grad, slot.before is None))
+            updates.found.append((grad, slot.before is None))
             if key in self._targets:
-                effects.captured[self._targets[key]] = Captured(grad.name, _renewing(owner))
+                updates.captured[self._targets[key]] = Captured(grad.name, _renewing(owner))
             elif slot.after is None and slot.before is not None:
                 value = self._recorder.inputs.closed[id(slot.before)].value
-                effects.captured[value] = Captured(grad.name, _clearing(owner))
-        return effects
+                updates.captured[value] = Captured(grad.name, _clearing(owner))
+        return updates
 
     def left(self) -> list[int]:
-        """The arguments on which the step leaves a gradient."""
+        """Returns the arguments on which the step leaves a gradient."""
         return [i for i, fake in enumerate(self._arguments) if fake.is_leaf and fake.grad is not None]
 
     def inherited(self) -> list[int]:
-        """The arguments whose earlier `.grad` the step would read or add to."""
+        """Returns the arguments whose earlier `.grad` the step would read or add to."""
         return sorted(i for i in {*self._inherits, *self.left()} if self._inherits.get(i, True))
 
     def refuse_dropped(self, leaves: Sequence[Leaf]) -> None:
@@ -128,7 +128,7 @@ class Gradients:
 
 
 def _leaves_behind(tensor: Tensor) -> list[Tensor]:
-    """The tensors to which a backward pass through this one gives gradients."""
+    """Returns the tensors to which a backward pass through this one gives gradients."""
     nodes = [tensor.grad_fn] if tensor.grad_fn else []
     seen = set(nodes)
     for node in nodes:

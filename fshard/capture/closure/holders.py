@@ -41,7 +41,7 @@ class Holder:
 
 
 def is_users(module_name: object) -> bool:
-    """Whether the variables and classes of this Python module may hold a step's state."""
+    """Returns whether the variables and classes of this Python module may hold a step's state."""
     return str(module_name).partition(".")[0] not in _LIBRARIES
 
 
@@ -70,7 +70,10 @@ def _entry(name: str, parent: Holder, key: Any, table: Callable[[Any], Any]) -> 
 
 
 def _member(name: str, module: nn.Module, table: str, key: str) -> Holder:
-    """Read in one step however deep the module lies. A trace is invalid once a module is replaced."""
+    """Returns a holder that is read at once, however deep the module lies.
+
+    A trace is invalid once a module is replaced.
+    """
     return Holder(
         name,
         None,
@@ -84,12 +87,12 @@ def _attribute(name: str, parent: Holder, key: str) -> Holder:
 
 
 def _inherited(name: str, parent: Holder, key: str) -> Holder:
-    """It can't be written to: an assignment would hide the class's attribute, and not replace it."""
+    """Returns a read-only holder: an assignment would hide the class's attribute, and not replace it."""
     return Holder(name, parent, lambda owner: getattr(owner, key))
 
 
 def class_data(kind: type) -> list[str]:
-    """The names of the class attributes, inherited ones too, that may lead to a tensor."""
+    """Returns the names of the class attributes, inherited ones too, that may lead to a tensor."""
     members = {
         key: member
         for base in reversed(kind.__mro__)
@@ -104,7 +107,7 @@ def class_data(kind: type) -> list[str]:
 
 
 def children(holder: Holder, item: Any, data_of: Callable[[type], list[str]]) -> Iterator[Holder]:
-    """The places in `item`, which `holder` holds. `data_of` is `class_data`, with a cache."""
+    """Yields the holders in `item`, which `holder` holds. `data_of` is `class_data`, with a cache."""
     if isinstance(item, types.FunctionType):
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
             yield _attribute(name, fixed(name, cell), "cell_contents")
@@ -173,14 +176,14 @@ class Snapshot:
     owner: Any
     name: str
     spell: Callable[[str, Any], str]  # an entry's name, from `name` and its key
-    home: "Snapshot | None" = None  # the attributes of the nearest object that `owner` is a part of
+    enclosing: "Snapshot | None" = None  # the attributes of the nearest object that has `owner`
     before: dict[Any, Any] = field(init=False)
 
     def __post_init__(self) -> None:
         self.before = _entries(self.owner)
 
     def changes(self) -> dict[Any, object]:
-        """What each entry that was added, replaced or removed holds now."""
+        """Returns what each entry that was added, replaced or removed holds now."""
         now = _entries(self.owner)
         added = {key: item for key, item in now.items() if self.before.get(key, _ABSENT) is not item}
         return added | {key: _ABSENT for key in self.before if key not in now}
@@ -218,7 +221,7 @@ def _entries(owner: Any) -> dict[Any, Any]:
 
 
 def _assign(owner: Any, key: Any, item: object) -> None:
-    """Goes around the owner's own methods, which may refuse."""
+    """Sets or deletes an entry, going around the owner's own methods, which may refuse."""
     base: Any = next((kind for kind in (OrderedDict, dict, type) if isinstance(owner, kind)), object)
     if isinstance(owner, dict):
         put, remove = base.__setitem__, base.__delitem__

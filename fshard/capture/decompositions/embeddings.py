@@ -1,4 +1,12 @@
-"""Embeddings and bags of embeddings, as ops that can be split."""
+"""Embeddings and bags of embeddings, as ops that can be split.
+
+`vmap` stacks one table for each example into one, and adds an offset to each example's indices, after which
+any example could name any row. Gathers and scatters keep the examples apart.
+
+ATen's `embedding_bag` ops flatten a batch of bags, and pass workspaces whose shapes depend on the kernel
+that ran. The ops here take either `indices` of shape [bags, length], or flat ones and the `offsets` at which
+the bags start. They run the same kernels.
+"""
 
 from typing import Any
 
@@ -13,6 +21,10 @@ from fshard.compat.tracing import plain_dispatch
 from fshard.ir.simplify import RESHAPES
 
 aten = torch.ops.aten
+
+SUM_MODE, MEAN_MODE, MAX_MODE = range(3)
+
+Bags = tuple[Tensor, Tensor | None]  # indices and offsets
 
 
 def embedding_forward(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
@@ -37,7 +49,7 @@ def embedding_backward(recorder: Recorder, op: Target, named: dict[str, Any]) ->
 
 
 def _own_rows(recorder: Recorder, indices: Tensor, count: int) -> Tensor | None:
-    """For indices of stacked tables, each example's within its own, as [examples, lookups, 1]."""
+    """Returns each example's indices in its own table, as [examples, lookups, 1], if tables are stacked."""
     producers = recorder.builder.producers
     added = producers.get(recorder.value_of(indices))
     if added is None or added.target is not aten.add.Tensor or len(added.inputs) != 2 or added.kwargs:
@@ -55,11 +67,6 @@ def _own_rows(recorder: Recorder, indices: Tensor, count: int) -> Tensor | None:
     if (*source.args, 1)[:3] != (0, count, count // examples):
         return None
     return recorder.inputs.fake_for(own).long().view(examples, -1, 1)
-
-
-SUM_MODE, MEAN_MODE, MAX_MODE = range(3)
-
-Bags = tuple[Tensor, Tensor | None]  # indices and offsets
 
 
 def _flat(x: Tensor | None) -> Tensor | None:
@@ -145,14 +152,14 @@ PER_SAMPLE_WEIGHTS_BACKWARD = define_op(
 
 
 def divided_by_sizes(x: Tensor, indices: Tensor, offsets: Tensor | None, padding: int) -> Tensor:
-    """Each row of `x` over the number of indices in its bag that aren't padding, if there are any."""
+    """Returns each row of `x` over the number of indices in its bag that aren't padding, if there are any."""
     if offsets is None and padding < 0:
         return x / indices.shape[1]
     return (x / _sizes(indices, offsets, padding).clamp(min=1)[:, None]).to(x.dtype)
 
 
 def _sizes(indices: Tensor, offsets: Tensor | None, padding: int) -> Tensor:
-    """In float32, which a half-precision mean needs."""
+    """Returns the size of each bag in float32, which a half-precision mean needs."""
     if offsets is None:
         return (indices != padding).sum(1).float()
     if padding < 0:
@@ -198,7 +205,7 @@ def per_sample_weights_backward(recorder: Recorder, op: Target, named: dict[str,
 
 
 def _check(named: dict[str, Any], count: int) -> None:
-    """What the kernel would refuse only once the step runs."""
+    """Raises now what the kernel would raise only once the step runs."""
     weight, indices, offsets, scales = (
         named[name] for name in ("weight", "indices", "offsets", "per_sample_weights")
     )
@@ -213,7 +220,7 @@ def _check(named: dict[str, Any], count: int) -> None:
 
 
 def _bags(recorder: Recorder, named: dict[str, Any], count: int) -> Bags:
-    """The indices as a matrix if the bags are known to be of one length.
+    """Returns the indices as a matrix if the bags are known to be of one length.
 
     torch asks that a last offset be the number of indices. If it is less, only the CPU's fast sum leaves the
     rest out: there it starts one more bag, which the caller drops. Elsewhere they join the last bag.

@@ -1,4 +1,9 @@
-"""Advanced indexing and `masked_scatter`, as ops that keep a split dimension where it is."""
+"""Advanced indexing and `masked_scatter`, as ops that keep a split dimension where it is.
+
+In `x[torch.arange(len(x)), labels]`, the first index only lines each row up with itself. As a general index
+it could name any row, on any rank. `masked_scatter` becomes a count of the mask and a lookup, so that the
+tensor and its mask stay split.
+"""
 
 import math
 from collections.abc import Sequence
@@ -45,7 +50,7 @@ def _is_mask(item: Tensor | None) -> bool:
 
 
 def _put_where(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, add: bool) -> Tensor | None:
-    """`x[mask] = value` as a `where`, when each selected position gets the same value."""
+    """Returns `x[mask] = value` as a `where`, when each selected position gets the same value."""
     used = [(dim, item) for dim, item in enumerate(indices) if item is not None]
     if len(used) != 1 or used[0][1].dtype != torch.bool:
         return None
@@ -137,7 +142,7 @@ def _line_up(recorder: Recorder, x: Tensor, indices: Sequence[Tensor | None]) ->
 
 
 def _counts(value: Value, producers: Producers) -> bool:
-    """Whether it holds 0, 1, 2 and so on."""
+    """Returns whether it holds 0, 1, 2 and so on."""
     while (op := producers.get(value)) is not None:
         if op.target is aten.arange.default:
             return True
@@ -184,7 +189,7 @@ def masked_scatter_backward(recorder: Recorder, op: Target, named: dict[str, Any
 
 
 def _by_rows(mask: Tensor, x: Tensor) -> tuple[Tensor, int]:
-    """The mask with size 1 on the last dimensions, which it is broadcast along, and their size in `x`."""
+    """Returns the mask with size 1 on its trailing broadcast dimensions, and their size in `x`."""
     mask, width = mask.expand(x.shape), 1
     for dim in reversed(range(x.ndim)):
         if mask.stride(dim) and mask.shape[dim] != 1:
@@ -194,7 +199,10 @@ def _by_rows(mask: Tensor, x: Tensor) -> tuple[Tensor, int]:
 
 
 def _running_count(mask: Tensor) -> Tensor:
-    """The cumulative sum in row-major order. Of each entry of dimension 0, the others need only its total."""
+    """Returns the cumulative sum in row-major order.
+
+    Of each entry of dimension 0, the others need only its total.
+    """
     by_entry = mask.reshape(len(mask) if mask.ndim else 1, -1)
     totals = by_entry.sum(1, keepdim=True)
     return by_entry.cumsum(1) + (totals.cumsum(0) - totals)

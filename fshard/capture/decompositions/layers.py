@@ -89,7 +89,7 @@ torch.library.define(
 def _loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    """The kernel sizes `log_alpha` by the longest target, and leaves parts of it unwritten."""
+    """Runs the kernel, and fills out `log_alpha`, which it sizes by the data and leaves partly unwritten."""
     lengths = input_lengths.tolist(), target_lengths.tolist()
     losses, log_alpha = aten_op("_ctc_loss")(log_probs, targets, *lengths, *options)
     log_alpha = F.pad(log_alpha, (0, 2 * targets.shape[1] + 1 - log_alpha.shape[2]))
@@ -123,7 +123,7 @@ CTC_LOSS_BACKWARD = torch.ops.fshard.ctc_loss_backward.default
 
 
 def with_tensor_lengths(args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of `ctc_loss`. Lengths in a list could not be split with the batch."""
+    """Returns the arguments of `ctc_loss`. Lengths in a list could not be split with the batch."""
     named = dict(zip(_OPERANDS, args, strict=False)) | kwargs
     log_probs, targets, *lengths = (named.pop(name) for name in _OPERANDS)
     return [log_probs, targets, *map(torch.as_tensor, lengths), *args[len(_OPERANDS) :]], named
@@ -155,7 +155,7 @@ def _operands(recorder: Recorder, named: dict[str, Any]) -> tuple[Tensor, ...]:
 
 
 def _padded(recorder: Recorder, targets: Tensor, lengths: Tensor) -> Tensor:
-    """Concatenated targets, one to a row."""
+    """Returns concatenated targets, one to a row."""
     why = "The shape of ctc_loss's workspace depends on data", "Pad the targets to the shape [batch, length]."
     real = recorder.contents(lengths, *why)
     with plain_dispatch():

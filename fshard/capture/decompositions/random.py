@@ -16,8 +16,10 @@ from fshard.ir.random import POSITIONS, UNIFORM
 
 Named = dict[str, Any]
 
+_NO_WEIGHT = "multinomial expects probabilities whose sum is positive"
 
-def check_parameters(recorder: Recorder, name: str, named: Named) -> None:
+
+def _check_parameters(recorder: Recorder, name: str, named: Named) -> None:
     """Numbers are checked now, and tensors when the step runs."""
     if name not in _DOMAINS:
         return
@@ -50,9 +52,6 @@ _DOMAINS: dict[str, tuple[str, Callable[[Named], Any]]] = {
 }
 
 
-_NO_WEIGHT = "multinomial expects probabilities whose sum is positive"
-
-
 @dataclass(frozen=True)
 class _Draw:
     """Draws for a result of this shape and dtype. Each is independent of all others."""
@@ -75,7 +74,7 @@ class _Draw:
         return result
 
     def exponential(self) -> Tensor:
-        """Never 0, so that callers can divide by it or take its logarithm."""
+        """Returns draws that are never 0, so that callers can divide by them or take their logarithm."""
         u = self.uniform()
         return -torch.log1p(-u.clamp_min(torch.finfo(u.dtype).eps / 4))
 
@@ -106,7 +105,7 @@ def is_random(schema: Schema) -> bool:
 
 
 def sampler_of(schema: Schema) -> str | None:
-    """The name under which a random op has a form here, if it has one."""
+    """Returns the name under which a random op has a form here, if it has one."""
     name = schema.name.removesuffix("_").removesuffix("_like").removesuffix("_functional")
     return name if schema.namespace == "aten" and name in _SAMPLERS else None
 
@@ -125,7 +124,7 @@ def decompose_random(recorder: Recorder, op: Target, named: Named) -> Any:
             f"The random op {op} has no form that gives the same values on every mesh",
             "Build it from torch.rand or torch.randn, or draw outside the step and pass the values in.",
         )
-    check_parameters(recorder, name, named)
+    _check_parameters(recorder, name, named)
     tensors = [named[key] for key in schema.arguments if isinstance(named[key], Tensor)]
     shape = named.get("size", [named["n"]] if "n" in named else None)
     if shape is None:

@@ -1,4 +1,8 @@
-"""Calls that are given a 0-d tensor as a number or an index, which eager torch would read into Python."""
+"""Calls that are given a 0-d tensor as a number or an index, which eager torch would read into Python.
+
+A call that takes a number is run first with a number of the same kind, so that the dtype and the errors are
+torch's own.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +22,13 @@ torch.library.impl("fshard::tie", "default", lambda copy, source, maker: None)
 
 TIE = torch.ops.fshard.tie.default
 
+_POSITIONS = (torch.int64, torch.int32, torch.int16, torch.int8)
+
+# Takes the recorder, the function and its arguments. Returns NotImplemented to leave the call as it is.
+Form = Callable[..., Any]
+
+_FOREACH_KEYWORDS = {"alpha", "other", "scalar", "scalars", "value", "weight"}
+
 
 def tie(copy: Tensor, source: Tensor, maker: str) -> None:
     """Notes that, outside a step, `maker` would have given `copy` the memory of `source`."""
@@ -29,9 +40,6 @@ def record_tie(recorder: Recorder, op: Target, named: dict[str, Any]) -> None:
     recorder.memory.tie(
         named["copy"], named["source"], f"{named['maker']} at {recorder.builder.origin.source}"
     )
-
-
-_POSITIONS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
 class _Pick(NamedTuple):
@@ -115,12 +123,6 @@ def _dims_taken(item: Any) -> int:
     return tensor.ndim if tensor.dtype in (torch.bool, torch.uint8) else 1
 
 
-# Takes the recorder, the function and its arguments. Returns NotImplemented to leave the call as it is.
-Form = Callable[..., Any]
-
-_FOREACH_KEYWORDS = {"alpha", "other", "scalar", "scalars", "value", "weight"}
-
-
 def _is_scalar(item: object) -> bool:
     return isinstance(item, Tensor) and item.ndim == 0
 
@@ -130,13 +132,13 @@ def _one_like(z: Tensor) -> complex:
 
 
 def _wide(x: Any, dtype: torch.dtype) -> Any:
-    """`x` in the precision in which a kernel computes a result of this dtype."""
+    """Returns `x` in the precision in which a kernel computes a result of this dtype."""
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     return x.to(wide) if isinstance(x, Tensor) else x
 
 
 def _scaled(name: str, recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """`x + z * y`, where `y` is one operand, or the product or the quotient of two."""
+    """Returns `x + z * y`, where `y` is one operand, or the product or the quotient of two."""
     plain = name.removesuffix("_")
     key, *operands = ("value", "tensor1", "tensor2") if plain.startswith("addc") else ("alpha", "other")
     if not _is_scalar(kwargs.get(key)):
@@ -156,7 +158,7 @@ def _scaled(name: str, recorder: Recorder, func: Any, *args: Any, **kwargs: Any)
 
 
 def _foreach(name: str, recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """One call for each tensor."""
+    """Makes one call for each tensor."""
     plain, given = name.removesuffix("_"), [*args, *(v for key, v in kwargs.items() if key != "alpha")]
     numbers = [*given[1:], kwargs.get("alpha")]  # addcmul's may also come as a 1-d tensor
     if not (

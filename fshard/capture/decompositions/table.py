@@ -57,7 +57,7 @@ def decomposer_for(op: Target) -> Decomposer | None:
 
 
 def is_replaced(op: Target) -> bool:
-    """Whether every call of the op is recorded as other ops, so that it needs no rule."""
+    """Returns whether every call of the op is recorded as other ops, so that it needs no rule."""
     if decomposer_for(op) is decompose_random:
         return sampler_of(schema_of(op)) is not None
     always = (_foreach, batch_norm_forward, batch_norm_backward)
@@ -101,7 +101,7 @@ def _copy(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
 
 
 def _cast_number(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
-    """`vmap` casts a Python number that meets one scalar for each example."""
+    """Records the cast that `vmap` makes of a Python number that meets one scalar for each example."""
     if isinstance(named["self"], Tensor):
         return NotImplemented
     with plain_dispatch():

@@ -1,0 +1,186 @@
+"""Deals with the fake tensors that a step leaves behind in the objects that it closes over.
+
+Such a leftover is a log, a cache, or state for the next call. A trace can't carry state, so a step that has
+left something behind is run again, to see whether it reads that back. Logs and caches are removed, and
+state is refused.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fshard.capture.closure.holders import Snapshot
+from fshard.capture.closure.reach import Reach
+from fshard.capture.inputs import ClosedTensor
+from fshard.capture.recording import Recording
+from fshard.compat.ops import is_op, schema_of
+from fshard.compat.tensors import innermost
+from fshard.errors import TraceError
+from fshard.ir.builder import draws, live_ops
+
+_AS_ARGUMENT = (
+    "Pass the state as an argument and return its new value, or create it before the first call and "
+    "update it in place."
+)
+_FSHARD_OPTIM = (
+    "Use fshard.optim in place of a torch.optim object: its state is an argument of the step, and its "
+    "learning rate may be a schedule."
+)
+
+
+class _Leftover(NamedTuple):
+    """An entry that the step has assigned, and the fakes that it now leads to."""
+
+    snapshot: Snapshot  # of the object that has the entry
+    key: Any
+    fakes: list[Tensor]
+
+    @property
+    def name(self) -> str:
+        return self.snapshot.spell(self.snapshot.name, self.key)
+
+
+def record_without_leftovers(run: Recording) -> None:
+    """Records the run, and leaves no fake tensor in what the step closes over."""
+    try:
+        run.record()
+    except BaseException:
+        _remove(run, _leftovers(run))
+        raise
+    leftovers, emptied = _leftovers(run), _emptied_holders(run)
+    if not (leftovers or emptied or run.closure.optimizers.changed()):
+        return
+    try:
+        caches = _find_caches(run, leftovers, emptied)
+    except BaseException:
+        _remove(run, leftovers)
+        run.closure.undo()
+        raise
+    _remove(run, leftovers, caches)
+
+
+def _leftovers(run: Recording) -> list[_Leftover]:
+    """Returns the entries that differ from their snapshots, and lead to fakes through new objects."""
+    found, older = [], run.closure.older_objects()
+    for snapshot in run.closure.reach.snapshots:
+        for key, item in snapshot.changes().items():
+            within = Reach()
+            within.walk("", item, skip=older)
+            tensors = [innermost(x) for x in within.seen.values() if isinstance(x, Tensor)]
+            if fakes := list(filter(run.recorder.fakes.owns, tensors)):
+                found.append(_Leftover(snapshot, key, fakes))
+    return found
+
+
+def _emptied_holders(run: Recording) -> list[str]:
+    """Returns the names of the holders that no longer have a closed-over tensor that the step used."""
+    reach = run.closure.reach
+    return [
+        holder.name
+        for key, item in run.recorder.inputs.closed.items()
+        if key not in reach.in_functional_call
+        for holder in reach.holders.get(key, ())
+        if holder.read() is not item.tensor
+    ]
+
+
+def _remove(run: Recording, leftovers: Sequence[_Leftover], caches: Collection[str] = ()) -> None:
+    """Undoes the assignments of fakes, which would break later uses of what holds them.
+
+    A module or one of the `caches` may have noted something beside its tensor, such as the length for which
+    it is good. That would now be wrong, so all of their changes are undone, not only the leftover.
+    """
+    reach = run.closure.reach
+    module_attributes = {seen.attributes for seen in reach.modules}
+    for leftover in reversed(leftovers):  # so that a list's earlier entries keep their positions
+        snapshot, is_cache = leftover.snapshot, leftover.name in caches
+        is_global = id(snapshot.owner) in reach.namespaces
+        if (is_cache and not is_global) or snapshot in module_attributes:
+            snapshot.undo()
+        else:
+            snapshot.undo([leftover.key])
+        if snapshot.enclosing and (is_cache or snapshot.enclosing in module_attributes):
+            snapshot.enclosing.undo()
+
+
+def _find_caches(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequence[str]) -> set[str]:
+    """Returns the names of the leftovers that the step reads back. Raises if it carries any state."""
+    names = {id(fake): leftover.name for leftover in leftovers for fake in leftover.fakes}
+    remedy = _FSHARD_OPTIM if first.closure.optimizers.stepped else _AS_ARGUMENT
+    with _second_run(first, leftovers) as (second, error):
+        closed, again = second.recorder.inputs.closed, _leftovers(second)
+        advanced = second.closure.optimizers.changed()
+        read = [item for key, item in closed.items() if key in names]
+        if error is None:
+            read = _that_matter(second, read, again)
+        # A cache stays as it is once it has been filled.
+        grown = {id(x.snapshot.owner) for x in again if x.key not in x.snapshot.before}
+        unsettled = {*_emptied_holders(second), *(x.name for x in leftovers if id(x.snapshot.owner) in grown)}
+        for item in read:
+            name, holders = names[id(item.tensor)], second.closure.reach.holders.get(id(item.tensor), ())
+            written = second.recorder.value_of(item.fake) is not item.value
+            replaced = not unsettled.isdisjoint([name, *(holder.name for holder in holders)])
+            if error or written or replaced or not _is_cache(first, item.tensor):
+                raise TraceError(
+                    f"The step keeps a new tensor in {name}, which it closes over, and "
+                    f"reads it back on the next call, at {item.source}. Calls replay the first trace, so "
+                    f"each would start from scratch. {remedy}"
+                ) from error
+    if advanced:
+        raise TraceError(
+            f"The step advances Python numbers in {advanced[0]}, such as a learning rate or a step count, "
+            f"and those are fixed when it is traced. {_FSHARD_OPTIM}"
+        )
+    if emptied and [key for key in closed if key not in names] != list(first.recorder.inputs.closed):
+        raise TraceError(
+            f"The step takes a tensor out of {emptied[0]}, which it closes over, so its next call would use "
+            f"other tensors. Calls replay the first trace. {_AS_ARGUMENT}"
+        )
+    return {names[id(item.tensor)] for item in read}
+
+
+@contextmanager
+def _second_run(
+    first: Recording, leftovers: Sequence[_Leftover]
+) -> Iterator[tuple[Recording, Exception | None]]:
+    """Runs the step again, and afterwards undoes what that did to Python objects. Gives any error too."""
+    roots = [*first.roots, first.fn, *(seen.module for seen in first.closure.reach.modules)]
+    inherited = {id(fake): first.recorder.known(fake) for leftover in leftovers for fake in leftover.fakes}
+    second, failure = Recording(first.fn, first.leaves, first.device, roots, inherited), None
+    try:
+        try:
+            second.record()
+        except Exception as error:
+            failure = error
+        yield second, failure
+    finally:
+        _remove(second, _leftovers(second))
+        second.closure.undo()
+
+
+def _that_matter(
+    run: Recording, items: Sequence[ClosedTensor], leftovers: Sequence[_Leftover]
+) -> list[ClosedTensor]:
+    """Returns the items on which the run's outputs or its own leftovers depend."""
+    kept = [*run.outputs, *(run.recorder.value_of(fake) for x in leftovers for fake in x.fakes)]
+    live = {value for op in live_ops(run.recorder.builder.ops, kept) for value in op.inputs}.union(kept)
+    return [item for item in items if item.value in live]
+
+
+def _is_cache(run: Recording, fake: Tensor) -> bool:
+    """Returns whether the run made use of the tensor, and every call would compute it alike."""
+    recorder = run.recorder
+    value, producers = recorder.value_of(fake), recorder.builder.producers
+    learned = (item.value for item in recorder.inputs.closed.values() if item.tensor.requires_grad)
+    varying = {*run.values, *run.changes, *learned, recorder.inputs.key}
+    for op in recorder.builder.ops:
+        if draws(op) or not varying.isdisjoint(op.inputs):
+            varying.update(op.results)
+    if value in varying:
+        return False
+    consumed = {value for op in recorder.builder.ops for value in op.inputs}.union(run.outputs)
+    maker = producers.get(value)
+    is_view = maker is not None and is_op(maker.target) and bool(schema_of(maker.target).view)
+    return value in consumed or is_view  # a view of a view is simplified to one of their base
