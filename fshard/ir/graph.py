@@ -119,7 +119,7 @@ class Op:
             return Op(self.target, self.args, self.kwargs, outputs, origin, effect)
         new = object.__new__(Op)  # whole graphs are copied this way, so nothing is worked out again
         new.target, new.args, new.kwargs, new.outputs = self.target, self.args, self.kwargs, self.outputs
-        new.inputs, new.results, new._signature = self.inputs, self.results, self._signature
+        new.inputs, new.results, new._signature = self.inputs, self.results, self.signature
         new.origin, new.effect = origin, effect
         return new
 

@@ -97,6 +97,10 @@ class Listing(ABC, Generic[N, V]):
     def spell_value(self, value: V) -> str:
         """Returns the value's type, as in `f32[8@dp, 64]`."""
 
+    def communicates(self, node: N) -> bool:
+        """Returns whether the node starts a collective."""
+        return False
+
     def path(self, value: V) -> str:
         """Returns the path of the leaf that the value is, or is stored as, if that is known."""
         return ""

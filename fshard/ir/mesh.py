@@ -72,7 +72,7 @@ class Plain(enum.Enum):
     WHOLE = "whole"  # replicated
     VARYING = "varying"  # inside `shard_map`: each rank has its own value, of the traced shape
 
-    __hash__ = object.__hash__  # Enum's own runs in Python, and every layout's hash calls it
+    __hash__ = object.__hash__  # Enum's own runs in Python, and states are hashed for every op
 
 
 WHOLE: Final = Plain.WHOLE

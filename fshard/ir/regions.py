@@ -11,7 +11,7 @@ and the regions of their result are unrolled to the full depth.
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, NamedTuple
 
@@ -38,6 +38,14 @@ class Layered(Generic[N, V]):
     listing: Listing[N, V]
     inputs: Sequence[Port]
     outputs: Sequence[Port]
+    _repetitions: dict[Hashable, "Repetition[N, V]"] = field(default_factory=dict)
+
+    def repetition(self, layers: Sequence[Layer]) -> "Repetition[N, V]":
+        """Returns how these layers recur, which is worked out once."""
+        paths = tuple(layer.path for layer in layers)
+        if paths not in self._repetitions:  # it gets a copy, so that no cycle keeps the two alive
+            self._repetitions[paths] = Repetition(Layered(self.listing, self.inputs, self.outputs), layers)
+        return self._repetitions[paths]
 
 
 @dataclass(frozen=True)
@@ -185,6 +193,16 @@ class Repetition(Generic[N, V]):
         windows = self._steady(fold.start - fold.period, fold.start + fold.period, fold.period).windows
         first, omitted = self._first_node, (fold.omitted[0].path, fold.omitted[-1].path)
         return [Region(w.start - first, w.stop - first, trips, omitted, w.descending) for w in windows]
+
+    def collectives(self, fold: Fold) -> Iterator[Hashable]:
+        """Yields the layer and the origin of each node that would communicate, once `fold` is undone."""
+        listing, sources = self._layered.listing, [*map(fold.source, range(len(fold.layers)))]
+        steady = self._steady(fold.start - fold.period, fold.start + fold.period, fold.period)
+        nodes = enumerate(listing.nodes, self._first_node)
+        origins = {entry: node.origin for entry, node in nodes if listing.communicates(node)}
+        for index, ordinal in self._order(steady, fold.count, sources, fold.period):
+            if origin := origins.get(ordinal if index is None else self._entries[sources[index]][ordinal]):
+                yield index, origin.source, origin.phase, origin.sweep
 
     def _steady(self, start: int, stop: int, period: int) -> "_Steady[V]":
         """Checks that periods can be added or taken away anywhere between these two layers."""
@@ -380,20 +398,31 @@ def _shifted(old: Sequence[Layer], source: int, new: Sequence[Layer], index: int
 def unroll(layered: Layered[N, V], folds: Sequence[Fold]) -> Layered[N, V]:
     """Undoes the folds, which were made in this order. Raises `NotPeriodicError` if it can't."""
     for fold in reversed(folds):
-        layered = Repetition(layered, fold.kept).unrolled(fold)
+        layered = layered.repetition(fold.kept).unrolled(fold)
     return layered
 
 
 def find_regions(layered: Layered[N, V], folds: Sequence[Fold]) -> list[Region]:
     """Returns the regions of a folded listing. Raises `NotPeriodicError` unless it can be unrolled."""
+    return sorted(x for fold in _each_alone(folds) for x in layered.repetition(fold.kept).regions(fold))
+
+
+def collective_order(layered: Layered[N, V], folds: Sequence[Fold]) -> list[Hashable]:
+    """Returns a key that is equal for two forms of one step only if their collectives unroll in one order.
+
+    Ranks unroll their own programs, and a collective that lies between two trips of a region could end up
+    before the copies on one rank and after them on another.
+    """
+    return [x for fold in _each_alone(folds) for x in layered.repetition(fold.kept).collectives(fold)]
+
+
+def _each_alone(folds: Sequence[Fold]) -> Iterator[Fold]:
+    """Yields each fold as it would be if it had been made last."""
     omitted = {layer.path for fold in folds for layer in fold.omitted}
-    regions = []
     for fold in folds:
         before, after = fold.kept[: fold.start], fold.kept[fold.start :]
         before, after = (tuple(x for x in side if x.path not in omitted) for side in (before, after))
-        alone = Fold((*before, *fold.omitted, *after), len(before), fold.count, fold.period)
-        regions += Repetition(layered, alone.kept).regions(alone)
-    return sorted(regions)
+        yield Fold((*before, *fold.omitted, *after), len(before), fold.count, fold.period)
 
 
 def unrolled_ports(

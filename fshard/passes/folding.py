@@ -32,8 +32,10 @@ from fshard.policy.paths import enclosing
 # Of a run of alike layers. With their neighbours, these are enough for a schedule to show two equal trips of
 # each region, though a trip gathers for one layer, computes a second, and reduces a third and a fourth.
 _KEPT_LAYERS, _KEPT_PERIODS = 5, 3
+_FOR_REPLICAS = 2  # more, since an all-reduce follows each reduce-scatter a layer later
 _FEWEST_OMITTED = 2  # any fewer would not repay the work
 
+_OUT_OF_ORDER = (Phase.WEIGHT_GRADIENT, Phase.UPDATE)
 _NUMBERED = re.compile(r"(?<!\d)\d+(?=\.|$)")
 
 
@@ -96,14 +98,18 @@ def worth_folding(units: Sequence[Unit]) -> bool:
     return any(len(stack) >= _KEPT_LAYERS + _FEWEST_OMITTED for stack in layers.stacks.values())
 
 
-def fold(job: Job) -> Folded:
-    """Returns the job without the layers that are copies of their neighbours, under their policy too."""
+def fold(job: Job, spare: int = 0) -> Folded:
+    """Returns the job without the layers that are copies of their neighbours, under their policy too.
+
+    It keeps `spare` more layers of each run than most steps need.
+    """
+    spare += _FOR_REPLICAS * _has_replicas(job.assignment)
     layers = _Layers([unit.path for unit in job.assignment.units])
     whole = layered = _layered(job, layers)
     folds: list[Fold] = []
     for siblings in _with_what_they_own(layers, job.assignment.units, whole.listing.nodes):
         stack = siblings
-        while len(stack) >= _KEPT_LAYERS + _FEWEST_OMITTED and (found := _shortened(layered, stack)):
+        while len(stack) >= _KEPT_LAYERS + _FEWEST_OMITTED and (found := _shortened(layered, stack, spare)):
             folds.append(found[0])
             stack, layered = found[0].kept, found[1]
             if len(stack) < 2 * _KEPT_LAYERS + _FEWEST_OMITTED:  # no room for another run
@@ -121,21 +127,27 @@ def fold(job: Job) -> Folded:
     )
 
 
+def _has_replicas(assignment: Assignment) -> bool:
+    """Returns whether some unit is sharded over only a part of the ranks that sum its gradients."""
+    segments = (segment for unit in assignment.units for segment in unit.segments)
+    return any(1 < segment.ranks < segment.mesh.count(assignment.data_axes) for segment in segments)
+
+
 def _shortened(
-    layered: Layered[Op, Value], stack: tuple[Layer, ...]
+    layered: Layered[Op, Value], stack: tuple[Layer, ...], spare: int
 ) -> tuple[Fold, Layered[Op, Value]] | None:
     """Returns the fold that leaves out the most layers, and what remains."""
     repetition = Repetition(layered, stack)
-    for each in sorted(_candidates(repetition, stack), key=lambda each: -each.count):
+    for each in sorted(_candidates(repetition, stack, spare), key=lambda each: -each.count):
         with contextlib.suppress(NotPeriodicError):
             return each, repetition.shortened(each)
     return None
 
 
-def _candidates(repetition: Repetition[Op, Value], stack: tuple[Layer, ...]) -> Iterator[Fold]:
+def _candidates(repetition: Repetition[Op, Value], stack: tuple[Layer, ...], spare: int) -> Iterator[Fold]:
     explained: set[int] = set()  # by a shorter period
     for period in range(1, LONGEST_PERIOD + 1):
-        kept = max(_KEPT_LAYERS, _KEPT_PERIODS * period)
+        kept = max(_KEPT_LAYERS, _KEPT_PERIODS * period) + spare
         for similar in repetition.similar(period):
             if len(set(similar) - explained) < kept + _FEWEST_OMITTED:
                 continue
@@ -227,8 +239,7 @@ def _layered(job: Job, layers: _Layers) -> Layered[Op, Value]:
     for i, (value, layout, old) in enumerate(
         zip(graph.outputs, assignment.outputs, assignment.successors, strict=True)
     ):
-        layer = found.get(value) if old is None else inputs[old].layer
-        layer = owner(layout) if layout and layout.slot else layer
+        layer = owner(layout) if layout and layout.slot else found.get(value)
         replaces = None if old is None else ordinals[old] if inputs[old].layer == layer else ("input", old)
         outputs.append(Port(layer, (facts(layout), replaces), i))
     return Layered(GraphListing(graph.inputs, ops, graph.outputs), inputs, outputs)
@@ -264,8 +275,8 @@ def _attributed(
 ) -> tuple[list[Op], dict[Value, str | None]]:
     """Returns the ops with their layers named, and the layer of each value that has one.
 
-    An op outside the layers' modules joins the layer of the weights or gradients that it reads, else that
-    of its latest input, else that of the op before it.
+    An op outside the layers' modules joins the layer whose weights it reads. Failing that, it joins the op
+    before it, unless it is in a phase that takes the layers in no fixed order: then it joins its inputs.
     """
     claims = {value: _Claim(True, True, 0, layer) for value, layer in owners.items() if layer}
     readers: dict[Value, set[str | None]] = {value: set() for value in graph.inputs if value not in claims}
@@ -274,7 +285,9 @@ def _attributed(
     found: dict[Value, str | None] = {value: claim.layer for value, claim in claims.items()}
     for position, op in enumerate(graph.ops):
         made = [claims[value] for value in op.inputs if value in claims]
-        layer = layers.of(op.origin.module) or (max(made).layer if made else layer)
+        if (best := max(made, default=None)) and (best.weight or op.origin.phase in _OUT_OF_ORDER):
+            layer = best.layer
+        layer = layers.of(op.origin.module) or layer
         if made and layer:
             alone = all(claim.layer == layer for claim in made)
             weight = alone and len(made) == len(op.inputs) and all(claim.weight for claim in made)

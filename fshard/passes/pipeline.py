@@ -25,6 +25,8 @@ from fshard.passes.rewrite import rewritten
 from fshard.passes.schedule import FoldedSchedule, Schedule, extended, schedule
 from fshard.policy import Assignment, assign
 
+_SPARE_LAYERS = (0, 4)  # for each attempt at folding: some schedules take more layers to settle
+
 
 @dataclass(frozen=True, eq=False)
 class Scheduled:
@@ -96,13 +98,15 @@ def assign_call(options: Options, traced: Traced, incoming: Sequence[Layout | No
 def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> Scheduled:
     """Propagates layouts and schedules collectives: on the folded job, if its schedule repeats."""
     job, computed = job_of(options, traced, assignment), _computed(traced, assignment)
-    if worth_folding(assignment.units) and (folded := fold(job)).folds:
+    for spare in _SPARE_LAYERS if worth_folding(assignment.units) else ():
+        if not (folded := fold(job, spare)).folds:
+            break
         after_pass("fold", lambda: GraphListing.of(folded.job.graph), folded.regions)
-        placed = place(options, traced, folded.job)
+        placed = place(options, folded.job)
         with contextlib.suppress(NotPeriodicError):
             steps = extended(schedule(placed, folded.job, options.mesh), folded, job)
             return Scheduled(traced, assignment, steps, computed, placed.fallbacks, job.donated)
-    placed = place(options, traced, job)
+    placed = place(options, job)
     return Scheduled(
         traced, assignment, schedule(placed, job, options.mesh), computed, placed.fallbacks, job.donated
     )
@@ -140,9 +144,8 @@ def job_of(options: Options, traced: Traced, assignment: Assignment) -> Job:
     )
 
 
-def place(options: Options, traced: Traced, job: Job) -> Placed:
+def place(options: Options, job: Job) -> Placed:
     """Chooses the layouts that each of the job's ops reads and makes."""
-    trace = replace(traced.trace, graph=job.graph, written=())
-    placed = propagate(trace, job.assignment, options.mesh, options.rules)
+    placed = propagate(job.graph, job.assignment, options.mesh, options.rules)
     after_pass("propagate", lambda: PlacedListing.placed(placed, options.mesh))
     return placed

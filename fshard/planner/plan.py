@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -40,7 +41,17 @@ class Plan(Prediction):
     __repr__ = __str__
 
 
+_PLANS: WeakKeyDictionary[Scheduled, Plan] = WeakKeyDictionary()  # `auto` has planned its choice already
+
+
 def plan_of(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> Plan:
+    """Returns the plan of a call on `device`, which is its mesh's."""
+    if scheduled not in _PLANS:
+        _PLANS[scheduled] = _planned(scheduled, device, hardware)
+    return _PLANS[scheduled].on(hardware)
+
+
+def _planned(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> Plan:
     mesh, assignment = scheduled.schedule.mesh, scheduled.assignment
     program = lower(scheduled.schedule, mesh.origin, device)
     tasks = tasks_of(program, mesh, device)

@@ -1,7 +1,7 @@
 """A folded step has the program that it would have had unfolded, and layers that differ stay right."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import pytest
@@ -33,7 +33,7 @@ class Stack:
     period: int = 1  # each first layer of a period has another activation
     frozen: tuple = ()
     wraps: dict = field(default_factory=dict)
-    wrap: Wrap = Wrap()  # noqa: RUF009
+    wrap: Wrap = Wrap()
     taps: tuple = ()  # the layers whose outputs the loss reads too
     skip: int = 0  # each layer also adds the input of the one this far back
     dropout: float = 0.0
@@ -57,10 +57,10 @@ class Stack:
             if self.skip and i >= self.skip:
                 x = x - 0.1 * inputs[i - self.skip]
             if i in self.taps:
-                extra = extra + x.cos().mean()
+                extra = extra + x.cos().sum(1, keepdim=True)
             if self.counts:
                 means.append((buffers[i] + 1, x.detach().sum(1)))
-        return (x @ params["head"]).square().mean() + extra, means
+        return ((x @ params["head"]).square() + extra).mean(), means
 
     def step(self, params, state, buffers, x):
         live, rest = fshard.partition(params, self.trains)
@@ -126,7 +126,7 @@ def omitted(call):
 
 
 def compare_programs(step, arguments):
-    """Asserts that folding changes neither the schedule nor the last rank's program. Returns what it omits."""
+    """Asserts that folding changes neither the schedule nor a rank's program. Returns what it omits."""
     short = scheduled(step, arguments)
     with unfolded():
         whole = pipeline.schedule_call(step._traces._options, short.traced, short.assignment)
@@ -154,7 +154,7 @@ FOLDING = {
     "one has another policy": Stack(28, wraps={14: Wrap("no_shard")}),
     "one has another constant": Stack(28, scales={14: 0.31}),
     "one is read by the loss": Stack(28, taps=(14,)),
-    "all are read by the loss": Stack(taps=tuple(range(16))),
+    "all are read by the loss": Stack(20, taps=tuple(range(20))),
     "skips": Stack(20, skip=2),
     "dropout": Stack(dropout=0.25),
     "buffers and statistics": Stack(counts=True),
@@ -181,7 +181,7 @@ def test_folding_changes_no_program(name):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_llama_folds_with_replicas_tensor_parallelism_and_fused_dropout(device):
     with torch.device("meta"):
-        model = Llama(Config(width=128, layers=12, vocab=64))
+        model = Llama(Config(width=128, layers=14, vocab=64))
     for block in model.blocks:
         block.mlp.register_forward_hook(lambda module, args, out: F.dropout(out, 0.1))
     optimizer, params = optim.adamw(1e-3), dict(model.named_parameters())
@@ -220,6 +220,15 @@ def test_a_result_that_does_not_repeat_is_made_in_full(stage):
     with mock.patch.object(module, name, side_effect=NotPeriodicError) as failed:
         left_out = compare_programs(stack.sharded(fshard.abstract_mesh(dp=2)), stack.arguments())
     assert failed.called and bool(left_out) == (stage == "program")
+
+
+def test_a_rank_whose_collectives_would_come_in_another_order_lowers_the_whole_schedule():
+    stack = Stack()
+    schedule = scheduled(stack.sharded(fshard.abstract_mesh(dp=2)), stack.arguments()).schedule
+    for order, unrolls in ((schedule.order, 0), (schedule.order[::-1], 1)):
+        with mock.patch.object(FoldedSchedule, "unrolled", wraps=schedule.unrolled) as unrolled:
+            lower(replace(schedule, order=order), (0,))
+        assert unrolled.call_count == unrolls
 
 
 def attention_stack(params, x):

@@ -51,7 +51,7 @@ class Propagated:
             out_specs=[out] * len(paths),
             incoming=[None] * len(leaves),
         )
-        self.placed = propagate(self.trace, self.assignment, mesh, rules or {})
+        self.placed = propagate(self.trace.graph, self.assignment, mesh, rules or {})
 
     def ops(self, *names):
         """The ops with these names, by default all, in order."""

@@ -10,7 +10,15 @@ from torch import Tensor
 from fshard.ir import Coords
 from fshard.ir.graph import Op, Origin
 from fshard.ir.inspection import after_pass
-from fshard.ir.regions import Layered, NotPeriodicError, Port, arranged, find_regions, unroll
+from fshard.ir.regions import (
+    Layered,
+    NotPeriodicError,
+    Port,
+    arranged,
+    collective_order,
+    find_regions,
+    unroll,
+)
 from fshard.passes.lower.codegen import label_of
 from fshard.passes.lower.collectives import start_collective
 from fshard.passes.lower.gathers import start_gather
@@ -68,6 +76,8 @@ def _unrolled(program: Program, schedule: FoldedSchedule) -> Program:
         [Port(layer, facts=i in overwritten) for i, layer in enumerate(inputs)],
         [Port(layer) for layer in outputs],
     )
+    if tuple(collective_order(layered, folded.folds)) != schedule.order:
+        raise NotPeriodicError("the collectives would come in another order than the schedule's")
     whole = unroll(layered, folded.folds)
     after_pass("folded_program", lambda: layered.listing, lambda: find_regions(layered, folded.folds))
     inputs = [None, *_port_layers(schedule.inputs, schedule.input_bundles, folded.input_layers)]
@@ -96,18 +106,18 @@ def _checked(name: str, program: Program) -> Program:
 
 
 def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, functional: bool) -> Program:
-    frame = RankState(schedule, coords, on_gpu=device is not None and device.type != "cpu")
-    in_flight = InFlight(frame)
+    state = RankState(schedule, coords, on_gpu=device is not None and device.type != "cpu")
+    in_flight = InFlight(state)
     started = [
         instr.action.instr if isinstance(instr.action, Start) else instr for instr in schedule.instructions
     ]
-    reductions = Reductions(frame, in_flight, started, schedule.outputs)
+    reductions = Reductions(state, in_flight, started, schedule.outputs)
     paths = {unit.path for unit in schedule.units}
     owners = {segment: unit.path for unit in schedule.units for segment in unit.segments}
     # An op's number among those of its module. A recomputed op keeps its own.
     salts: defaultdict[str, dict[tuple[str | None, Op], int]] = defaultdict(dict)
     for instr in schedule.instructions:
-        frame.code.origin, frame.code.label, action = (
+        state.code.origin, state.code.label, action = (
             instr.origin,
             label_of(instr, paths, owners),
             instr.action,
@@ -117,21 +127,21 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
         if isinstance(action, Compute) and not instr.communicates:
             earlier = salts[instr.origin.module]
             salt = earlier.setdefault((instr.origin.layer, action.op), len(earlier))
-            lower_op(frame, reductions, instr, action, salt)
+            lower_op(state, reductions, instr, action, salt)
         elif isinstance(action, FlatUpdate):
-            lower_update(frame, instr, action)
+            lower_update(state, instr, action)
         elif isinstance(action, Start):
-            _start(frame, in_flight, reductions, action.instr)
+            _start(state, in_flight, reductions, action.instr)
         elif isinstance(action, Wait):
             in_flight.finish(action.instr)
         else:
-            _start(frame, in_flight, reductions, instr)
+            _start(state, in_flight, reductions, instr)
             in_flight.finish(instr)
         for piece in instr.outputs:
             reductions.made(piece)
-    loose = _own_memory(frame, [piece for piece in schedule.outputs if piece.layout.slot is None])
-    outputs = (*(_result(frame, schedule, bundle) for bundle in schedule.output_bundles), *loose)
-    program = Program(tuple(frame.inputs), tuple(frame.code.calls), outputs, frozenset(frame.reused.values()))
+    loose = _own_memory(state, [piece for piece in schedule.outputs if piece.layout.slot is None])
+    outputs = (*(_result(state, schedule, bundle) for bundle in schedule.output_bundles), *loose)
+    program = Program(tuple(state.inputs), tuple(state.code.calls), outputs, frozenset(state.reused.values()))
     devices = {piece.value.device for instr in schedule.instructions for piece in instr.outputs}
     device = max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
     program = _checked(
@@ -140,44 +150,44 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
     return program if functional else _checked("in_place", in_place(program))
 
 
-def _result(frame: RankState, schedule: Schedule, bundle: Bundle) -> Var:
-    _attribute_to(frame, schedule.outputs[bundle.positions[0]])
-    return frame.result(bundle)
+def _result(state: RankState, schedule: Schedule, bundle: Bundle) -> Var:
+    _attribute_to(state, schedule.outputs[bundle.positions[0]])
+    return state.result(bundle)
 
 
-def _attribute_to(frame: RankState, result: LocalValue) -> None:
+def _attribute_to(state: RankState, result: LocalValue) -> None:
     """Has the next calls, which hand a result over, count as part of what made it."""
-    frame.code.origin = frame.makers[result].origin if result in frame.makers else Origin()
-    frame.code.label = "results"
+    state.code.origin = state.makers[result].origin if result in state.makers else Origin()
+    state.code.label = "results"
 
 
-def _start(frame: RankState, in_flight: InFlight, reductions: Reductions, instr: Instruction) -> None:
+def _start(state: RankState, in_flight: InFlight, reductions: Reductions, instr: Instruction) -> None:
     if isinstance(instr.action, Gather):
-        start_gather(frame, in_flight, instr, instr.action)
+        start_gather(state, in_flight, instr, instr.action)
     elif isinstance(instr.action, Reshard):
-        start_reshard(frame, in_flight, instr, instr.action)
+        start_reshard(state, in_flight, instr, instr.action)
     elif isinstance(instr.action, Compute):
-        start_collective(frame, in_flight, instr, instr.action)
+        start_collective(state, in_flight, instr, instr.action)
     else:
         assert isinstance(instr.action, Reduce)
         reductions.start(instr, instr.action)
 
 
-def _own_memory(frame: RankState, pieces: Sequence[LocalValue]) -> list[Var]:
+def _own_memory(state: RankState, pieces: Sequence[LocalValue]) -> list[Var]:
     """Each result as a contiguous tensor that shares no memory with an input, a buffer or another result."""
-    scratch = {call.outs[0] for call in frame.code.calls if call.effect == "scratch"}
-    blocks = {root for block, _ in frame.blocks.values() for root in block.roots()}
-    taken: set[Var | None] = {*frame.inputs, *scratch, *blocks}
+    scratch = {call.outs[0] for call in state.code.calls if call.effect == "scratch"}
+    blocks = {root for block, _ in state.blocks.values() for root in block.roots()}
+    taken: set[Var | None] = {*state.inputs, *scratch, *blocks}
     results = []
     for piece in pieces:
-        _attribute_to(frame, piece)
-        var = frame.var(piece)
+        _attribute_to(state, piece)
+        var = state.var(piece)
         roots = set(var.roots())
         if taken.isdisjoint(roots) and all(root.nbytes <= 2 * var.nbytes for root in roots):
             taken |= roots
-            results.append(frame.code.alias(var.shape, Tensor.contiguous, var))
+            results.append(state.code.alias(var.shape, Tensor.contiguous, var))
         else:
             results.append(
-                frame.code.make(var.shape, var.dtype, torch.clone, var, memory_format=torch.contiguous_format)
+                state.code.make(var.shape, var.dtype, torch.clone, var, memory_format=torch.contiguous_format)
             )
     return results

@@ -28,6 +28,9 @@ class ProgramListing(Listing[Call, Var]):
     def makes(self, node: Call) -> Sequence[Var]:
         return [var for var in node.outs if var is not None]
 
+    def communicates(self, node: Call) -> bool:
+        return bool(node.collectives) or isinstance(node.fn, Handled)
+
     def spell_value(self, value: Var) -> str:
         return "handle" if value.dtype is None else spell(value.shape, value.dtype)
 

@@ -85,7 +85,7 @@ class Reductions:
         instrs: Sequence[Instruction],
         outputs: Sequence[LocalValue],
     ) -> None:
-        self._frame, self._code, self._in_flight = state, state.code, in_flight
+        self._state, self._code, self._in_flight = state, state.code, in_flight
         self._reads = Counter([*outputs, *(local for instr in instrs for local in instr.inputs)])
         self._buckets: dict[Instruction, list[_Bucket]] = {}
         self._inboxes: dict[_Bucket, Var] = {}
@@ -114,9 +114,9 @@ class Reductions:
 
     def make_room(self, local: LocalValue) -> None:
         """Moves the early gradients into a buffer, before a large one that is bound for it is made."""
-        if local not in self._early and local.value.nbytes >= _BATCH_BYTES and self._frame.on_gpu:
+        if local not in self._early and local.value.nbytes >= _BATCH_BYTES and self._state.on_gpu:
             for bucket, _ in self._bound_for.get(local, ()):
-                self._deliver([p for p in bucket.sources if p in self._early and p in self._frame.vars])
+                self._deliver([p for p in bucket.sources if p in self._early and p in self._state.vars])
 
     def direct(
         self, local: LocalValue, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -132,7 +132,7 @@ class Reductions:
         if self._silent(bucket, i) or (window := self._window(bucket, i)) is None:
             return False
         self._code.emit(fn, args, (), kwargs={**kwargs, "out": window})
-        self._frame.vars[local] = window
+        self._state.vars[local] = window
         del self._bound_for[local]
         return True
 
@@ -140,10 +140,10 @@ class Reductions:
         """Copies a new gradient into its buffers, now or with the next batch."""
         if local in self._early or local not in self._bound_for:
             return
-        if not self._frame.on_gpu or self._strided(local):
+        if not self._state.on_gpu or self._strided(local):
             self._deliver([local])
             return
-        self._batch[local] = sum(root.nbytes for root in set(self._frame.var(local).roots()))
+        self._batch[local] = sum(root.nbytes for root in set(self._state.var(local).roots()))
         if sum(self._batch.values()) >= _BATCH_BYTES:
             self._deliver(list(self._batch))
 
@@ -160,7 +160,7 @@ class Reductions:
 
     def _widens(self, bucket: _Bucket, local: LocalValue) -> bool:
         """Returns whether GPUs only sum this 16-bit gradient in float32. One rank keeps eager's rounding."""
-        summed = self._frame.on_gpu and bool(bucket.action.axes) and self._reads[local] == 1
+        summed = self._state.on_gpu and bool(bucket.action.axes) and self._reads[local] == 1
         return summed and local.value.dtype in _HALVES and bucket.wire == torch.float32
 
     def _inbox(self, bucket: _Bucket) -> Var:
@@ -174,17 +174,17 @@ class Reductions:
     def _home(self, bucket: _Bucket) -> Var | None:
         """Gives the results their blocks. Returns the buffer that holds them all, packed, if there is one."""
         if bucket.results not in self._homes:
-            self._homes[bucket.results] = self._frame.destinations(bucket.runs)
+            self._homes[bucket.results] = self._state.destinations(bucket.runs)
         return self._homes[bucket.results]
 
     def _silent(self, bucket: _Bucket, i: int) -> bool:
         """Returns whether this rank adds zeros, as the value is summed already on one of the axes."""
         due = {*bucket.action.axes, *bucket.results[i].layout.pending_axes}
-        return any(self._frame.coords[axis] for axis in due.difference(bucket.sources[i].layout.pending_axes))
+        return any(self._state.coords[axis] for axis in due.difference(bucket.sources[i].layout.pending_axes))
 
     def _window(self, bucket: _Bucket, i: int) -> Var | None:
         """Returns where member `i` goes, if that is one contiguous range for all of it."""
-        state, result, segment = self._frame, bucket.results[i], bucket.packing.segment
+        state, result, segment = self._state, bucket.results[i], bucket.packing.segment
         if segment.ranks > 1 and (segment.kind == "rows" or not bucket.action.axes):
             return None
         shape = state.shape(bucket.sources[i])
@@ -205,20 +205,20 @@ class Reductions:
             self._batch.pop(local, None)
             strided = self._strided(local)
             for bucket, i in self._bound_for.pop(local, ()):
-                for target, source in self._copies(bucket, i, self._frame.var(local)):
+                for target, source in self._copies(bucket, i, self._state.var(local)):
                     if self._silent(bucket, i):
                         self._code.do(Tensor.zero_, target)
                     elif strided:
-                        self._frame.copy([(target, source)])
+                        self._state.copy([(target, source)])
                     else:
                         together.append((target, source))
-        self._frame.copy(together)
+        self._state.copy(together)
 
     def _copies(self, bucket: _Bucket, i: int, x: Var) -> list[tuple[Var, Var]]:
         """Returns the views that member `i` fills, each with its part of `x`."""
         if window := self._window(bucket, i):
             return [(window, x)]
-        state, code, result = self._frame, self._code, bucket.results[i]
+        state, code, result = self._state, self._code, bucket.results[i]
         flat = code.alias((math.prod(x.shape),), torch.reshape, x, (-1,))
         if bucket.in_rows:
             return list(bucket.packing.rows(code, self._inbox(bucket), result.slot.index, flat, x.shape))
@@ -230,9 +230,9 @@ class Reductions:
         return self._code.empty(numel, bucket.wire, bucket.results[0].value.device, scratch=True)
 
     def _reduce_scatter(self, instr: Instruction, bucket: _Bucket, what: str) -> None:
-        axes, sizes, rank = bucket.action.axes, bucket.packing.sizes, self._frame.rank(bucket.packing.segment)
+        axes, sizes, rank = bucket.action.axes, bucket.packing.sizes, self._state.rank(bucket.packing.segment)
         whole = self._inbox(bucket)
-        transfer = transfer_of("reduce_scatter", sizes, bucket.wire, nccl=self._frame.on_gpu)
+        transfer = transfer_of("reduce_scatter", sizes, bucket.wire, nccl=self._state.on_gpu)
         if transfer.kind == "all_reduce":  # the group would do the same, but in memory that no plan counts
             sums = self._scratch(bucket, sizes.total)
             then = partial(
@@ -248,11 +248,11 @@ class Reductions:
     def _all_reduce(self, instr: Instruction, bucket: _Bucket, what: str) -> None:
         """Sums this rank's part with its replicas'."""
         packing = bucket.packing
-        size = packing.sizes[self._frame.rank(packing.segment)]
+        size = packing.sizes[self._state.rank(packing.segment)]
         if home := self._homes.get(bucket.sources):
             addend = self._code.window(home, 0, (size,))
         else:
-            addend = packing.part(self._frame, bucket.sources, self._scratch(bucket, size))
+            addend = packing.part(self._state, bucket.sources, self._scratch(bucket, size))
         part, then = self._outbox(bucket, size)
         transfer = Transfer("all_reduce", packing.sizes.largest * bucket.wire.itemsize)
         self._in_flight.launch(instr, _all_reduce, bucket.action.axes, (part, addend, what), transfer, then)
@@ -267,7 +267,7 @@ class Reductions:
 
     def _copy_home(self, bucket: _Bucket, part: Var) -> None:
         """Copies this rank's part of the sums to the results' blocks."""
-        state, code, pairs = self._frame, self._code, []
+        state, code, pairs = self._state, self._code, []
         self._home(bucket)
         for values in bucket.runs:
             run = run_of(values)

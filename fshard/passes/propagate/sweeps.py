@@ -21,7 +21,6 @@ from fshard.ir import VARYING, WHOLE, Layout, MeshShape, Split, State, from_plac
 from fshard.ir.builder import draws
 from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.random import POSITIONS
-from fshard.ir.trace import Trace
 from fshard.manual.linear import SETTLE
 from fshard.passes.propagate.choices import (
     Choice,
@@ -45,11 +44,10 @@ _DEEPEST_DECOMPOSITION = 12
 _Demands = Mapping[Value, Sequence[Layout]]  # the layouts in which each value is read
 
 
-def propagate(trace: Trace, assignment: Assignment, mesh: MeshShape, rules: Mapping[Target, Rule]) -> Placed:
-    """Returns the trace's graph with a choice for each op. `rules` are the user's own."""
-    graph = trace.graph
+def propagate(graph: Graph, assignment: Assignment, mesh: MeshShape, rules: Mapping[Target, Rule]) -> Placed:
+    """Returns the graph with a choice for each op. `rules` are the user's own."""
     inputs = (*assignment.inputs, *[Layout.whole(mesh)] * (len(graph.inputs) - len(assignment.inputs)))
-    wanted = (*assignment.outputs, *(inputs[position] for position in trace.written))
+    wanted = assignment.outputs
     state = _Forward(graph, inputs, wanted, assignment, RuleChooser(mesh, rules))
     for op in graph.ops:
         state.visit(op)

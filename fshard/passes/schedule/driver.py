@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from fshard.ir import MeshShape
 from fshard.ir.inspection import after_pass, lines_of
-from fshard.ir.regions import Layered, Region, arranged, find_regions, unroll, unrolled_ports
+from fshard.ir.regions import (
+    Layered,
+    Region,
+    arranged,
+    collective_order,
+    find_regions,
+    unroll,
+    unrolled_ports,
+)
 from fshard.passes.folding import Folded, Job
 from fshard.passes.propagate import Placed
 from fshard.passes.schedule.bundles import Bundle, consecutive, reusable
@@ -54,6 +62,7 @@ class FoldedSchedule(Interface):
     short: Schedule
     folded: Folded
     regions: tuple[Region, ...]
+    order: tuple[Hashable, ...]  # of its collectives, which every rank must keep
 
     def lines(self) -> Iterator[str]:
         return lines_of(self.short.listing(), self.regions, origins=False)
@@ -106,14 +115,18 @@ def schedule(placed: Placed, job: Job, mesh: MeshShape) -> Schedule:
 def extended(short: Schedule, folded: Folded, job: Job) -> FoldedSchedule:
     """Returns the schedule of a whole job, given that of its folded form. Raises unless that repeats."""
     listing = short.listing()
-    regions = tuple(find_regions(Layered(listing, folded.inputs, folded.outputs), folded.folds))
+    layered = Layered(listing, folded.inputs, folded.outputs)
+    regions, order = (
+        tuple(find_regions(layered, folded.folds)),
+        tuple(collective_order(layered, folded.folds)),
+    )
     after_pass("folded_schedule", lambda: listing, lambda: regions)
     inputs = arranged(unrolled_ports(short.inputs, folded.inputs, listing, folded.folds), folded.input_layers)
     outputs = arranged(
         unrolled_ports(short.outputs, folded.outputs, listing, folded.folds), folded.output_layers
     )
     edge = _interface(job, short.mesh, inputs, outputs)
-    return FoldedSchedule(**vars(edge), short=short, folded=folded, regions=regions)
+    return FoldedSchedule(**vars(edge), short=short, folded=folded, regions=regions, order=order)
 
 
 def _interface(

@@ -31,6 +31,10 @@ class ScheduleListing(Listing[Instruction, LocalValue]):
     def makes(self, node: Instruction) -> Sequence[LocalValue]:
         return node.outputs
 
+    def communicates(self, node: Instruction) -> bool:
+        action = node.action
+        return isinstance(action, Start) or (isinstance(action, Compute) and action.choice.handled)
+
     def path(self, value: LocalValue) -> str:
         return stored_as(value.layout)
 

@@ -234,6 +234,6 @@ class Explorer:
         options, traced = self._options, self._traced
         assignment = assigned(options, traced, path_policy({**self._layers, **places}))
         folded = fold(job_of(options, traced, assignment))
-        placed = place(options, traced, folded.job)
+        placed = place(options, folded.job)
         survey = Survey(traced, assignment, folded, placed, self._prices)
         return Placement(places, axes, assignment.data_axes, folded, placed, survey)

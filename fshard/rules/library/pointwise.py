@@ -3,13 +3,14 @@
 A rank makes only its own piece of a factory's result. The trace spells `zeros`, `ones` and `empty` as `full`.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from fshard.compat.ops import Target, aten_op, has_tag
+from fshard.compat.ops import Target, aten_op, has_tag, is_op
 from fshard.ir import Spans
 from fshard.rules.base import Call, OpInfo, Rule, Strategy, changed, named, results
 from fshard.rules.build import (
@@ -81,6 +82,11 @@ POINTWISE = Family(
 
 def is_elementwise(op: Target) -> bool:
     """Returns whether the op gives the same values when it runs on any range of its flattened inputs."""
+    return is_op(op) and _is_elementwise(op)
+
+
+@cache
+def _is_elementwise(op: Target) -> bool:
     if op in POINTWISE.rules:
         return op not in _SCRATCH_BUFFER
     return has_tag(op, torch.Tag.pointwise) and not any(has_tag(op, tag) for tag in _NOT_ELEMENTWISE)

@@ -170,7 +170,7 @@ def test_the_traced_graph_is_left_alone():
     result = Propagated(step, {"w": W}, X, mesh=DP, policy={})
     graph, before = result.trace.graph, contents(result.trace.graph)
     split = Propagated(step, {"w": W}, X, mesh=GRID, policy={"w": COLUMNS}).assignment
-    assert set(propagate(result.trace, split, GRID, {}).graph.ops) - set(graph.ops)
+    assert set(propagate(result.trace.graph, split, GRID, {}).graph.ops) - set(graph.ops)
     assert contents(graph) == before
-    lines, result.placed = result.lines(), propagate(result.trace, result.assignment, DP, {})
+    lines, result.placed = result.lines(), propagate(result.trace.graph, result.assignment, DP, {})
     assert result.lines() == lines
