@@ -1,4 +1,10 @@
-"""Value types that say where a tensor lives. Nothing here touches a process group."""
+"""The intermediate representation: graphs of ops, the layouts of their values, and the tools on both.
+
+Nothing here runs a step or touches a process group. `graph` and `effects` define ops, and `layout` says where
+a value lives, with `mesh`, `cut` and `segment`. `builder`, `patterns` and `editor` make and rewrite graphs.
+`listing` is the view that all the stages' forms share, which `inspection` prints and verifies, and in which
+`regions` finds what repeats. It may import `errors`, `compat` and `trees`.
+"""
 
 from fshard.ir.cut import Cut, Spans
 from fshard.ir.layout import Layout, Slot, spell

@@ -26,7 +26,7 @@ from fshard.compat.ops import Target, schema_of
 
 
 class Maker(Protocol):
-    """What makes a value: an op, a call or a `Application`."""
+    """What makes a value: an op, a call or an `Application`."""
 
     @property
     def target(self) -> Target: ...

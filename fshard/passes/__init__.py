@@ -1,1 +1,6 @@
-"""Graph to graph, down to one rank's program."""
+"""Takes a traced graph down to one rank's program. A pass returns a new form and leaves its input alone.
+
+In: a call's trace, a mesh and a policy. Out: a schedule for all ranks, and from that a program for each.
+`pipeline` has the order: `annotate` and `rewrite`, `folding`, `propagate`, then `schedule`. `lower` follows.
+No pass touches a process group. It may import `policy`, `rules`, `kernels` and the folders before them.
+"""
