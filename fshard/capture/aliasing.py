@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fshard.capture.origins import refuse
 from fshard.capture.views import ViewOp, view_ops_between
-from fshard.compat.fakes import Fake, Geometry, geometry_of
+from fshard.compat.fakes import Fake, Geometry, geometry_of, storage_of
 from fshard.compat.tensors import storage_id
 from fshard.ir.builder import Builder
 from fshard.ir.graph import Value
@@ -71,8 +71,8 @@ class Storages:
 
     def allocate(self, tensor: Fake, geometry: Geometry, value: Value) -> None:
         """Notes that `tensor` has a new storage, which holds `value`."""
-        cell = self._cells[storage_id(tensor)] = Cell(tensor.untyped_storage(), value.device, {})
-        tensor.memo = cell.views[geometry] = View(cell, geometry, None, [], value, 0)
+        cell = self._cells[storage_id(tensor)] = Cell(storage_of(tensor), value.device, {})
+        tensor.fake_memo = cell.views[geometry] = View(cell, geometry, None, [], value, 0)
 
     def find(self, tensor: Tensor) -> View:
         """Returns the view that the tensor is."""

@@ -31,6 +31,7 @@ from fshard.compat.frames import Unwatched, called_from
 from fshard.compat.tensors import innermost
 from fshard.compat.tracing import (
     active_transforms,
+    in_make_fx,
     no_function_modes,
     no_vendor_kernels,
     plain_dispatch,
@@ -103,6 +104,10 @@ class FunctionMode(TorchFunctionMode):
         if func in _WATCHED:
             return func(*args, **kwargs) if kwargs else func(*args)
         with Unwatched():
+            if in_make_fx(func, args):  # its mode lies below the recorder's, and so would miss ops
+                raise refuse(
+                    "make_fx, which torch.func.linearize calls, can't be traced", "Use torch.func.jvp."
+                )
             handler = self._handlers.get(func)
             if handler is None:
                 handler = self._handlers[func] = self._handler_for(func)

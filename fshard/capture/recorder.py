@@ -22,7 +22,15 @@ from fshard.capture.origins import Origins, refuse
 from fshard.capture.shapes import Inferred, ShapeCache
 from fshard.capture.variance import Variance
 from fshard.capture.views import EXPLICIT, view_ops_of
-from fshard.compat.fakes import NEEDS_DATA, NO_FAKE_KERNEL, Fake, Fakes, change_geometry, geometry_of
+from fshard.compat.fakes import (
+    NEEDS_DATA,
+    NO_FAKE_KERNEL,
+    Fake,
+    Fakes,
+    as_view_of,
+    change_geometry,
+    geometry_of,
+)
 from fshard.compat.ops import Target, definition, functional_form, is_op, schema_of
 from fshard.compat.tracing import Interceptor, no_function_modes, plain_dispatch
 from fshard.ir.builder import Builder, describe
@@ -155,17 +163,23 @@ class Recorder:
     def _record_detach(self, op: Target, args: Args, kwargs: Kwargs) -> Tensor:
         view = self._view_of(args[0])
         self.memory.read(view)
-        return self._fake_for(view)
+        with as_view_of(args[0]):
+            return self._fake_for(view)
 
     def _record_as_strided(self, op: Target, args: Args, kwargs: Kwargs) -> Tensor:
         """Its meaning depends on the storage, so it is recorded as views of the tensor that fills that."""
         cell = self._view_of(args[0]).cell
         inferred = self._shapes.infer(self._on_values(op, args, kwargs)[0], op, args, kwargs)
-        result = self.fakes.make(inferred.geometry, cell.device, cell.storage)
+        with as_view_of(args[0]):
+            result = self.fakes.make(inferred.geometry, cell.device, cell.storage)
         self.value_of(result)
         return result
 
     def _record_view(self, target: Target, op: Target, args: Args, kwargs: Kwargs) -> Any:
+        if not isinstance(args[0], Tensor):  # autograd conjugates the number in `x * 1j`
+            with plain_dispatch():
+                number = op(torch.scalar_tensor(args[0], dtype=torch.complex128), *args[1:]).resolve_conj()
+            return self.inputs.literal(number)
         parent = self._view_of(args[0])
         key, operands, options = self._on_values(op, args, kwargs)
         inferred = self._shapes.infer(key, op, args, kwargs)
@@ -175,7 +189,8 @@ class Recorder:
         outputs = [leaf.new_value() for leaf in leaves]
         values = self.builder.add(target, operands, options, tuple(outputs))
         made = zip(leaves, view_ops_of(target, operands, outputs), values, strict=True)
-        fakes = [self._fake_for(parent.derive(leaf.geometry, how, value)) for leaf, how, value in made]
+        with as_view_of(args[0]):
+            fakes = [self._fake_for(parent.derive(leaf.geometry, how, value)) for leaf, how, value in made]
         return type(inferred)(fakes) if leaves is inferred else fakes[0]
 
     def record(self, target: Target, args: Args, kwargs: Kwargs) -> Any:
@@ -249,14 +264,14 @@ class Recorder:
         return values
 
     def _view_of(self, tensor: Tensor) -> View:
-        if type(tensor) is Fake and tensor.family is self.fakes and tensor.memo is not None:
-            view: View = tensor.memo
+        if type(tensor) is Fake and tensor.fake_family is self.fakes and tensor.fake_memo is not None:
+            view: View = tensor.fake_memo
             return view
         return self.memory.find(self.inputs.adopt(tensor))
 
     def _fake_for(self, view: View) -> Tensor:
         fake = self.fakes.make(view.geometry, view.cell.device, view.cell.storage)
-        fake.memo = view
+        fake.fake_memo = view
         return fake
 
     def _allocate(self, inferred: Inferred, value: Value | None) -> Tensor:

@@ -8,7 +8,7 @@ may run on them: `Fakes.call` swaps in torch's own for that.
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ _META = _C.DispatchKeySet(_C.DispatchKey.Meta)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 _DATA = inspect.getattr_static(Tensor, "data")
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+storage_of: Callable[[Tensor], UntypedStorage] = _C.TensorBase.untyped_storage
+_AS_IT_IS = nullcontext()
 
 FAKE_MODULE = fake_tensor.__name__
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -49,10 +51,13 @@ def geometry_of(t: Tensor) -> Geometry:
 class Fake(fake_tensor.FakeTensor):
     """A subclass, so that libraries which look for `FakeTensor` know not to read its data."""
 
-    fake_device: Any = None
+    # Slots, since libraries copy one tensor's `__dict__` to another.
+    __slots__ = ("fake_device", "fake_family", "fake_memo")
+
     constant = real_tensor = pytype = dispatch_keys = None
-    family: "Fakes"
-    memo: Any = None  # the tracer's, about its storage and geometry: cleared when either may change
+    fake_device: Any
+    fake_family: "Fakes"
+    fake_memo: Any  # the tracer's, about its storage and geometry: cleared when either may change
     device: Any = property(attrgetter("fake_device"))
 
     @property
@@ -62,17 +67,24 @@ class Fake(fake_tensor.FakeTensor):
     @data.setter
     def data(self, other: Tensor) -> None:
         _DATA.__set__(self, other)
-        self.memo = None
+        self.fake_memo = None
 
     @property
     def fake_mode(self) -> Any:  # type: ignore[override]
-        return self.family._mode
+        return self.fake_family._mode
+
+    def untyped_storage(self) -> UntypedStorage:
+        """Returns a meta storage that stands for its own, which would refuse to give a pointer."""
+        with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+            own = storage_of(self)
+            stand_ins = self.fake_family._stand_ins
+            return stand_ins.setdefault(own._cdata, (own, UntypedStorage(own.nbytes(), device="meta")))[1]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Runs an op that no mode sees: one after the trace, or the view that `as_subclass` takes."""
         fake = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Fake))
-        family, storage = fake.family, fake.untyped_storage() if func.is_view else None
+        family, storage = fake.fake_family, storage_of(fake) if func.is_view else None
         result = family.call(func, args, kwargs or {})
         return tree_map_only(Tensor, lambda x: family.make(geometry_of(x), x.device, storage), result)
 
@@ -82,6 +94,7 @@ class Fakes:
 
     def __init__(self) -> None:
         self._mode: Any = fake_tensor.FakeTensorMode()
+        self._stand_ins: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
 
     def empty(
         self,
@@ -92,7 +105,7 @@ class Fakes:
     ) -> Fake:
         """Returns a fake with a storage of its own, contiguous by default."""
         fake: Fake = make_wrapper(Fake, shape, strides, dtype=dtype, device=device)
-        fake.family, fake.fake_device = self, device
+        fake.fake_family, fake.fake_device, fake.fake_memo = self, device, None
         return fake
 
     def make(self, geometry: Geometry, device: torch.device, storage: UntypedStorage | None = None) -> Fake:
@@ -107,7 +120,7 @@ class Fakes:
         return fake
 
     def owns(self, tensor: Tensor) -> bool:
-        return type(tensor) is Fake and tensor.family is self
+        return type(tensor) is Fake and tensor.fake_family is self
 
     def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Returns the result of `fn` on torch's own fakes, each a copy of one of these."""
@@ -115,7 +128,7 @@ class Fakes:
 
         def copy(fake: Fake) -> Tensor:
             shape, strides, offset, dtype, conj, neg = geometry_of(fake)
-            storage = UntypedStorage(fake.untyped_storage().nbytes(), device="meta")
+            storage = UntypedStorage(storage_of(fake).nbytes(), device="meta")
             meta = torch.empty(0, dtype=dtype, device="meta")
             meta.set_(storages.setdefault(storage_id(fake), storage), offset, shape, strides)
             _C._set_conj(meta, conj)
@@ -142,15 +155,26 @@ class Fakes:
             log.disabled = disabled
 
 
+def as_view_of(base: Tensor) -> AbstractContextManager[object]:
+    """Makes new fakes inference tensors just if `base` is one, as its views are, whatever the mode."""
+    inference = base.is_inference()
+    return _AS_IT_IS if inference == torch.is_inference_mode_enabled() else _C._InferenceMode(inference)
+
+
 def change_geometry(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Runs an in-place op that changes only how a fake reads its storage, such as `t_` or `resize_`."""
     fake = args[0]
     if op is torch.ops.aten.set_.default:  # its kernel would take a storage on the meta device
-        op, args = torch.ops.aten.set_.source_Tensor, (fake, fake.family.empty((0,), fake.dtype, fake.device))
+        op, args = (
+            torch.ops.aten.set_.source_Tensor,
+            (fake, fake.fake_family.empty((0,), fake.dtype, fake.device)),
+        )
+    owns = {stand_in._cdata: own for own, stand_in in fake.fake_family._stand_ins.values()}
+    args = [owns.get(x._cdata, x) if isinstance(x, UntypedStorage) else x for x in args]
     with _C._DisableTorchDispatch(), _C._PreserveDispatchKeyGuard():
         _C._set_meta_in_tls_dispatch_include(True)
         op(*args, **kwargs)
-    fake.memo = None
+    fake.fake_memo = None
 
 
 def is_fake(item: object) -> bool:

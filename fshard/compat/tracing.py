@@ -12,6 +12,8 @@ from torch.utils import _python_dispatch
 from fshard.compat.frames import Unwatched
 
 _C: Any = torch._C
+_DETACH = torch.ops.aten.detach.default
+_PROXY = _C._TorchDispatchModeKey.PROXY
 _modes: Any = _python_dispatch
 _compiler: Any = torch.compiler
 
@@ -50,6 +52,17 @@ class Interceptor(_python_dispatch.TorchDispatchMode):
             return self.handle(func, args, kwargs or {})
         with Unwatched():
             return self.handle(func, args, kwargs or {})
+
+
+def in_make_fx(func: object, args: Sequence[Any]) -> bool:
+    """Returns whether `make_fx` makes this call: under its mode, or to copy an input before that is on."""
+    if (
+        func is _DETACH
+        and args
+        and getattr(getattr(args[0], "fake_mode", None), "in_kernel_invocation", False)
+    ):
+        return True
+    return _C._get_dispatch_mode(_PROXY) is not None
 
 
 def is_wrapper_subclass(tensor: Tensor) -> bool:

@@ -42,10 +42,8 @@ def effect_of(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     >>> effect_of(torch.ops.aten.relu.default, (), {}).name
     'PURE'
     """
-    effect = _effect_of(target)
-    if effect is None:
-        return Effect.DRAWS if schema_of(target).bind(args, kwargs)["dropout_p"] else Effect.PURE
-    return effect
+    effect, has_dropout = _effect_of(target)
+    return Effect.DRAWS if has_dropout and schema_of(target).bind(args, kwargs)["dropout_p"] else effect
 
 
 def is_seeded(target: Target) -> bool:
@@ -54,15 +52,17 @@ def is_seeded(target: Target) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _effect_of(target: Target) -> Effect | None:
-    """Returns None if it depends on the call's dropout rate."""
+def _effect_of(target: Target) -> tuple[Effect, bool]:
+    """Returns the op's effect without dropout, and whether it takes a dropout rate."""
     if not is_op(target):  # fshard's own formula, where ATen has no functional op
-        return Effect.PURE
+        return Effect.PURE, False
     schema = schema_of(target)
-    if "dropout_p" in schema.arguments:
-        return None
     if schema.namespace not in _KNOWN_NAMESPACES:
-        return Effect.PURE if torch.Tag.pointwise in schema.tags and not is_seeded(target) else Effect.UNKNOWN
-    if schema.namespace == "fshard" and schema.name in _COLLECTIVES:
-        return Effect.COMMUNICATES
-    return Effect.CHECKS if schema.name in _CHECKS else Effect.PURE
+        effect = (
+            Effect.PURE if torch.Tag.pointwise in schema.tags and not is_seeded(target) else Effect.UNKNOWN
+        )
+    elif schema.namespace == "fshard" and schema.name in _COLLECTIVES:
+        effect = Effect.COMMUNICATES
+    else:
+        effect = Effect.CHECKS if schema.name in _CHECKS else Effect.PURE
+    return effect, "dropout_p" in schema.arguments

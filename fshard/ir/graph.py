@@ -59,6 +59,7 @@ class Origin(NamedTuple):
     phase: Phase = Phase.FORWARD
     sweep: int = 0  # how many backward passes had finished
     layer: str | None = None  # in a folded graph, the path of the layer that it counts as part of
+    salt: int | None = None  # if its effect is to draw, its number among the step's ops that do
 
     @property
     def backward(self) -> bool:

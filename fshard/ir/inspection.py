@@ -77,9 +77,7 @@ def after_pass(
     name: str, listing: Callable[[], Listing[N, V]], regions: Callable[[], Sequence[Region]] = tuple
 ) -> None:
     """Dumps and verifies the result of a pass, as the switches say. The dump comes first, to show a fault."""
-    if folder := os.environ.get("FSHARD_DUMP"):
-        path = Path(folder, str(os.getpid()), f"{next(_dumps):03}-{name}.txt")
-        path.parent.mkdir(parents=True, exist_ok=True)
+    if path := _next_dump(name):
         path.write_text("".join(f"{line}\n" for line in lines_of(listing(), regions())), encoding="utf-8")
     if os.environ.get("FSHARD_VERIFY", "0") not in ("", "0"):
         try:
@@ -87,3 +85,17 @@ def after_pass(
         except AssertionError as error:
             error.add_note(f"The pass {name} broke this. Set FSHARD_DUMP to a folder to see its result.")
             raise
+
+
+def dump_note(name: str, text: str) -> None:
+    """Dumps a remark among the passes' results, if those are being dumped."""
+    if path := _next_dump(name):
+        path.write_text(f"{text}\n", encoding="utf-8")
+
+
+def _next_dump(name: str) -> Path | None:
+    if not (folder := os.environ.get("FSHARD_DUMP")):
+        return None
+    path = Path(folder, str(os.getpid()), f"{next(_dumps):03}-{name}.txt")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 import torch
 
 from fshard.compat.ops import Target, op_name
+from fshard.ir.effects import Effect
 from fshard.ir.graph import Graph, Op, Origin, Value, substitute
 from fshard.ir.layout import Layout, Slot, spell
 from fshard.ir.random import UNIFORM
@@ -62,7 +63,8 @@ class Renaming:
     def origin(self, origin: Origin) -> Origin:
         if (renamed := self._origins.get(origin)) is None:
             layer = origin.layer and self._paths.get(origin.layer, origin.layer)
-            renamed = self._origins[origin] = origin._replace(module=self.text(origin.module), layer=layer)
+            module, salt = self.text(origin.module), self.owned(origin.salt)
+            renamed = self._origins[origin] = origin._replace(module=module, layer=layer, salt=salt)
         return renamed
 
     def layout(self, layout: Layout) -> Layout:
@@ -100,6 +102,10 @@ class Listing(ABC, Generic[N, V]):
     def communicates(self, node: N) -> bool:
         """Returns whether the node starts a collective."""
         return False
+
+    @abstractmethod
+    def keeps_order(self, node: N) -> bool:
+        """Returns whether the node's effect is unknown, so that it must keep its place among such nodes."""
 
     def path(self, value: V) -> str:
         """Returns the path of the leaf that the value is, or is stored as, if that is known."""
@@ -176,6 +182,9 @@ class GraphListing(Listing[Op, Value]):
     def path(self, value: Value) -> str:
         return self.paths.get(value, "")
 
+    def keeps_order(self, node: Op) -> bool:
+        return node.effect is Effect.UNKNOWN
+
     def reads(self, node: Op) -> Sequence[Value]:
         return node.inputs
 
@@ -186,7 +195,7 @@ class GraphListing(Listing[Op, Value]):
         return spell(value.shape, value.dtype)
 
     def spell(self, node: Op, name: Callable[[Value], str]) -> str:
-        effect = "" if node.effect.name == "PURE" else f" !{node.effect.name.lower()}"
+        effect = "" if node.effect is Effect.PURE else f" !{node.effect.name.lower()}"
         return spell_op(node, [*map(name, node.inputs)]) + effect
 
     def check(self) -> None:

@@ -128,11 +128,12 @@ class Repetition(Generic[N, V]):
             for k, value in enumerate(values)
         }
         self._comparisons: dict[tuple[range, int], tuple[list[range], set[V]]] = {}
-        distinct: list[list[Hashable]] = []
-        self._kinds = []  # equal for similar layers
-        for keys in map(self._keys, range(len(layers))):
-            self._kinds.append(next((k for k, known in enumerate(distinct) if known == keys), len(distinct)))
-            distinct += [keys] * (self._kinds[-1] == len(distinct))
+        self._kinds: list[int] = []  # equal for similar layers, if they are near enough to be compared
+        recent: deque[tuple[int, list[Hashable]]] = deque(maxlen=LONGEST_PERIOD)
+        for index in range(len(layers)):
+            keys = self._keys(index)
+            recent.appendleft(next((known for known in recent if known[1] == keys), (index, keys)))
+            self._kinds.append(recent[0][0])
 
     def _keys(self, index: int) -> list[Hashable]:
         """Returns the keys of a layer's entries, with each layer's names replaced by its distance."""
@@ -219,12 +220,16 @@ class Repetition(Generic[N, V]):
                     continue
                 if reader is not None and reader in alike and value not in shared:
                     reach = max(reach, abs(layer - reader))
-                elif layer in alike and (
-                    reader is None
-                    or value in shared
-                    or layer in middle
-                    or (reader < start + period) != (layer < start + period)
-                ):
+                    continue
+                if reader is None:
+                    astray = start <= layer < stop
+                else:
+                    astray = (
+                        value in shared
+                        or layer in middle
+                        or (reader < middle.start) != (layer < middle.start)
+                    )
+                if astray and layer in alike:
                     raise NotPeriodicError(f"something else reads from {self._layers[layer].path}")
         if start + period - reach < similar.start or stop - period + reach > similar.stop:
             raise NotPeriodicError("a layer reads from too far away")
@@ -233,7 +238,23 @@ class Repetition(Generic[N, V]):
         twins = [twin for entry, twin in sorted(itertools.chain(*pairs)) if entry in nodes]
         if twins != sorted(twins):
             raise NotPeriodicError("the layers' nodes run in different orders")
+        self._check_effects(similar, period)
         return _Steady(similar, alike, shared, self._windows(similar, start, period))
+
+    def _check_effects(self, similar: range, period: int) -> None:
+        """Checks that no other op of unknown effect runs between such ops of these layers."""
+        listing = self._layered.listing
+        ordered = (
+            entry for entry, node in enumerate(listing.nodes, self._first_node) if listing.keeps_order(node)
+        )
+        turns = {entry: turn for turn, entry in enumerate(ordered)}
+        gaps: dict[tuple[int, int], int] = {}
+        for entry, turn in turns.items():
+            layer, ordinal = self._places[entry]
+            if layer is not None and (twin := self._twin(entry, period, similar)) >= 0:
+                gap = turns[twin] - turn
+                if gaps.setdefault((layer % period, ordinal), gap) != gap:
+                    raise NotPeriodicError("a custom op runs between those of two layers")
 
     def _twin(self, entry: int, distance: int, similar: range) -> int:
         """Returns the same entry of the layer at that distance, or -1 if there is none."""

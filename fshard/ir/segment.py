@@ -138,8 +138,3 @@ class Run:
             return (self.size(0),) * segment.ranks
         padded = (*segment.starts[:-1], segment.shard_size * segment.ranks)
         return overlaps(padded[self.start], padded[self.stop], segment.shard_size, segment.ranks)
-
-    def whole_offset(self, index: int) -> int:
-        """Returns where member `index` of a "flat" run starts when the ranks' parts are laid end to end."""
-        starts = self.segment.starts
-        return starts[index] - starts[self.start]

@@ -50,7 +50,7 @@ INLINE float from_float16(u16 bits) { return bit_cast<_Float16>(bits); }
 INLINE u16 to_float16(float x) { return bit_cast<u16>((_Float16)x); }
 #endif
 
-// SplitMix64's finalizer, as in trace/forms/random_ops.py.
+// SplitMix64's finalizer, as in ir/random.py.
 INLINE u64 mix(u64 state) {
   state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9ULL;
   return (state ^ state >> 27) * 0x94D049BB133111EBULL;

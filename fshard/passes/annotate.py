@@ -1,10 +1,11 @@
-"""Notes on each op of a traced graph what later passes need to know: its phase, and its effect."""
+"""Notes on each op of a traced graph what later passes need to know: its effect, its phase and its salt."""
 
+import itertools
 from collections.abc import Container
 from dataclasses import replace
 
 from fshard.compat.ops import Target
-from fshard.ir.builder import live_ops
+from fshard.ir.builder import draws, live_ops
 from fshard.ir.effects import Effect, is_seeded
 from fshard.ir.graph import Graph, Op, Phase, Value
 
@@ -23,6 +24,13 @@ def with_ruled_ops_pure(graph: Graph, ruled: Container[Target]) -> Graph:
         return graph
     ops = [op.but(effect=Effect.PURE) if op in pure else op for op in graph.ops]
     return replace(graph, ops=tuple(live_ops(ops, graph.outputs)))
+
+
+def with_salts(graph: Graph) -> Graph:
+    """Returns the graph with its drawing ops numbered. Every later pass, and rank, keeps the number."""
+    salts = itertools.count()
+    ops = [op.but(origin=op.origin._replace(salt=next(salts))) if draws(op) else op for op in graph.ops]
+    return replace(graph, ops=tuple(ops))
 
 
 def with_phases(graph: Graph) -> Graph:

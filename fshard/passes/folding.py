@@ -9,11 +9,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from fshard.ir import Layout, Segment
-from fshard.ir.graph import Graph, Op, Origin, Phase, Value
+from fshard.ir.graph import Graph, Op, Phase, Value
 from fshard.ir.listing import GraphListing, Layer
 from fshard.ir.random import UNIFORM
 from fshard.ir.regions import (
@@ -34,6 +34,8 @@ from fshard.policy.paths import enclosing
 _KEPT_LAYERS, _KEPT_PERIODS = 5, 3
 _FOR_REPLICAS = 2  # more, since an all-reduce follows each reduce-scatter a layer later
 _FEWEST_OMITTED = 2  # any fewer would not repay the work
+_SHORTEST_STACK = _KEPT_LAYERS + _FEWEST_OMITTED
+_MOST_ATTEMPTS = 16  # at a fold, each of which walks the whole graph
 
 _OUT_OF_ORDER = (Phase.WEIGHT_GRADIENT, Phase.UPDATE)
 _NUMBERED = re.compile(r"(?<!\d)\d+(?=\.|$)")
@@ -95,7 +97,7 @@ def layers_among(paths: Sequence[str]) -> list[str]:
 def worth_folding(units: Sequence[Unit]) -> bool:
     """Returns whether there are enough layers, each made of whole units, that some may be left out."""
     layers = _Layers([unit.path for unit in units])
-    return any(len(stack) >= _KEPT_LAYERS + _FEWEST_OMITTED for stack in layers.stacks.values())
+    return any(len(stack) >= _SHORTEST_STACK for stack in layers.stacks.values())
 
 
 def fold(job: Job, spare: int = 0) -> Folded:
@@ -107,13 +109,14 @@ def fold(job: Job, spare: int = 0) -> Folded:
     layers = _Layers([unit.path for unit in job.assignment.units])
     whole = layered = _layered(job, layers)
     folds: list[Fold] = []
-    for siblings in _with_what_they_own(layers, job.assignment.units, whole.listing.nodes):
-        stack = siblings
-        while len(stack) >= _KEPT_LAYERS + _FEWEST_OMITTED and (found := _shortened(layered, stack, spare)):
-            folds.append(found[0])
-            stack, layered = found[0].kept, found[1]
-            if len(stack) < 2 * _KEPT_LAYERS + _FEWEST_OMITTED:  # no room for another run
-                break
+    stacks = _with_what_they_own(layers, job.assignment.units, whole.listing.nodes)
+    stacks = sorted((stack for stack in stacks if len(stack) >= _SHORTEST_STACK), key=len)
+    for _ in range(_MOST_ATTEMPTS):
+        if stacks and (found := _shortened(layered, stacks.pop(), spare)):
+            made, layered = found
+            folds.append(made)
+            if len(made.kept) >= _KEPT_LAYERS + _SHORTEST_STACK:  # there is room for another run
+                stacks.append(made.kept)
     omitted = {layer.path for each in folds for layer in each.omitted}
     units = tuple(unit for unit in job.assignment.units if layers.of(unit.path) not in omitted)
     return Folded(
@@ -176,7 +179,7 @@ def _restricted(job: Job, layered: Layered[Op, Value], units: tuple[Unit, ...]) 
 
 
 class _Layers:
-    """The numbered siblings among some paths. Where numbers nest, the level with the most siblings counts."""
+    """The numbered siblings among some paths. Where numbers nest, the outermost long stack counts."""
 
     def __init__(self, paths: Sequence[str]) -> None:
         siblings: defaultdict[str, set[str]] = defaultdict(set)
@@ -184,7 +187,7 @@ class _Layers:
             for number in _NUMBERED.finditer(path):
                 siblings[path[: number.start()]].add(number[0])
         chosen = {
-            max(prefixes, key=lambda prefix: len(siblings[prefix]))
+            max(prefixes, key=lambda prefix: min(len(siblings[prefix]), _SHORTEST_STACK))
             for path in paths
             if (prefixes := [path[: number.start()] for number in _NUMBERED.finditer(path)])
         }
@@ -209,6 +212,8 @@ def _with_what_they_own(layers: _Layers, units: Sequence[Unit], ops: Sequence[Op
     for op in ops:
         if op.target is UNIFORM:
             owned[op.origin.layer].append(op.args[2])
+        elif op.origin.salt is not None:
+            owned[op.origin.layer].append(op.origin.salt)
     return [tuple(Layer(path, tuple(owned[path])) for path in stack) for stack in layers.stacks.values()]
 
 
@@ -276,34 +281,38 @@ def _attributed(
     """Returns the ops with their layers named, and the layer of each value that has one.
 
     An op outside the layers' modules joins the layer whose weights it reads. Failing that, it joins the op
-    before it, unless it is in a phase that takes the layers in no fixed order: then it joins its inputs.
+    before it, unless it is in a phase that takes the layers in no fixed order: then it joins its inputs. What
+    depends on no layer, such as noise or a buffer, joins the layer that alone reads it.
     """
     claims = {value: _Claim(True, True, 0, layer) for value, layer in owners.items() if layer}
-    readers: dict[Value, set[str | None]] = {value: set() for value in graph.inputs if value not in claims}
-    ops, layer = [], None
-    origins: dict[tuple[Origin, str | None], Origin] = {}
-    found: dict[Value, str | None] = {value: claim.layer for value, claim in claims.items()}
+    readers: defaultdict[Value, set[str | None]] = defaultdict(set)  # of the values that have no claim
+    joined: dict[Op, str | None] = {}
+    loose, layer = [], None
     for position, op in enumerate(graph.ops):
         made = [claims[value] for value in op.inputs if value in claims]
-        if (best := max(made, default=None)) and (best.weight or op.origin.phase in _OUT_OF_ORDER):
+        if made and ((best := max(made)).weight or op.origin.phase in _OUT_OF_ORDER):
             layer = best.layer
-        layer = layers.of(op.origin.module) or layer
+        named = layers.of(op.origin.module)
+        layer = joined[op] = named or layer
+        if not (made or named):
+            loose.append(op)
+            continue
+        if len(made) < len(op.inputs):
+            for value in op.inputs:
+                readers[value].add(layer)
         if made and layer:
             alone = all(claim.layer == layer for claim in made)
             weight = alone and len(made) == len(op.inputs) and all(claim.weight for claim in made)
             unmixed = op.origin.phase is not Phase.UPDATE or (alone and all(claim.unmixed for claim in made))
-            claim = _Claim(weight, unmixed, position, layer)
-            for value in op.results:
-                claims[value] = claim
-        for value in op.results:
-            found[value] = layer
-        if len(made) < len(op.inputs):
-            for value in readers.keys() & op.inputs:
-                readers[value].add(layer)
-        if (origin := origins.get((op.origin, layer))) is None:
-            origin = origins[op.origin, layer] = op.origin._replace(layer=layer)
-        ops.append(op.but(origin=origin))
-    found.update(
-        (value, only.pop()) for value, only in readers.items() if len(only) == 1
-    )  # a layer's own buffer
-    return ops, found
+            claims.update(dict.fromkeys(op.results, _Claim(weight, unmixed, position, layer)))
+    for op in reversed(loose):
+        read_in = {layer for value in op.results for layer in readers[value]}
+        if len(read_in) == 1 and joined[op] is not None:
+            joined[op] = read_in.pop()
+        for value in op.inputs:
+            readers[value].update(read_in or {joined[op]})
+    found = {value: layer for op, layer in joined.items() for value in op.results}
+    for value in graph.inputs:
+        found[value] = owners.get(value) or (next(iter(readers[value])) if len(readers[value]) == 1 else None)
+    in_layer = cache(lambda origin, layer: origin._replace(layer=layer))
+    return [op.but(origin=in_layer(op.origin, layer)) for op, layer in joined.items()], found

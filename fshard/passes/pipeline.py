@@ -13,10 +13,10 @@ from fshard.capture.functions import as_on
 from fshard.capture.signature import Signature
 from fshard.ir import Layout
 from fshard.ir.graph import Graph
-from fshard.ir.inspection import after_pass
+from fshard.ir.inspection import after_pass, dump_note
 from fshard.ir.listing import GraphListing
 from fshard.ir.regions import NotPeriodicError
-from fshard.passes.annotate import with_phases, with_ruled_ops_pure
+from fshard.passes.annotate import with_phases, with_ruled_ops_pure, with_salts
 from fshard.passes.folding import Job, fold, worth_folding
 from fshard.passes.options import Options
 from fshard.passes.propagate import Fallback, Placed, propagate
@@ -66,7 +66,7 @@ def capture_call(
     graph = checked("ruled_ops", with_ruled_ops_pure(graph, options.rules))
     with as_on(device):
         graph = checked("rewrite", rewritten(replace(traced.trace, graph=graph), device).graph)
-    graph = checked("phases", with_phases(graph))
+    graph = checked("phases", with_phases(with_salts(graph)))
     return replace(traced, trace=replace(traced.trace, graph=graph))
 
 
@@ -100,12 +100,17 @@ def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> S
     job, computed = job_of(options, traced, assignment), _computed(traced, assignment)
     for spare in _SPARE_LAYERS if worth_folding(assignment.units) else ():
         if not (folded := fold(job, spare)).folds:
+            dump_note(
+                "not_folded", "No run of layers is long enough, and alike in its ops, wiring and policy."
+            )
             break
         after_pass("fold", lambda: GraphListing.of(folded.job.graph), folded.regions)
         placed = place(options, folded.job)
-        with contextlib.suppress(NotPeriodicError):
-            steps = extended(schedule(placed, folded.job, options.mesh), folded, job)
-            return Scheduled(traced, assignment, steps, computed, placed.fallbacks, job.donated)
+        try:
+            whole = extended(schedule(placed, folded.job, options.mesh), folded, job)
+            return Scheduled(traced, assignment, whole, computed, placed.fallbacks, job.donated)
+        except NotPeriodicError as error:
+            dump_note("not_folded", f"The schedule doesn't repeat: {error}.")
     placed = place(options, job)
     return Scheduled(
         traced, assignment, schedule(placed, job, options.mesh), computed, placed.fallbacks, job.donated

@@ -42,7 +42,7 @@ def _rehearse(call: Call, mesh: MeshShape) -> tuple[list[Collective], int]:
     found: list[Collective] = []
     reason = f"in the handler for {op_name(call.fn.op.target if isinstance(call.fn, Handled) else call.fn)}"
     axes = {
-        name: _Recorder(name, size, found, reason, call.origin.source)
+        name: _RecordingAxis(name, size, found, reason, call.origin.source)
         for name, size in zip(mesh.names, mesh.sizes, strict=True)
     }
     args, kwargs = map_call(
@@ -75,7 +75,7 @@ class _Meter(TorchFunctionMode):
 
 
 @dataclass
-class _Recorder:
+class _RecordingAxis:
     name: str
     size: int
     found: list[Collective]

@@ -1,34 +1,47 @@
-"""fshard's fakes read as torch's do, and no kernel runs on them."""
+"""What libraries do to a tensor, apart from calling ops on it, works on a fake too."""
+
+import copy
 
 import pytest
 import torch
+from torch.func import grad
 
-from fshard.compat.fakes import Fakes, Geometry, change_geometry, geometry_of, is_fake
-from fshard.compat.tensors import storage_id
+from fshard.errors import TraceError
+from tests.capture.interpreter import check, traced
 
-CPU, HUGE = torch.device("cpu"), 1 << 20
-
-
-@pytest.mark.parametrize("device", ["cpu", "meta", "cuda:1"])
-def test_an_alias_shares_its_storage_and_has_its_own_geometry(device):
-    fakes, device = Fakes(), torch.device(device)
-    base = fakes.empty((4, 6), torch.complex64, device)
-    geometry = Geometry((3, 2), (2, 6), 1, torch.complex64, conj=True)
-    alias = fakes.make(geometry, device, base.untyped_storage())
-    assert (geometry_of(alias), alias.device, alias.is_cuda) == (geometry, device, device.type == "cuda")
-    assert storage_id(alias) == storage_id(base)
-    assert fakes.owns(alias) and not Fakes().owns(alias)
+X = torch.arange(12.0).view(3, 4)
 
 
-def test_a_fake_that_outlives_its_trace_still_gives_fakes():
-    fake = Fakes().empty((HUGE, HUGE), torch.float32, CPU)
-    result = (fake @ fake).sum(0)
-    assert is_fake(result) and result.shape == (HUGE,)
-    assert "size=" in repr(fake)
+def views_in_inference_mode(x):
+    with torch.inference_mode():
+        made = x.view(-1).t()[1:].detach() * x.as_strided((1,), (1,))
+    return made.view(1, -1) + made[1:].is_inference()
 
 
-def test_growing_a_fake_allocates_nothing():
-    fake = Fakes().empty((0,), torch.float32, CPU)
-    fake.memo = "stale"
-    change_geometry(torch.ops.aten.resize_.default, (fake, [HUGE, HUGE]), {})
-    assert (fake.shape, fake.untyped_storage().nbytes(), fake.memo) == ((HUGE, HUGE), 4 * HUGE**2, None)
+def with_copied_attributes(x):
+    y = x * 2
+    y.__dict__.update(copy.deepcopy(x.__dict__))
+    y.memo = y.family = "tag"
+    return y + 1
+
+
+def through_its_storage(x):
+    storage = x.untyped_storage()
+    storage.data_ptr()
+    return x.new_empty(0).set_(storage, 1, (4,), (2,)) + storage.nbytes()
+
+
+def times_an_imaginary_number(x):
+    return grad(lambda y: torch.fft.irfft(torch.fft.rfft(y) * 2j).square().sum())(x)
+
+
+@pytest.mark.parametrize(
+    "fn", [views_in_inference_mode, with_copied_attributes, through_its_storage, times_an_imaginary_number]
+)
+def test_a_fake_behaves_as_a_real_tensor(fn):
+    check(fn, X)
+
+
+def test_make_fx_is_refused():
+    with pytest.raises(TraceError, match=r"linearize.*\n.*\nUse torch.func.jvp"):
+        traced(lambda x: torch.func.linearize(lambda y: y.sin().sin(), x)[1](x), X)

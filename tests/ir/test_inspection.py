@@ -58,6 +58,12 @@ def test_a_folded_form_prints_its_regions(tmp_path, monkeypatch):
         assert trips == last - first + 2 > 25 and backward == (forward[0], forward[2], forward[1])
 
 
+def test_a_deep_step_that_does_not_fold_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("FSHARD_DUMP", str(tmp_path))
+    plan(7)
+    assert "No run of layers is long enough" in dumps(tmp_path)["not_folded"]
+
+
 def test_nothing_is_written_without_the_switch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plan()

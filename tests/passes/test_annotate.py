@@ -77,6 +77,23 @@ def test_a_custom_op_is_pure_only_with_a_rule(ruled, effects):
     assert [op.effect for op in ops if "count" in str(op.target)] == effects
 
 
+@torch.library.custom_op("annotate::attend", mutates_args=())
+def attend(x: torch.Tensor, dropout_p: float) -> torch.Tensor:
+    return x.clone()
+
+
+attend.register_fake(lambda x, dropout_p: torch.empty_like(x))
+
+
+def test_a_custom_op_draws_only_with_a_dropout_rate():
+    ops = ops_of(lambda p, x: [attend(x, rate) for rate in (0.0, 0.0, 0.5, 0.5)], {}, BATCH)
+    assert [(op.effect, op.origin.salt) for op in ops] == [
+        *[(Effect.UNKNOWN, None)] * 2,
+        (Effect.DRAWS, 0),
+        (Effect.DRAWS, 1),
+    ]
+
+
 def effects_happen_on_every_call():
     def fn(params, x):
         note(x)

@@ -1,5 +1,6 @@
 """A folded step has the program that it would have had unfolded, and layers that differ stay right."""
 
+import itertools
 import random
 from dataclasses import dataclass, field, replace
 from unittest import mock
@@ -16,6 +17,7 @@ from fshard.ir.regions import NotPeriodicError
 from fshard.passes import pipeline
 from fshard.passes.lower import driver, lower
 from fshard.passes.lower.listing import ProgramListing
+from fshard.passes.lower.ops import seeded
 from fshard.passes.schedule import FoldedSchedule
 from fshard.trees import flatten
 from support import mesh
@@ -38,6 +40,7 @@ class Stack:
     skip: int = 0  # each layer also adds the input of the one this far back
     dropout: float = 0.0
     counts: bool = False  # each layer updates a buffer of its own, and returns a statistic
+    noise: bool = False
     clip: str = ""
     microbatches: int = 0
     by_name: bool = False  # the parameters are sorted as text: 1, 10, 11, 2
@@ -75,6 +78,9 @@ class Stack:
         if self.clip == "stack":
             norm = torch.stack([g.norm() for g in grads.values()]).norm()
             grads = {path: g / (1 + norm) for path, g in grads.items()}
+        if self.noise:
+            noise = {path: torch.randn_like(g) for path, g in grads.items()}
+            grads = {path: g + noise[path] for path, g in grads.items()}
         updates, state = self.optimizer().update(grads, state, live)
         return params | optim.apply_updates(live, updates), state, means, loss
 
@@ -158,6 +164,7 @@ FOLDING = {
     "skips": Stack(20, skip=2),
     "dropout": Stack(dropout=0.25),
     "buffers and statistics": Stack(counts=True),
+    "noisy gradients": Stack(noise=True),
     "clipped": Stack(clip="sum"),
     "microbatches": Stack(microbatches=2),
     "recomputed, in rows": Stack(wrap=Wrap(remat=True, layout="rows")),
@@ -231,19 +238,55 @@ def test_a_rank_whose_collectives_would_come_in_another_order_lowers_the_whole_s
         assert unrolled.call_count == unrolls
 
 
+def attend(q):
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, True, 0.5)[0]
+
+
 def attention_stack(params, x):
-    for i in range(len(params["blocks"])):
-        q = x * params["blocks"][i]["w"]
-        x = x + torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, True, 0.5)[0]
-    return x.sum()
+    for block in params["blocks"]:
+        x = x + attend(x * block["w"])
+    return x, attend(params["latents"])
 
 
-def test_each_layer_of_attention_has_its_own_dropout():
-    arguments = {"blocks": [{"w": torch.ones(8)} for _ in range(14)]}, torch.ones(2, 2, 4, 8)
-    step = fshard.shard(attention_stack, fshard.abstract_mesh(dp=2), fshard.path_policy({"blocks.*": True}))
+def test_each_attention_has_its_own_dropout_and_ranks_agree_on_it():
+    params = {"blocks": [{"w": torch.ones(8)} for _ in range(14)], "latents": torch.ones(1, 1, 4, 8)}
+    arguments = params, torch.ones(3, 1, 4, 8)  # the last rank has no rows
+    step = fshard.shard(attention_stack, fshard.abstract_mesh(dp=4), fshard.path_policy({"blocks.*": True}))
     assert compare_programs(step, arguments)
-    calls = lower(scheduled(step, arguments).schedule, (0,)).calls
-    assert len({call.args[1:3] for call in calls if getattr(call.fn, "__name__", "") == "seeded"}) == 14
+    programs = (lower(scheduled(step, arguments).schedule, (rank,)) for rank in (0, 3))
+    first, last = ([call.args[1] for call in program.calls if call.fn is seeded] for program in programs)
+    assert len(set(first)) == 15 and first[-1] == last[-1]
+
+
+TICKETS = itertools.count()
+
+
+@torch.library.custom_op("folding::ticket", mutates_args=())
+def ticket(x: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(x, next(TICKETS))
+
+
+ticket.register_fake(torch.empty_like)
+
+
+def take_tickets(side_at):
+    def fn(params, x):
+        first, hidden = ticket(x), x
+        for i, block in enumerate(params["blocks"]):
+            if i == side_at:
+                side = ticket(x * params["side"][0]["w"]) - first
+            hidden = hidden * block["w"] / 2 + ticket(hidden) - first
+        return hidden, side
+
+    params = {name: [{"w": torch.ones(2)} for _ in range(n)] for name, n in (("blocks", 16), ("side", 1))}
+    step = fshard.shard(fn, mesh(dp=1), fshard.path_policy({"*.*": True}))
+    torch.testing.assert_close(fshard.gather(step(params, torch.ones(3, 2))), fn(params, torch.ones(3, 2)))
+    return bool(omitted(scheduled(step, (params, torch.ones(3, 2)))))
+
+
+def test_custom_ops_keep_their_order(ranks):
+    folded = [ranks(1).run(take_tickets, side_at)[0] for side_at in (0, 3, 8, 12)]
+    assert folded[0]
 
 
 def run_against_one_device(stack, axes):

@@ -18,7 +18,7 @@ from fshard.ir.trace import Captured, Leaf
 
 
 @dataclass
-class _Slot:
+class _GradField:
     """The `.grad` of a closed-over tensor."""
 
     tensor: Tensor
@@ -45,7 +45,7 @@ class Gradients:
         self._indices = {id(fake): index for index, fake in enumerate(arguments)}
         self._inherits: dict[int, bool] = {}  # by argument: whether an earlier `.grad` would have counted
         self._used = False
-        self._slots: dict[int, _Slot] = {}
+        self._slots: dict[int, _GradField] = {}
         self._targets: dict[int, Value] = {}  # by slot: the input that takes its new gradient
 
     def note_access(self, tensor: Tensor, reads: bool) -> None:
@@ -57,7 +57,7 @@ class Gradients:
             self._inherits.setdefault(index, reads or tensor.grad is not None)
         elif not is_fake(tensor) and id(tensor) not in self._slots:
             closed = self._recorder.inputs.closed.get(id(tensor))
-            self._slots[id(tensor)] = _Slot(tensor, closed.grad if closed else tensor.grad)
+            self._slots[id(tensor)] = _GradField(tensor, closed.grad if closed else tensor.grad)
 
     def restore(self) -> None:
         """Notes the `.grad` that the step left on each closed-over tensor, and puts back the earlier one."""
@@ -65,11 +65,11 @@ class Gradients:
         for key, item in closed.items():
             plain = item.tensor.is_leaf and not is_fake(item.tensor)
             if plain and (item.tensor.grad is not item.grad or id(item.grad) in closed):
-                self._slots.setdefault(key, _Slot(item.tensor, item.grad))
+                self._slots.setdefault(key, _GradField(item.tensor, item.grad))
             elif not is_fake(item.tensor):
                 for leaf in _leaves_behind(item.tensor):
                     if is_fake(leaf.grad):
-                        self._slots.setdefault(id(leaf), _Slot(leaf, None))
+                        self._slots.setdefault(id(leaf), _GradField(leaf, None))
         for slot in self._slots.values():
             slot.after, slot.tensor.grad = slot.tensor.grad, slot.before
 

@@ -1,15 +1,14 @@
 """From the schedule, which all ranks share, to one rank's program."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fshard.ir import Coords
-from fshard.ir.graph import Op, Origin
-from fshard.ir.inspection import after_pass
+from fshard.ir.graph import Origin
+from fshard.ir.inspection import after_pass, dump_note
 from fshard.ir.regions import (
     Layered,
     NotPeriodicError,
@@ -61,7 +60,8 @@ def lower(
         return _lower(schedule, coords, device, functional)
     try:
         return _unrolled(_lower(schedule.short, coords, device, functional), schedule)
-    except NotPeriodicError:  # on this rank alone, perhaps: the order of the collectives stays the same
+    except NotPeriodicError as error:  # perhaps on this rank alone: the collectives keep their order
+        dump_note("not_folded", f"The program doesn't repeat: {error}.")
         return _lower(schedule.unrolled(), coords, device, functional)
 
 
@@ -114,8 +114,6 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
     reductions = Reductions(state, in_flight, started, schedule.outputs)
     paths = {unit.path for unit in schedule.units}
     owners = {segment: unit.path for unit in schedule.units for segment in unit.segments}
-    # An op's number among those of its module. A recomputed op keeps its own.
-    salts: defaultdict[str, dict[tuple[str | None, Op], int]] = defaultdict(dict)
     for instr in schedule.instructions:
         state.code.origin, state.code.label, action = (
             instr.origin,
@@ -125,9 +123,7 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
         for piece in instr.outputs:
             reductions.make_room(piece)
         if isinstance(action, Compute) and not instr.communicates:
-            earlier = salts[instr.origin.module]
-            salt = earlier.setdefault((instr.origin.layer, action.op), len(earlier))
-            lower_op(state, reductions, instr, action, salt)
+            lower_op(state, reductions, instr, action)
         elif isinstance(action, FlatUpdate):
             lower_update(state, instr, action)
         elif isinstance(action, Start):

@@ -6,12 +6,13 @@ from typing import Any
 
 from fshard.compat.ops import is_op, op_name
 from fshard.ir import spell
+from fshard.ir.effects import Effect, effect_of
 from fshard.ir.graph import Graph, Op, freeze, map_arguments
 from fshard.ir.inspection import lines_of
 from fshard.ir.listing import Listing, Renaming, op_key, spell_call
 from fshard.ir.random import UNIFORM
 from fshard.kernels import Fused
-from fshard.passes.lower.ops import Handled
+from fshard.passes.lower.ops import Handled, seeded
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
 from fshard.passes.lower.updates import Tiled
 
@@ -27,6 +28,9 @@ class ProgramListing(Listing[Call, Var]):
 
     def makes(self, node: Call) -> Sequence[Var]:
         return [var for var in node.outs if var is not None]
+
+    def keeps_order(self, node: Call) -> bool:
+        return effect_of(node.fn, node.args, node.kwargs) is Effect.UNKNOWN
 
     def communicates(self, node: Call) -> bool:
         return bool(node.collectives) or isinstance(node.fn, Handled)
@@ -81,6 +85,8 @@ class ProgramListing(Listing[Call, Var]):
             return rename.text(item) if kind is str else item
 
         args = rename.arguments(node.fn, tuple([copied(item) for item in node.args]))
+        if node.fn is seeded:
+            args = (args[0], rename.owned(args[1]), *args[2:])
         kwargs = {name: copied(item) for name, item in node.kwargs.items()}
         holds = tuple([next(supply) for _ in node.holds])
         outs = [

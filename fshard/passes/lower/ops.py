@@ -1,7 +1,6 @@
 """Lowers one op to a call on this rank's local tensors."""
 
 import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,6 @@ from fshard.compat.ops import is_view, op_name, packet_of
 from fshard.errors import RuleError
 from fshard.ir import Layout, Shape, Spans, spell
 from fshard.ir.builder import draws
-from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Value, leaves_of, map_call, substitute
 from fshard.ir.random import POSITIONS
 from fshard.kernels import IOTA
@@ -87,31 +85,28 @@ def _global_indices(
 
 def seeded(
     seed: int,
-    module: str,
     salt: int,
+    shard: int,
     device: torch.device,
     fn: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Calls `fn` with the device's generator seeded for this call, module, op and shard; restores it."""
-    salt += zlib.crc32(module.encode()) << 31
+    """Calls `fn` with the device's generator seeded for this call, op and shard, and then restores it."""
     generator = (
         torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index or 0]
     )
     saved = generator.get_state()
-    generator.manual_seed((seed + salt * 0x9E3779B97F4A7C15) % (1 << 63))
+    generator.manual_seed((seed + (salt * 1_000_003 + shard) * 0x9E3779B97F4A7C15) % (1 << 63))
     try:
         return binding(fn, args)(*args, **kwargs)
     finally:
         generator.set_state(saved)
 
 
-def lower_op(
-    state: RankState, reductions: Reductions, instr: Instruction, compute: Compute, salt: int
-) -> None:
-    """Emits the op's calls, and notes where its results lie. `salt` tells a module's draws apart."""
+def lower_op(state: RankState, reductions: Reductions, instr: Instruction, compute: Compute) -> None:
+    """Emits the op's calls, and notes where its results lie."""
     op, execution = compute.op, compute.choice.execution
     inputs = [state.var(local) for local in instr.inputs]
     if execution is Execution.IDENTITY:
@@ -129,7 +124,7 @@ def lower_op(
             fn, args, kwargs = call
             call = (
                 seeded,
-                (state.seed, instr.origin.module, salt * 1_000_003 + shard, op.results[0].device, fn, *args),
+                (state.seed, instr.origin.salt, shard, op.results[0].device, fn, *args),
                 kwargs,
             )
         _emit(state, reductions, instr, op, inputs, call)
@@ -183,7 +178,8 @@ def _emit(
     copies = bool(flattens) or isinstance(fn, Handled)
     made = {local: state.new(local, *bases, copies=copies) for local in instr.outputs}
     state.vars.update(made)
-    pure = made and op.effect in (Effect.PURE, Effect.DRAWS) and not isinstance(fn, Handled)
+    # A pure call is hoisted if its operands are constants, which the seed of one that draws never is.
+    pure = made and (op.effect.may.hoist or draws(op)) and not isinstance(fn, Handled)
     effect = "view" if packet_of(fn) in _TRUE_VIEWS else "pure" if pure else "other"
     outs = [None if local is None else made[local] for local in _result_values(instr, op)] if made else []
     state.code.emit(fn, args, outs, kwargs=kwargs, effect=effect, single=returns_one_tensor(fn))

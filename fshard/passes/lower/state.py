@@ -189,7 +189,7 @@ class InFlight:
     """The collectives that have started. A unit's buffers start together, and are one in the plan."""
 
     def __init__(self, state: RankState) -> None:
-        self._frame = state
+        self._state = state
         self._open: defaultdict[Instruction, list[_Started]] = defaultdict(list)
 
     def launch(
@@ -202,8 +202,8 @@ class InFlight:
         then: Callable[[], None],
     ) -> None:
         """Starts `fn(group, *args)`, which sends `transfer`. `then` emits what follows the wait."""
-        self._open[instr].append(_Started(len(self._frame.code.calls), transfer, then))
-        self._frame.code.emit(fn, (GroupOf(axes), *args), (Var(),))
+        self._open[instr].append(_Started(len(self._state.code.calls), transfer, then))
+        self._state.code.emit(fn, (GroupOf(axes), *args), (Var(),))
 
     def start(
         self,
@@ -214,8 +214,8 @@ class InFlight:
         listed: Collective,
     ) -> None:
         """Starts `fn(*args)`, which is all of a collective that the plan lists as given."""
-        self._open[instr].append(_Started(len(self._frame.code.calls), None, then))
-        self._frame.code.emit(fn, args, (Var(),), collectives=(listed,))
+        self._open[instr].append(_Started(len(self._state.code.calls), None, then))
+        self._state.code.emit(fn, args, (Var(),), collectives=(listed,))
 
     def announce(
         self,
@@ -227,20 +227,20 @@ class InFlight:
         unit: str | None = None,
     ) -> None:
         """Lists in the plan what the instruction has launched, if anything."""
-        if in_flight := self._open[instr]:
+        if buffers := self._open[instr]:
             mesh, transfers = (
-                self._frame.mesh,
-                tuple(started.transfer for started in in_flight if started.transfer),
+                self._state.mesh,
+                tuple(started.transfer for started in buffers if started.transfer),
             )
             names = mesh.named(axis for axis in axes if mesh.sizes[axis] > 1)
             nbytes = sum(transfer.nbytes for transfer in transfers)
             collective = Collective(kind, names, nbytes, reason, what, instr.origin.source, unit, transfers)
-            calls, first = self._frame.code.calls, in_flight[0].position
+            calls, first = self._state.code.calls, buffers[0].position
             calls[first] = replace(calls[first], collectives=(collective,))
 
     def finish(self, instr: Instruction) -> None:
         """Waits for all that the instruction has started."""
         for started in self._open.pop(instr, ()):
-            launch = self._frame.code.calls[started.position]
-            self._frame.code.emit(wait_for, launch.outs, (), holds=launch.reads)
+            launch = self._state.code.calls[started.position]
+            self._state.code.emit(wait_for, launch.outs, (), holds=launch.reads)
             started.then()

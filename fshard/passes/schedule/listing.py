@@ -31,6 +31,9 @@ class ScheduleListing(Listing[Instruction, LocalValue]):
     def makes(self, node: Instruction) -> Sequence[LocalValue]:
         return node.outputs
 
+    def keeps_order(self, node: Instruction) -> bool:
+        return node.keeps_order
+
     def communicates(self, node: Instruction) -> bool:
         action = node.action
         return isinstance(action, Start) or (isinstance(action, Compute) and action.choice.handled)

@@ -94,9 +94,8 @@ class _Supply:
         if layout.slot is not None:
             source = self.get(value, self._before_reduction(value, made.layout, layout), origin, reason)
             axes = source.layout.pending_axes
-            return self._emit(
-                Reduce(self._units[layout.slot.segment], axes), value, source, layout, self._origins[value]
-            )
+            made_at = self._origins[value]._replace(layer=origin.layer)  # many layers may take one constant
+            return self._emit(Reduce(self._units[layout.slot.segment], axes), value, source, layout, made_at)
         if made.layout.slot is not None and (whole := Layout(made.layout.states)) not in by_layout:
             self._emit(Gather(self._units[made.layout.slot.segment]), value, made, whole, origin)
         for target in (self._shared_layout(value, made.layout, layout), layout):

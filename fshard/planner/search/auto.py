@@ -113,7 +113,7 @@ def choose(
     if earlier is not None and (judge.budget is None or judge.trial(earlier.policy).fits):
         return earlier
     clock = Clock(request.time_limit)
-    best = _Search(judge, clock).run()
+    best = _Searcher(judge, clock).run()
     schedules[best.scheduled.assignment] = best.scheduled
     return Chosen(best.policy, hardware, Search(judge.budget, judge.count, clock.ran_out))
 
@@ -145,7 +145,7 @@ class _Judge:
 
 
 @dataclass(eq=False)
-class _Family:
+class _Candidate:
     """One placement and one set of units."""
 
     placement: Placement
@@ -155,13 +155,13 @@ class _Family:
     proposals: list[Proposal] = field(default_factory=list)
 
 
-class _Search:
+class _Searcher:
     def __init__(self, judge: _Judge, clock: Clock) -> None:
         self._judge, self._clock = judge, clock
         self._prices = Prices(judge.options.mesh, judge.hardware)
         self._explorer = Explorer(judge.options, judge.traced, self._prices, clock)
         self._effort = min(max(_EFFORT // (len(judge.traced.trace.graph.ops) + 1), _FEWEST), _MOST)
-        self._families: list[_Family] = []
+        self._families: list[_Candidate] = []
         self._tried: set[Hashable] = set()
         self._best: _Trial | None = None
         self._best_estimate = float("inf")
@@ -196,10 +196,10 @@ class _Search:
         )
         for units in [paths, []] if paths else [paths]:
             storage = Storage(placement.survey, units, placement.data_axes, self._prices)
-            self._families.append(_Family(placement, storage, unseen=2 * storage.largest))
+            self._families.append(_Candidate(placement, storage, unseen=2 * storage.largest))
             self._propose(self._families[-1])
 
-    def _propose(self, family: _Family) -> None:
+    def _propose(self, family: _Candidate) -> None:
         budget = self._judge.budget
         room = None if budget is None else budget * (1 - family.margin) - family.unseen
         family.proposals = family.storage.fastest(room, self._clock)
@@ -224,7 +224,7 @@ class _Search:
             if self._best is None and key not in self._tried:
                 self._try(*distinct[key])
 
-    def _try(self, family: _Family, proposal: Proposal) -> bool:
+    def _try(self, family: _Candidate, proposal: Proposal) -> bool:
         self._tried.add((family, proposal.wraps))
         trial = self._judge.trial(self._policy(dict(proposal.wraps), family.placement.places))
         if self._smallest is None or trial.memory.total < self._smallest.total:

@@ -40,7 +40,7 @@ def best_dims(
         upkeep: The seconds that it takes to store, gather, reduce and update an unsplit parameter.
         rent: The seconds that a byte of forward activations is taken to cost.
     """
-    program = _Program(classes, axis, prices)
+    program = _PlacementProblem(classes, axis, prices)
     for found in classes.by_key.values():
         program.add_class(found, sum(map(upkeep, found.slots)), rent)
     alike: Counter[tuple[Terminal, tuple[Terminal, ...]]] = Counter()
@@ -64,7 +64,7 @@ def best_dims(
     }
 
 
-class _Program:
+class _PlacementProblem:
     def __init__(self, classes: Classes, axis: int, prices: Prices) -> None:
         self._classes, self._axis, self._prices = classes, axis, prices
         self.model = Model()

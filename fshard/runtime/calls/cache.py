@@ -37,17 +37,17 @@ class Chooser:
         self, trace: Callable[[], Traced], schedules: dict[Assignment, Scheduled]
     ) -> tuple[Traced, Chosen]:
         """Every rank calls it for each new trace. If tracing or the search fails on one, it fails on all."""
-        host, hardware, found = self._host(), self._hardware(), None
-        with all_or_none(host, _WHAT):
+        control, hardware, found = self._control(), self._hardware(), None
+        with all_or_none(control, _WHAT):
             traced = trace()
             leaves = traced.signature.leaves
             key = tuple((leaf.path, leaf.shape) for leaf in leaves if leaf.arg in self._options.params)
-            if host.index == 0:
+            if control.index == 0:
                 earlier = self._earlier.get(key)
                 found = choose(
                     self._request, self._options, traced, self._device, hardware, earlier, schedules
                 )
-        chosen = host.share(found, _WHAT)[0]
+        chosen = control.share(found, _WHAT)[0]
         assert chosen is not None
         if chosen.search.timed_out and chosen != self._earlier.get(key):
             warn(
@@ -58,9 +58,9 @@ class Chooser:
         return traced, chosen
 
     def on_any_rank(self, fact: bool) -> bool:
-        return bool(self._host().agree(_WHAT, (), flag=fact)[0])
+        return bool(self._control().agree(_WHAT, (), flag=fact)[0])
 
-    def _host(self) -> ControlPlane:
+    def _control(self) -> ControlPlane:
         return (
             ControlPlane(None) if isinstance(self._mesh, AbstractMesh) else communicator(self._mesh).control
         )

@@ -63,7 +63,7 @@ class Entry:
         self._checks = InputChecks(traced, options)
         donated = {i for i, leaf in enumerate(traced.signature.leaves) if leaf.arg in options.donated}
         self._donation = _Donation(donated, self._trace.written, incoming)
-        self._inputs = _Inputs(schedule, incoming, executable.overwrites, self._donation, comm)
+        self._inputs = _Packer(schedule, incoming, executable.overwrites, self._donation, comm)
         self._outputs = _Outputs(scheduled, comm)
         devices = self._inputs.devices[len(incoming) + len(self._trace.captured) :]
         self._literals = [x.to(device) for x, device in zip(self._trace.literals, devices, strict=False)]
@@ -174,7 +174,7 @@ class _InputBundle(NamedTuple):
     overwritten: bool  # by the program
 
 
-class _Inputs:
+class _Packer:
     """Turns a call's inputs into the program's operands. In a steady loop, that copies no bundle."""
 
     def __init__(

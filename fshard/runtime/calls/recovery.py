@@ -160,10 +160,7 @@ class Recovery:
 
         args, kwargs = map_call(call.args, call.kwargs, Var, value)
         args, kwargs = map_call(args, kwargs, GroupOf, lambda group: self.comm.group(group.axes))
-        if redispatch := getattr(call.fn, "redispatch", None):  # an op's meta kernel wouldn't communicate
-            result = redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
-        else:
-            result = call.fn(*args, **kwargs)
+        result = call.fn(*args, **kwargs)
         results = zip(call.outs, [result] if call.single else leaves_of(result), strict=False)
         handles.update((var, handle) for var, handle in results if var is not None and var.dtype is None)
 

@@ -91,6 +91,16 @@ class FlatShard(Tensor):
         return members_of(buffer, [spec], [requires_grad])[0]
 
     @property
+    def form(self) -> TensorSpec:
+        """`spec`, under a name that programs may use."""
+        return self.spec
+
+    @property
+    def block(self) -> FlatBuffer | None:
+        """`buffer`, under a name that programs may use."""
+        return self.buffer
+
+    @property
     def donated(self) -> bool:
         return self.buffer is None and self._local is None
 

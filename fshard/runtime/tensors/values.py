@@ -71,7 +71,7 @@ def _dtensor_layout(shape: Shape, placements: tuple[Placement, ...], mesh: MeshS
     for axis, (dim, factor) in strided.items():
         ranks = mesh.sizes[axis]
         coarse = blocks.get(dim) or chunk_sizes(shape[dim], factor)
-        blocks[dim] = [size for buffer in coarse for size in chunk_sizes(buffer, ranks)]
+        blocks[dim] = [size for block in coarse for size in chunk_sizes(block, ranks)]
         if ranks > 1:
             layout = layout.on(
                 axis, Split(dim, Cut.of(ranks, ((k % ranks, n) for k, n in enumerate(blocks[dim]))))

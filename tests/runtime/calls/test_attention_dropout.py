@@ -14,8 +14,8 @@ def loss(params, x):
 
 
 def test_both_passes_have_the_same_pieces(monkeypatch):
-    found, refine = [], forward.refine
-    monkeypatch.setattr(forward, "refine", lambda *args: found.append(refine(*args)) or found[-1])
+    found, refine = [], forward._refine
+    monkeypatch.setattr(forward, "_refine", lambda *args: found.append(refine(*args)) or found[-1])
     step = fshard.shard(torch.func.grad(loss, has_aux=True), fshard.abstract_mesh(dp=2), lambda node: None)
     step.plan({"q": torch.empty(8, 4, 16, 8)}, torch.empty(8, 4, 16, 8))
     first, second = (choice for op, choice in found[0].choices.items() if draws(op))

@@ -47,10 +47,10 @@ def test_a_plans_policy_lays_out_the_model_alone_as_the_step_does():
     step = fshard.shard(train, grid, policy)
     plan = step.plan(state_of(dict(model.named_parameters())), x)
     params = fshard.distribute(model, grid, plan.policy)
-    assert [str(p.spec) for p in params.values()] == [
-        str(p.spec) for p in step(state_of(params), x)["params"].values()
+    assert [str(p.form) for p in params.values()] == [
+        str(p.form) for p in step(state_of(params), x)["params"].values()
     ]
-    assert "6@tp" in str(params["1.weight"].spec)
+    assert "6@tp" in str(params["1.weight"].form)
     assert fshard.shard(train, grid, plan.policy).plan(state_of(params), x).collectives == plan.collectives
 
 

@@ -68,5 +68,5 @@ def test_empty_unused_and_scalar_leaves_train():
 def test_shards_of_another_policy_are_moved():
     values, shards = tree()
     out = fshard.shard(lambda p: {k: v + 1 for k, v in p.items()}, mesh(dp=3), lambda node: True)(shards)
-    assert out["w"].spec.layout != shards["w"].spec.layout
+    assert out["w"].form.layout != shards["w"].form.layout
     torch.testing.assert_close(fshard.gather(out), {k: v + 1 for k, v in values.items()})
