@@ -206,7 +206,7 @@ class Recorder:
             raise refuse(f"The result of {target} has no known shape", remedy) from error
         if type(result) is Inferred:
             (value,) = self.builder.add(target, operands, options, (result.new_value(),), effect)
-            return self._allocate(result, value)
+            return self.allocate(result, value)
         if is_op(target) and "output_mask" in schema_of(target).arguments:
             mask = schema_of(target).bind(args, kwargs)["output_mask"]
             result = tuple(item if wanted else None for item, wanted in zip(result, mask, strict=True))
@@ -215,7 +215,7 @@ class Recorder:
         if not any(outputs) and effect.may.drop:
             return result
         values = filter(None, self.builder.add(target, operands, options, outputs, effect))
-        return map_arguments(result, Inferred, lambda leaf: self._allocate(leaf, next(values)))
+        return map_arguments(result, Inferred, lambda leaf: self.allocate(leaf, next(values)))
 
     def _evaluate(self, target: Target, args: Args, kwargs: Kwargs) -> Any:
         if is_op(target) and torch.Tag.dynamic_output_shape in schema_of(target).tags:
@@ -274,7 +274,7 @@ class Recorder:
         fake.fake_memo = view
         return fake
 
-    def _allocate(self, inferred: Inferred, value: Value | None) -> Tensor:
+    def allocate(self, inferred: Inferred, value: Value | None) -> Tensor:
         """Returns a fake in new memory, even where a shape function hands back its input or a part of it."""
         assert value is not None
         geometry = inferred.geometry

@@ -50,18 +50,24 @@ def _next_salt() -> int:
 
 def is_tracing() -> bool:
     """Returns whether this thread is tracing a step."""
-    return bool(getattr(_state, "tracing", False))
+    return running_recorder() is not None
+
+
+def running_recorder() -> Recorder | None:
+    """Returns the recorder of the step that this thread is tracing, if any."""
+    recorder: Recorder | None = getattr(_state, "recorder", None)
+    return recorder
 
 
 @contextmanager
-def _tracing() -> Iterator[None]:
-    before, _state.tracing = is_tracing(), True
+def _tracing(recorder: Recorder) -> Iterator[None]:
+    before, _state.recorder = running_recorder(), recorder
     torch.clear_autocast_cache()
     try:
         with _counting_salts(), tracing.compiling(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _state.tracing = before
+        _state.recorder = before
         torch.clear_autocast_cache()
 
 
@@ -112,7 +118,7 @@ class Recording:
         recorder, closure = self.recorder, self.closure
         try:
             with (
-                _tracing(),
+                _tracing(recorder),
                 self.modules.watching(),
                 recorder.recording(),
                 FunctionMode(recorder, self.gradients, self.device),

@@ -13,6 +13,7 @@ from fshard.compat.frames import Unwatched
 
 _C: Any = torch._C
 _DETACH = torch.ops.aten.detach.default
+_TRACER_MODES = (2, 1)  # dispatch modes: the fakes' and the recorder's. And one function mode
 _PROXY = _C._TorchDispatchModeKey.PROXY
 _modes: Any = _python_dispatch
 _compiler: Any = torch.compiler
@@ -111,6 +112,14 @@ def no_vendor_kernels() -> Iterator[None]:
 def active_transforms() -> list[str]:
     """Returns the running functorch transforms, outermost first: "Grad", "Vmap" or "Jvp"."""
     return [level.key().name for level in _C._functorch.get_interpreter_stack() or ()]
+
+
+def is_transformed() -> bool:
+    """Returns whether a functorch transform, forward-mode AD, or a mode other than the tracer's sees ops."""
+    modes = _C._len_torch_dispatch_stack(), _C._len_torch_function_stack()
+    return (
+        bool(active_transforms()) or torch.autograd.forward_ad._current_level >= 0 or modes != _TRACER_MODES
+    )
 
 
 def running_node_number() -> int | None:

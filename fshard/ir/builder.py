@@ -69,6 +69,7 @@ class Builder:
         self.ops: list[Op] = []
         self.producers: dict[Value, Op] = {}
         self.origin = Origin()
+        self.elided = 0  # how many calls it has simplified or merged
         self._seen: dict[Any, Outputs] = {}
 
     def add(
@@ -83,6 +84,7 @@ class Builder:
         op = Op(target, tuple(args), kwargs, outputs, self.origin, effect)
         simpler = simplify(op, self.producers)
         if simpler is not None:
+            self.elided += 1
             if isinstance(simpler, Value):
                 return (simpler,)
             return self.add(simpler.target, simpler.args, simpler.kwargs, outputs)
@@ -91,6 +93,7 @@ class Builder:
             key = id(target), freeze(op.args), freeze(tuple(kwargs.items())) if kwargs else ()
             earlier = self._seen.setdefault(key, outputs)
             if earlier is not outputs:
+                self.elided += 1
                 return earlier
         elif draws(op):
             self.next_salt()  # it takes its turn among the random ops

@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeGuard, TypeVar
 import torch
 from torch import Tensor
 
+from fshard.capture.replay import replayed
 from fshard.errors import ArgumentError
 from fshard.trees import Path, combine, flatten, leaves_like, partition, tree_leaves, tree_map
 
@@ -123,8 +124,12 @@ def is_float(leaf: object) -> TypeGuard[Tensor]:
 
 
 def map_floats(fn: Callable[..., Tensor], tree: T, *rest: object) -> T:
-    """Does `tree_map` over the floating-point leaves. The others are kept as they are."""
-    return tree_map(lambda leaf, *others: fn(leaf, *others) if is_float(leaf) else leaf, tree, *rest)
+    """Does `tree_map` over the floating-point leaves. The others are kept as they are.
+
+    `fn` must be as pure as `replayed` asks.
+    """
+    each = replayed(fn)
+    return tree_map(lambda leaf, *others: each(leaf, *others) if is_float(leaf) else leaf, tree, *rest)
 
 
 def advance(fn: Callable[[Tensor, Tensor], Tensor], moments: T, grads: object) -> T:

@@ -34,7 +34,7 @@ from fshard.policy.paths import enclosing
 _KEPT_LAYERS, _KEPT_PERIODS = 5, 3
 _FOR_REPLICAS = 2  # more, since an all-reduce follows each reduce-scatter a layer later
 _FEWEST_OMITTED = 2  # any fewer would not repay the work
-_SHORTEST_STACK = _KEPT_LAYERS + _FEWEST_OMITTED
+_SHORTEST_STACK = _KEPT_LAYERS + _FEWEST_OMITTED + 2  # the first and the last layer differ
 _MOST_ATTEMPTS = 16  # at a fold, each of which walks the whole graph
 
 _OUT_OF_ORDER = (Phase.WEIGHT_GRADIENT, Phase.UPDATE)

@@ -60,7 +60,7 @@ def test_a_folded_form_prints_its_regions(tmp_path, monkeypatch):
 
 def test_a_deep_step_that_does_not_fold_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("FSHARD_DUMP", str(tmp_path))
-    plan(7)
+    plan(9)
     assert "No run of layers is long enough" in dumps(tmp_path)["not_folded"]
 
 
