@@ -25,6 +25,7 @@ from torch.utils import _pytree
 _C: Any = torch._C
 make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+no_subclass_functions: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 
 storage_id: Callable[[Tensor], int] = _C._storage_id
 """Returns a number that is equal for tensors that share a storage, fake and empty ones too."""
@@ -56,11 +57,10 @@ def make_dtensor(
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
-def like_dtensor(local: Tensor, like: DTensor, requires_grad: bool) -> DTensor:
-    """Returns a DTensor laid out as `like` is, several times faster than `make_dtensor`."""
-    construct: Any = DTensor
-    result: DTensor = construct(local, like._spec, requires_grad=requires_grad)
-    return result
+def set_data(x: Tensor, source: Tensor) -> None:
+    """Gives a wrapper subclass the shape, dtype and device of another, as `x.data = source` does."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        _C.TensorBase.data.__set__(x, source)
 
 
 def strided_shard(dim: int, split_factor: int) -> Placement:
@@ -76,6 +76,11 @@ def split_factor_of(placement: Placement) -> tuple[int, int] | None:
 def storage_users(x: Tensor) -> int:
     """Returns a count that is higher by one for each live view of `x`."""
     return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """Returns how many tensors share the storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def watch_memory(x: Tensor) -> None:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from fshard.errors import CheckpointError
 from fshard.ir import Shape, spell
 from fshard.ir.cut import Spans
+from fshard.runtime.tensors.donated import DonatedTensor
 from fshard.runtime.tensors.flat_shard import FlatShard, TensorSpec
 from fshard.runtime.tensors.values import local_held, spec_held
 from fshard.trees import Path, Structure, flatten, holds_tensor, one_level
@@ -205,7 +206,7 @@ def _is_plain_sequence(node: Any) -> bool:
 
 
 def _checked_spec(name: str, x: Tensor) -> TensorSpec | None:
-    if not isinstance(x, FlatShard | DTensor) and type(x) not in (Tensor, torch.nn.Parameter):
+    if not isinstance(x, FlatShard | DTensor | DonatedTensor) and type(x) not in (Tensor, torch.nn.Parameter):
         raise CheckpointError(f"{name} is a {type(x).__name__}. Convert it to a plain tensor.")
     if x.layout != torch.strided or x.is_quantized or x.is_nested:
         raise CheckpointError(f"{name} is sparse, quantized or nested. Convert it to a dense tensor.")

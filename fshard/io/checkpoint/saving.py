@@ -18,7 +18,9 @@ from fshard.io.checkpoint.index import Box, Index, NamedLeaf, Record, boxes_held
 from fshard.io.checkpoint.ranks import RankGroup, start_in_background, wait_for_background
 from fshard.io.checkpoint.records import DamageError, Payload, pack, unpack, write_file
 from fshard.runtime.tensors.checksums import on_host
-from fshard.runtime.tensors.flat_shard import FlatShard, TensorSpec
+from fshard.runtime.tensors.donated import GONE
+from fshard.runtime.tensors.flat_shard import TensorSpec
+from fshard.runtime.tensors.values import is_donated
 
 Share = list[tuple[str, Payload]]
 """What one rank writes, by the name of the leaf."""
@@ -60,8 +62,8 @@ def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> F
 
 def check_data(leaf: NamedLeaf) -> None:
     """Raises unless the tensor has values."""
-    if isinstance(leaf.value, FlatShard) and leaf.value.donated:
-        raise CheckpointError(f"{leaf.name} was donated to a step. Save the value that the step returned.")
+    if is_donated(leaf.value):
+        raise CheckpointError(f"{leaf.name} {GONE}. Save the value that the step returned.")
     if leaf.value.is_meta:
         raise CheckpointError(f"{leaf.name} is on the meta device, so it has no values to save.")
 

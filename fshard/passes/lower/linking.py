@@ -3,11 +3,13 @@
 The runtime then has only to supply the groups and the arena's memory.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from fshard.compat.bindings import COPY_EACH
 from fshard.ir.graph import find, find_in_call
 from fshard.passes.lower.inductor import Cache, compiled
 from fshard.passes.lower.memory import arena_spans, pack_arena
@@ -73,6 +75,28 @@ def hoist_constants(program: Program, arena: Collection[Var]) -> tuple[Program, 
 def _is_cheap_to_keep(call: Call) -> bool:
     small = all(var is None or var.nbytes <= _LARGEST_CONSTANT for var in call.outs)
     return call.effect == "view" or (call.effect == "pure" and small)
+
+
+def before_any_overwrite(program: Program) -> set[Call]:
+    """Returns the calls that come before the first one that may write to an input's memory."""
+    inputs, calls = set(program.inputs), set[Call]()
+    for call in program.calls:
+        if any(not inputs.isdisjoint(var.roots()) for var in _targets(call)):
+            break
+        calls.add(call)
+    return calls
+
+
+def _targets(call: Call) -> Sequence[Var]:
+    """Returns the variables that the call may write to, other than temporaries that it reads last."""
+    if "out" in call.kwargs:
+        return find([call.kwargs["out"]], Var)
+    if any(var is not None and var.dtype is not None for var in call.outs):
+        return ()
+    if call.fn in (Tensor.copy_, COPY_EACH):
+        return find(call.args[:1], Var)
+    operands = find(call.args, Var)
+    return operands[:1] if call.outs else operands  # a collective's first tensor is its inbox
 
 
 def communicating_calls(program: Program) -> list[Call]:

@@ -25,8 +25,9 @@ from fshard.runtime.calls.executable import Arena, Executable
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import Fault, digest, report_instead_of_agreeing
 from fshard.runtime.tensors.checksums import checksum
+from fshard.runtime.tensors.donated import GONE
 from fshard.runtime.tensors.flat_shard import FlatShard
-from fshard.runtime.tensors.values import spec_held
+from fshard.runtime.tensors.values import is_donated, spec_held
 from fshard.trees import Structure, flatten
 
 _WATCHED_BATCH = 1 << 18  # bytes: a plain batch tensor on the CPU up to this is compared on every call
@@ -196,8 +197,10 @@ class Dispatcher:
 
 def _unusable(x: Tensor) -> str | None:
     """Returns why a step can't take this tensor, if it can't."""
+    if is_donated(x):
+        return f"{GONE}. Pass the value that the step returned, or load a checkpoint."
     if isinstance(x, FlatShard):
-        return "was donated to an earlier call. Pass the value that it returned." if x.donated else None
+        return None
     if x.is_meta:
         return "is on the meta device, so it has no values. Get them from fshard.distribute."
     if not is_ordinary(x):

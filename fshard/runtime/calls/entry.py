@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from fshard.compat.tensors import storage_id
 from fshard.ir import Layout
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
@@ -24,12 +25,15 @@ from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.driver import Interface
 from fshard.passes.schedule.instructions import LocalValue
 from fshard.runtime.calls.checks import InputChecks, MemoryRanges
+from fshard.runtime.calls.donation import Donation, spoil
 from fshard.runtime.calls.executable import Executable
 from fshard.runtime.calls.recovery import Reshards
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.tensors.buffers import BufferFinder, BufferSplitter, as_buffer, packed_buffer
+from fshard.runtime.tensors.buffers import BufferFinder, BufferSplitter, as_buffer, packed_buffer, pieces_of
+from fshard.runtime.tensors.donated import has_other_readers
 from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, make_spec
 from fshard.runtime.tensors.values import (
+    is_donated,
     lies_in,
     local_held,
     local_in,
@@ -38,6 +42,8 @@ from fshard.runtime.tensors.values import (
     wrap,
     wrap_member,
 )
+
+_INTACT, _TAKEN, _OVERWRITTEN = range(3)  # how far a call that failed had got with its inputs
 
 
 class _Write(NamedTuple):
@@ -60,9 +66,9 @@ class Entry:
     ) -> None:
         traced, schedule = scheduled.traced, scheduled.schedule
         self.scheduled, self._trace, self._executable, self._comm = scheduled, traced.trace, executable, comm
-        self._checks = InputChecks(traced, options)
+        self._checks, self._checked = InputChecks(traced, options), False
         donated = {i for i, leaf in enumerate(traced.signature.leaves) if leaf.arg in options.donated}
-        self._donation = _Donation(donated, self._trace.written, incoming)
+        self._donation = Donation(donated, self._trace.written, incoming)
         self._inputs = _Packer(schedule, incoming, executable.overwrites, self._donation, comm)
         self._outputs = _Outputs(scheduled, comm)
         devices = self._inputs.devices[len(incoming) + len(self._trace.captured) :]
@@ -82,20 +88,38 @@ class Entry:
         """Returns the leaves of the step's result, given the tensors among its arguments."""
         closed_over: list[Any] = [captured.read() for captured in self._trace.captured]
         tensors = [*arguments, *closed_over, *self._literals]
-        results, writes = self._executable.all_or_none(
-            lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
-        )
+        self._checked = self._executable.has_written = False
+        try:
+            results, writes = self._executable.all_or_none(
+                lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
+            )
+        except BaseException as error:
+            if self._donation.inputs or self._executable.overwrites:
+                self._abandon(tensors, error)
+            raise
         if writes:  # only now that no rank has failed
             self._write_back(tensors, writes, results)
         return results
 
+    def _abandon(self, tensors: Sequence[Tensor], error: BaseException) -> None:
+        """Leaves each input of a call that has failed either as it was, or unusable. All ranks do alike."""
+        mine = _OVERWRITTEN if self._executable.has_written else _TAKEN if self._checked else _INTACT
+        damage = self._executable.worst(mine, error)
+        if damage == _INTACT:
+            return
+        overwritten = self._inputs.overwritten(tensors)
+        self._donation.take(tensors, overwritten)
+        if damage == _OVERWRITTEN:
+            spoil(tensors[i] for i in set(self._trace.written).intersection(overwritten))
+
     def _run(self, tensors: list[Tensor], seed: int) -> tuple[list[Any], dict[int, _Write]]:
         """Returns the leaves of the result, and the writes by input. All that communicates is in here."""
         self._checks.run(tensors)
+        self._checked = True
         if self._trace.random:
             tensors.append(torch.full((), seed, dtype=torch.int64, device=self._inputs.devices[-1]))
 
-        buffers, loose = self._inputs.place(tensors)
+        buffers, loose, views = self._inputs.place(tensors)
         results = list(self.scheduled.traced.template)
         for position, i in self._returned_as_given:
             results[position] = self._inputs.as_result(tensors[i], i, buffers, loose)
@@ -103,8 +127,7 @@ class Entry:
         # The program frees each operand after its last use, provided that nothing else holds it.
         operands: list[Any] = [seed, *(buffer.data for buffer in buffers), *loose.values()]
         del buffers, loose
-        if not self._trace.written:  # or else `_write_back` still needs the tensors
-            self._donation.take_all(tensors)
+        self._donation.take(tensors, views)
         outputs = self._outputs.wrap(self._executable(operands))
 
         for position, output in zip(self._computed, outputs, strict=False):
@@ -123,7 +146,7 @@ class Entry:
                 results[position] = tensors[i]
             else:
                 results[position] = writes[i].output.requires_grad_(tensors[i].requires_grad)
-        self._donation.take_all(tensors)
+        self._donation.take_written(tensors)
 
     def _reshards(self, tensors: Sequence[Tensor]) -> tuple[Reshards, Reshards]:
         """Lists the moves that `_run` makes before the program and after it, for a rank that has failed."""
@@ -136,35 +159,6 @@ class Entry:
         return spec_held(x) or make_spec(tuple(x.shape), x.dtype, Layout.whole(self._comm.shape), self._comm)
 
 
-class _Donation:
-    """Takes the memory of donated `FlatShard`s, after which any use of them raises."""
-
-    def __init__(
-        self, inputs: set[int], written: Sequence[int], incoming: Sequence[TensorSpec | None]
-    ) -> None:
-        self.inputs = inputs
-        self._unwritten = inputs.difference(written)
-        self._shards = [i for i in inputs if (spec := incoming[i]) and spec.layout.slot]
-        self._kept = [i for i, spec in enumerate(incoming) if spec and i not in inputs]
-
-    def take_copied(self, tensors: Sequence[Tensor], copied: Sequence[int], uses: Counter[int]) -> None:
-        """Frees the shards that have just been packed, or a first call would hold the state twice.
-
-        `uses` counts the inputs by `id`: one that is passed twice is still needed.
-        """
-        for i in copied:
-            x = tensors[i]
-            if isinstance(x, FlatShard) and i in self._unwritten and uses[id(x)] == 1:
-                x.give_up()
-
-    def take_all(self, tensors: Sequence[Any]) -> None:
-        """Takes every donated shard, unless it was also passed in an argument that is not donated."""
-        kept = {id(tensors[i]) for i in self._kept}
-        for i in self._shards:
-            if not kept or id(tensors[i]) not in kept:
-                tensors[i].give_up(kept)
-
-
 class _InputBundle(NamedTuple):
     """What `place` needs to know of one bundle."""
 
@@ -172,6 +166,7 @@ class _InputBundle(NamedTuple):
     finder: BufferFinder
     laid_out: bool  # all its members are, so they may already lie in one buffer
     overwritten: bool  # by the program
+    donated_views: bool  # it is overwritten, though users hold it as views that the step only reads
 
 
 class _Packer:
@@ -182,7 +177,7 @@ class _Packer:
         schedule: Interface,
         incoming: Sequence[TensorSpec | None],
         overwrites: Collection[Bundle],
-        donation: _Donation,
+        donation: Donation,
         comm: Communicator,
     ) -> None:
         self._donation, self._overwrites, self._device = donation, bool(overwrites), comm.device
@@ -190,27 +185,28 @@ class _Packer:
         self.devices = [local.value.device for local in schedule.inputs]
         # For each argument, whether it comes laid out as the program wants it.
         self.laid_out = [lies_in(held, spec) for held, spec in zip(incoming, self._specs, strict=False)]
-        self._bundles = [
-            _InputBundle(
-                bundle.positions,
-                BufferFinder(bundle.run, [self._specs[i] for i in bundle.positions]),
-                all(self.laid_out[i] for i in bundle.positions),
-                bundle in overwrites,
-            )
-            for bundle in schedule.input_bundles
-        ]
+        self._bundles = [self._bundle(bundle, bundle in overwrites) for bundle in schedule.input_bundles]
         self._bundle_of = {i: k for k, bundle in enumerate(self._bundles) for i in bundle.inputs}
         self._loose = _loose(self._specs)
 
-    def place(self, tensors: Sequence[Tensor]) -> tuple[list[FlatBuffer], dict[int, Tensor]]:
-        """Returns a buffer for each bundle, and this rank's piece of each loose input.
+    def _bundle(self, bundle: Bundle, overwritten: bool) -> _InputBundle:
+        inputs, finder = (
+            bundle.positions,
+            BufferFinder(bundle.run, [self._specs[i] for i in bundle.positions]),
+        )
+        views = overwritten and not finder.all_shards and not self._donation.unwritten.isdisjoint(inputs)
+        return _InputBundle(inputs, finder, all(self.laid_out[i] for i in inputs), overwritten, views)
+
+    def place(self, tensors: Sequence[Tensor]) -> tuple[list[FlatBuffer], dict[int, Tensor], list[int]]:
+        """Returns a buffer for each bundle, this rank's piece of each loose input, and the donated views.
 
         A bundle's buffer is the one that its members lie in, or else a new one. If the program would
-        overwrite a buffer that shares memory with another input, it gets a copy.
+        overwrite a buffer that another input or a user's alias can read, it gets a copy.
         """
         buffers: list[FlatBuffer] = []
+        viewed: list[int] = []  # the bundles of donated views that were found in place
         ranges, uses = MemoryRanges(), Counter[int]()
-        for inputs, finder, laid_out, overwritten in self._bundles:
+        for inputs, finder, laid_out, overwritten, donated_views in self._bundles:
             members = [tensors[i] for i in inputs]
             buffer = finder.find(members) if laid_out else None
             if buffer is None or (overwritten and _is_read_only(buffer.data)):
@@ -221,14 +217,38 @@ class _Packer:
                 self._donation.take_copied(tensors, inputs, uses)
             elif self._overwrites:
                 ranges.add(buffer.data, writer=len(buffers) if overwritten else None)
+                viewed += [len(buffers)] * donated_views
             buffers.append(buffer)
         loose = {i: self._loose_piece(tensors[i], i) for i in self._loose}
         if self._overwrites:
             ranges.add_read([tensors[i] for i in self._loose])
-            for k in ranges.conflicting_writers():
+            for k in ranges.conflicting_writers().union(self._aliased(tensors, buffers, viewed)):
                 finder = self._bundles[k].finder
                 buffers[k] = as_buffer(buffers[k].data.clone(), finder.run, finder.specs)
-        return buffers, loose
+        return buffers, loose, [i for k in viewed for i in self._bundles[k].inputs]
+
+    def _aliased(
+        self, tensors: Sequence[Tensor], buffers: Sequence[FlatBuffer], viewed: list[int]
+    ) -> list[int]:
+        """Returns the bundles in `viewed` whose memory the user may hold through other tensors too."""
+        if not viewed:
+            return []
+        ours = Counter([storage_id(buffer.data) for buffer in buffers])
+        pieces = {k: pieces_of([tensors[i] for i in self._bundles[k].inputs]) for k in viewed}
+        return [
+            k
+            for k in viewed
+            if has_other_readers(buffers[k].data, pieces[k], ours[storage_id(buffers[k].data)])
+        ]
+
+    def overwritten(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Returns the inputs that are still in use, and lie in a buffer that the program writes over."""
+        found: list[int] = []
+        for inputs, finder, laid_out, overwritten, _ in self._bundles:
+            members = [tensors[i] for i in inputs]
+            if overwritten and laid_out and (any(map(is_donated, members)) or finder.find(members)):
+                found += [i for i in inputs if not is_donated(tensors[i])]
+        return found
 
     def _loose_piece(self, x: Tensor, i: int) -> Tensor:
         spec, device = self._specs[i], self.devices[i]
@@ -255,7 +275,10 @@ class _Packer:
         unmoved = isinstance(x, FlatShard) and x.buffer is buffer and x.spec is spec
         if unmoved and i not in self._donation.inputs and x.grad_fn is None:
             return x
-        return wrap_member(buffer, spec, x.requires_grad)
+        member = wrap_member(buffer, spec, x.requires_grad)
+        if isinstance(x, FlatShard) and isinstance(member, FlatShard) and i not in self._donation.inputs:
+            return x.aliased_by(member) if storage_id(x.to_local()) == storage_id(buffer.data) else member
+        return member
 
 
 class _Outputs:

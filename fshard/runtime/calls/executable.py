@@ -2,16 +2,16 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
 
 from fshard.compat.tensors import below_autograd, no_autocast, profiling
-from fshard.errors import MeshError
+from fshard.errors import FshardError, MeshError
 from fshard.ir.groups import bind_axes
 from fshard.passes.lower.codegen import failed_call, labelled, to_python
-from fshard.passes.lower.linking import Linked
+from fshard.passes.lower.linking import Linked, before_any_overwrite
 from fshard.passes.lower.program import GroupOf, Var
 from fshard.passes.pipeline import paused_collector
 from fshard.runtime.calls.recovery import Recovery, Reshards
@@ -30,21 +30,30 @@ class Executable:
         recovers = (check_ranks or comm.device.type == "cpu") and comm.control.size > 1
         self._recovery = Recovery(comm, linked.source, arena.release, check_ranks) if recovers else None
         self._bound: dict[bool, Callable[[list[Any]], list[Any]]] = {}  # by whether a profiler is on
+        self.has_written = False  # whether the last run may have got as far as writing to its inputs
 
     def all_or_none(self, call: Callable[[], T], reshards: Callable[[], tuple[Reshards, Reshards]]) -> T:
         """Returns the result of `call`, which runs this program. If it raises on one rank, all raise."""
         return call() if self._recovery is None else self._recovery.run(call, reshards)
+
+    def worst(self, damage: int, error: BaseException) -> int:
+        """Returns the largest of the ranks' numbers after `all_or_none` has raised, if they can be asked."""
+        in_step = isinstance(error, Exception) and not isinstance(error, MeshError)
+        if in_step and self._recovery is not None and self._recovery.confirms:
+            with suppress(FshardError, RuntimeError):  # the connections are closed
+                return self._comm.control.agree("the state after a failed step", (), flag=damage)[0]
+        return damage
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """Returns the outputs. It empties `inputs`, so that each can be freed after its last use."""
         with torch.no_grad(), no_autocast(), bind_axes(self._comm.axes):
             try:
                 return self.run(inputs)
-            except MeshError:
-                raise
-            except Exception as error:
+            except BaseException as error:
                 if (call := failed_call(error)) is not None:
-                    error.add_note(f"It comes from the step's op at {call.origin.source}.")
+                    self.has_written &= call not in before_any_overwrite(self._linked.body)
+                    if isinstance(error, Exception) and not isinstance(error, MeshError):
+                        error.add_note(f"It comes from the step's op at {call.origin.source}.")
                 raise
 
     def run(self, inputs: list[Any]) -> list[Any]:
@@ -53,10 +62,12 @@ class Executable:
             inputs[1:] = [x.contiguous() for x in inputs[1:]]
         profiled = profiling()
         if profiled in self._bound:
+            self.has_written = True
             with below_autograd():
                 return self._bound[profiled](inputs)
         with outside_inference_mode():
             run = self._bind(profiled)
+        self.has_written = True
         outputs = run(inputs)  # it may compile, which needs the whole dispatcher
         self._bound[profiled] = run
         return outputs

@@ -118,6 +118,12 @@ def communicator(mesh: DeviceMesh) -> Communicator:
     return _COMMUNICATORS[id(mesh)]
 
 
+def communicator_in_use(mesh: DeviceMesh) -> Communicator | None:
+    """Returns the communicator of this mesh or of an equal one, if fshard has made one."""
+    equal = (comm for comm in reversed(_COMMUNICATORS.values()) if comm.mesh == mesh)
+    return _COMMUNICATORS.get(id(mesh)) or next(equal, None)
+
+
 def world_control(mesh: DeviceMesh | None) -> ControlPlane:
     """Returns the control plane of the whole process group, if any. It waits as long as `mesh` does."""
     world = dist.group.WORLD

@@ -14,21 +14,18 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fshard.compat.tensors import (
-    below_autograd,
-    like_dtensor,
-    local_of,
-    storage_id,
-)
+from fshard.compat.dtensors import like_dtensor
+from fshard.compat.tensors import below_autograd, storage_id
 from fshard.ir import Layout, Run
 from fshard.runtime.ranks.comm import Communicator
+from fshard.runtime.tensors.donated import note_views
 from fshard.runtime.tensors.flat_shard import VIEWED, FlatBuffer, FlatShard, TensorSpec, member_of, members_of
 from fshard.runtime.tensors.values import (
     congruent,
     dtensor_template,
     is_flat_shard,
-    local_held,
     local_in,
+    piece_of,
     public_shape,
     public_spec,
     spec_held,
@@ -63,13 +60,13 @@ class BufferFinder:
 
     def __init__(self, run: Run, specs: Sequence[TensorSpec]) -> None:
         self.run, self.specs, self._comm = run, specs, specs[0].comm
-        self._all_shards = all(map(is_flat_shard, specs))
-        self._offsets = [] if self._all_shards else _offsets(run, self._comm)
+        self.all_shards = all(map(is_flat_shard, specs))
+        self._offsets = [] if self.all_shards else _offsets(run, self._comm)
 
     def find(self, members: Sequence[Any]) -> FlatBuffer | None:
         """Returns the buffer, or None if the members have to be packed into a new one."""
-        if not self._all_shards:
-            return self._find_views([x if type(x) is Tensor else _local(x) for x in members])
+        if not self.all_shards:
+            return self._find_views(pieces_of(members))
         buffers = {member.buffer for member in members}
         if len(buffers) > 1:
             return None if None in buffers else _rejoined(buffers, self.run, self._comm)
@@ -94,7 +91,7 @@ class BufferFinder:
         for piece, offset in zip(pieces, self._offsets, strict=True):
             if (piece.data_ptr() != start + offset * itemsize or not piece.is_contiguous()) and piece.numel():
                 return None
-        return FlatBuffer(part, self.run)
+        return FlatBuffer(part if part is data else part.detach(), self.run)  # one tensor on the storage
 
 
 def _part_of(buffer: FlatBuffer, run: Run, comm: Communicator) -> Tensor | None:
@@ -128,8 +125,8 @@ def _rejoined(buffers: Collection[FlatBuffer], run: Run, comm: Communicator) -> 
     return FlatBuffer(data.as_strided((run.size(rank),), (1,), start), run)
 
 
-def _local(x: Any) -> Tensor:
-    return x.to_local() if isinstance(x, FlatShard) else local_of(x) if hasattr(x, "placements") else x
+def pieces_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x if type(x) is Tensor else piece_of(x) for x in tensors]
 
 
 def _offsets(run: Run, comm: Communicator) -> list[int]:
@@ -163,6 +160,7 @@ class BufferSplitter:
                 view(shape, strides, start + offset)
                 for shape, strides, offset in zip(self._shapes, self._strides, self._offsets, strict=True)
             ]
+        note_views(data, views)
         return [
             like_dtensor(x, template, flag) if template is not None else x.requires_grad_() if flag else x
             for x, template, flag in zip(views, self._templates, self._requires_grad, strict=True)
@@ -172,9 +170,9 @@ class BufferSplitter:
 def layout_held(x: Tensor) -> Layout | None:
     """Returns how `x` is laid out, with the slot that it has if it is still a view of one of our buffers."""
     spec = spec_held(x)
-    if isinstance(x, FlatShard) or x.is_meta or (run := VIEWED.get(local_held(x).untyped_storage())) is None:
+    if isinstance(x, FlatShard) or x.is_meta or (run := VIEWED.get(piece_of(x).untyped_storage())) is None:
         return None if spec is None else spec.layout
-    start, members = local_held(x).storage_offset(), run.segment.members
+    start, members = piece_of(x).storage_offset(), run.segment.members
     first = bisect.bisect_left(run.indices, start, key=lambda index: run.offset(index, 0))
     at_start = itertools.takewhile(lambda index: run.offset(index, 0) == start, run.indices[first:])
     index = next((index for index in at_start if members[index].shape == x.shape), None)
@@ -188,10 +186,16 @@ def empty_like_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     """
     shards = iter(_empty_shards([x for x in tensors if isinstance(x, FlatShard)]))
     views = _EmptyViews()
-    return [
-        next(shards) if isinstance(x, FlatShard) else _wrapped_like(views.like(local_held(x)), x)
+    made = [
+        next(shards) if isinstance(x, FlatShard) else _wrapped_like(views.like(piece_of(x)), x)
         for x in tensors
     ]
+    by_storage: defaultdict[int, list[Tensor]] = defaultdict(list)
+    for piece in pieces_of([x for x in made if not isinstance(x, FlatShard)]):
+        by_storage[storage_id(piece)].append(piece)
+    for pieces in by_storage.values():
+        note_views(pieces[0], pieces)
+    return made
 
 
 def _empty_shards(shards: Sequence[FlatShard]) -> list[FlatShard]:
@@ -246,7 +250,7 @@ class _EmptyViews:
             VIEWED[self._buffers[key][0].untyped_storage()] = run
         buffer, taken = self._buffers[key]
         taken.append(range(start, stop))
-        return buffer[start:stop].view(local.shape)
+        return buffer[start:stop].view(local.shape).detach()
 
 
 def _wrapped_like(local: Tensor, like: Tensor) -> Tensor:

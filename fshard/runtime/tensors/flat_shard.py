@@ -1,21 +1,26 @@
 """`FlatShard`: a tensor of which this rank holds one range of a unit's flat buffer."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.distributed.tensor import DTensor
 
-from fshard.compat.tensors import make_wrapper, no_torch_function
+from fshard.compat.ops import schema_of
+from fshard.compat.tensors import make_wrapper, no_torch_function, set_data
 from fshard.errors import FshardError
 from fshard.ir import Layout, Run, Shape, spell
-from fshard.ir.graph import find_in_call, map_arguments, map_call
+from fshard.ir.graph import find, find_in_call, map_arguments, map_call
 from fshard.rules import is_elementwise
 from fshard.runtime.ranks.comm import Communicator
+from fshard.runtime.tensors.donated import mark_donated, refuse_donated
 from fshard.runtime.tensors.relayout import relayout
 
 aten = torch.ops.aten
@@ -34,6 +39,7 @@ _SAME_POSITIONS = {
     aten.zero_,
     aten.zeros_like,
 }
+_FOREACH_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,14 +114,19 @@ class FlatShard(Tensor):
         """Lets go of the memory, because a step has taken it over.
 
         Given the ids of the arguments that were `kept`, its aliases do too, unless one of those is among
-        them: the step has then worked on a copy.
+        them: the step has then worked on a copy. So does the piece that `to_local` has handed out.
         """
+        if kept is not None and not (self._aliases and any(alias in kept for alias in self._aliases)):
+            if self._local is not None and id(self._local) not in kept:
+                mark_donated([self._local])
+            if aliases := self._aliases:
+                for alias in list(aliases.values()):
+                    alias._aliases = None  # noqa: SLF001
+                    alias.give_up(kept)
         self.buffer = self._local = None
-        if self._aliases and kept is not None and not any(alias in kept for alias in self._aliases):
-            for alias in list(self._aliases.values()):
-                alias.give_up()
 
-    def _alias(self, view: "FlatShard") -> "FlatShard":
+    def aliased_by(self, view: "FlatShard") -> "FlatShard":
+        """Returns `view`, which shares this shard's memory, and so must be given up with it."""
         if self._aliases is None:
             self._aliases = weakref.WeakValueDictionary({id(self): self})
         self._aliases[id(view)], view._aliases = view, self._aliases  # noqa: SLF001
@@ -125,18 +136,45 @@ class FlatShard(Tensor):
         """Returns this rank's range, as a 1-D view of the buffer."""
         if self._local is None:
             if self.buffer is None:
-                raise FshardError(
-                    f"This FlatShard ({self.spec}) was donated to a sharded step, which took its memory. "
-                    "Use the value that the step returned, or take the argument out of donate_argnums."
-                )
+                refuse_donated(f"This FlatShard ({self.spec})")
             self._local = member_of(self.buffer, self.spec)
         return self._local
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"FlatShard({self.spec}, {'donated' if self.donated else f'local={self.to_local()}'})"
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """Shares the memory of a shard that is laid out alike, and copies its range of a plain tensor."""
+        if value.shape != self.shape:
+            raise FshardError(
+                f".data of a FlatShard ({self.spec}) can't be given the shape {tuple(value.shape)}, since "
+                "its place in the unit's buffer is fixed. Change the gathered tree, and distribute it again."
+            )
+        if isinstance(value, FlatShard):
+            spec, local = value.spec, value.to_local().detach()
+        else:
+            spec = make_spec(self.spec.shape, value.dtype, self.spec.layout, self.spec.comm)
+            local = _range_of(value.detach(), self, "Setting .data").to(spec.comm.device, copy=True)
+        set_data(self, FlatShard.of(spec, local))
+        if self._aliases is not None and value is not self:
+            del self._aliases[id(self)]
+            self._aliases = None
+        self.spec, self.buffer, self._local = spec, None, local
+        if isinstance(value, FlatShard):
+            value.aliased_by(self)
+
     def __deepcopy__(self, memo: dict[int, object]) -> "FlatShard":
-        return FlatShard.of(self.spec, self.to_local().clone(), self.requires_grad)
+        copy = FlatShard.of(self.spec, self.to_local().clone(), self.requires_grad)
+        vars(copy).update(
+            deepcopy({k: v for k, v in vars(self).items() if k not in FlatShard.__annotations__}, memo)
+        )
+        copy.grad = deepcopy(self.grad, memo) if self.is_leaf else None
+        return copy
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         _refuse("Pickling", self, "Save it with fshard.save or fshard.save_safetensors")
@@ -155,6 +193,8 @@ class FlatShard(Tensor):
         first = find_in_call(args, kwargs, FlatShard)[0]
         if str(op) == "aten._has_compatible_shallow_copy_type.default":
             return False
+        if op.__name__.startswith("_foreach_"):
+            return _foreach(op, args, kwargs, first)
         if not (op.overloadpacket in _SAME_POSITIONS or is_elementwise(op) or torch.Tag.pointwise in op.tags):
             parts = op.decompose(*args, **kwargs)  # inference mode hands composite ops over whole
             return _refuse(str(op), first) if parts is NotImplemented else parts
@@ -165,16 +205,11 @@ class FlatShard(Tensor):
         result = op(*local_args, **local_kwargs)
         if written is not None:
             return written
-
-        def wrap(local: Tensor) -> FlatShard:
-            spec = first.spec
-            return FlatShard.of(make_spec(spec.shape, local.dtype, spec.layout, spec.comm), local)
-
         if not op.is_view:
-            return map_arguments(result, Tensor, wrap)
+            return map_arguments(result, Tensor, partial(_like, first))
         same_kind = torch.is_inference_mode_enabled() == first.is_inference()
         with nullcontext() if same_kind else torch.inference_mode(first.is_inference()):  # as its base is
-            return first._alias(wrap(result))  # noqa: SLF001
+            return first.aliased_by(_like(first, result))
 
 
 def members_of(
@@ -208,18 +243,50 @@ def _localizer(first: FlatShard, op: str) -> Callable[[Tensor], Tensor]:
             if x.spec.layout != spec.layout:
                 _refuse(f"{op} with a FlatShard of another layout", x)
             return x.to_local()
-        if x.ndim == 0:
-            return x
-        if (
-            type(x) not in (Tensor, torch.nn.Parameter)
-            or torch.broadcast_shapes(x.shape, spec.shape) != spec.shape
-        ):
-            _refuse(f"{op} with a {type(x).__name__} of shape {tuple(x.shape)}", first)
-        return relayout(
-            x.expand(spec.shape), spec.shape, Layout.whole(spec.comm.shape), spec.layout, spec.comm
-        )
+        return x if x.ndim == 0 and not isinstance(x, DTensor) else _range_of(x, first, op)
 
     return localize
+
+
+def _range_of(x: Tensor, shard: FlatShard, op: str) -> Tensor:
+    """Returns the elements of a plain tensor that go with those of `shard` on this rank."""
+    spec = shard.spec
+    if (
+        type(x) not in (Tensor, torch.nn.Parameter)
+        or torch.broadcast_shapes(x.shape, spec.shape) != spec.shape
+    ):
+        _refuse(f"{op} with a {type(x).__name__} of shape {tuple(x.shape)}", shard)
+    return relayout(x.expand(spec.shape), spec.shape, Layout.whole(spec.comm.shape), spec.layout, spec.comm)
+
+
+def _like(first: FlatShard, local: Tensor) -> FlatShard:
+    spec = first.spec
+    return FlatShard.of(make_spec(spec.shape, local.dtype, spec.layout, spec.comm), local)
+
+
+def _foreach(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shard: FlatShard) -> list[Tensor] | None:
+    """Runs an elementwise op on lists of tensors as one such op on their ranges."""
+    schema = schema_of(op)
+    if schema.name in _FOREACH_REDUCTIONS or schema.outs:
+        _refuse(str(op), shard)
+    lists = {
+        k: list(arg) for k, arg in enumerate(args) if isinstance(arg, (list, tuple)) and find(arg, Tensor)
+    }
+    if others := find_in_call([arg for k, arg in enumerate(args) if k not in lists], kwargs, FlatShard):
+        _refuse(f"{op} as the scalar", others[0])
+    rows = itertools.zip_longest(*lists.values())  # the op itself refuses lists of different lengths
+    firsts = [next(iter(find(row, FlatShard)), None) for row in rows]
+    for tensors in lists.values():
+        for position, (x, first) in enumerate(zip(tensors, firsts, strict=False)):
+            if first is None:
+                continue
+            if schema.written and tensors is lists[0] and x is not first:
+                _refuse(f"{op} into a plain tensor", first)
+            tensors[position] = _localizer(first, str(op))(x)
+    results = op(*(lists.get(k, arg) for k, arg in enumerate(args)), **kwargs)
+    if schema.written:
+        return None
+    return [x if first is None else _like(first, x) for x, first in zip(results, firsts, strict=True)]
 
 
 def _refuse(action: str, shard: FlatShard, remedy: str = "Do it inside a sharded step") -> NoReturn:

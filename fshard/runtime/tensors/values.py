@@ -4,32 +4,39 @@
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.nn import Parameter
 
+from fshard.compat.dtensors import like_dtensor
 from fshard.compat.tensors import (
     in_transform,
     is_ordinary,
-    like_dtensor,
     local_of,
     make_dtensor,
     split_factor_of,
     strided_shard,
 )
-from fshard.ir import Cut, Layout, MeshShape, Segment, Shape, Split, from_placements, to_placements
+from fshard.errors import FshardError
+from fshard.ir import Cut, Layout, MeshShape, Segment, Shape, Split, from_placements, spell, to_placements
 from fshard.ir.cut import chunk_sizes
 from fshard.runtime.ranks.comm import communicator
+from fshard.runtime.ranks.control import before_agreeing
+from fshard.runtime.tensors.donated import DonatedTensor, note_views, refuse_donated
+from fshard.runtime.tensors.dtensor import guard_dtensors
 from fshard.runtime.tensors.flat_shard import VIEWED, FlatBuffer, FlatShard, TensorSpec, make_spec, member_of
 from fshard.runtime.tensors.relayout import copied_into, relayout
 from fshard.trees import flatten, refuse_opaque, tensors_in
 
 T = TypeVar("T")
+
+guard_dtensors()
 
 
 def spec_held(x: Tensor) -> TensorSpec | None:
@@ -44,10 +51,20 @@ def spec_held(x: Tensor) -> TensorSpec | None:
 
 def local_held(x: Tensor) -> Tensor:
     """Returns this rank's piece of `x`, sharing its memory, with no autograd history."""
-    if isinstance(x, FlatShard):
-        return x.to_local()
-    local = local_of(x) if isinstance(x, DTensor) else x
+    local = piece_of(x)
+    if isinstance(local, DonatedTensor):
+        refuse_donated(f"This tensor ({spec_held(x) or spell(tuple(x.shape), x.dtype)})")
     return local.detach() if local.requires_grad else local
+
+
+def piece_of(x: Tensor) -> Tensor:
+    """Returns the very tensor in which `x` keeps this rank's piece. It may be a `DonatedTensor`."""
+    return x.to_local() if isinstance(x, FlatShard) else local_of(x) if isinstance(x, DTensor) else x
+
+
+def is_donated(x: Tensor) -> bool:
+    """Returns whether the values of `x` are gone: a step took its memory, or failed while updating it."""
+    return x.donated if isinstance(x, FlatShard) else isinstance(piece_of(x), DonatedTensor)
 
 
 def whole_of(x: Tensor) -> Tensor:
@@ -60,9 +77,19 @@ def whole_of(x: Tensor) -> Tensor:
     )
 
 
+def _is_special_partial(placement: Placement) -> bool:
+    """Returns whether it is the pending part of a norm or of a masked look-up, which is no plain sum."""
+    return isinstance(placement, Partial) and type(placement) is not Partial
+
+
 @lru_cache(maxsize=4096)
 def _dtensor_layout(shape: Shape, placements: tuple[Placement, ...], mesh: MeshShape) -> Layout:
     """Returns a `DTensor`'s layout. The axes of FSDP2's strided shards cut the pieces of the others."""
+    if any(map(_is_special_partial, placements)):
+        raise FshardError(
+            f"A DTensor with the placements {placements} has a reduction pending that only DTensor can "
+            "finish. Call fshard.gather or .full_tensor() on it first."
+        )
     strided = {axis: found for axis, p in enumerate(placements) if (found := split_factor_of(p))}
     layout = from_placements(
         shape, tuple(Replicate() if a in strided else p for a, p in enumerate(placements)), mesh
@@ -141,7 +168,7 @@ def wrap(local: Tensor, spec: TensorSpec, requires_grad: bool = False) -> Tensor
     if is_flat_shard(spec):
         return FlatShard.of(spec, local, requires_grad)
     if spec.layout.slot is not None:
-        local = local.view(public_shape(spec))
+        local = local.view(public_shape(spec)).detach()  # so that it holds no other tensor on the storage
     if public_spec(spec) is None:
         return local.detach().requires_grad_() if requires_grad else local
     return like_dtensor(local, dtensor_template(spec), requires_grad)
@@ -151,7 +178,9 @@ def wrap_member(buffer: FlatBuffer, spec: TensorSpec, requires_grad: bool = Fals
     """Returns the tensor that users get for one member of a flat buffer."""
     if is_flat_shard(spec):
         return FlatShard.within(buffer, spec, requires_grad)
-    return wrap(member_of(buffer, spec), spec, requires_grad)
+    member = wrap(member_of(buffer, spec), spec, requires_grad)
+    note_views(buffer.data, [piece_of(member)])
+    return member
 
 
 def local_in(x: Tensor, spec: TensorSpec) -> Tensor:
@@ -202,9 +231,15 @@ def gather(tree: T) -> T:
     def whole(x: Tensor, spec: TensorSpec) -> Tensor:
         return _moved(x, spec, Layout.whole(spec.comm.shape))
 
+    def own(x: Any) -> Any:
+        if isinstance(x, DTensor) and any(map(_is_special_partial, x.placements)):
+            communicator(x.device_mesh).control.agree("gather()", [str(x.placements)])
+            return x.full_tensor().detach()
+        return x.detach().clone() if _is_viewed(x) else x
+
     leaves, structure = flatten(tree)
-    own: T = structure.unflatten([x.detach().clone() if _is_viewed(x) else x for x in leaves])
-    return _map_sharded(own, "gather()", whole)
+    owned: T = structure.unflatten([own(x) for x in leaves])
+    return _map_sharded(owned, "gather()", whole)
 
 
 def to_local(tree: T) -> T:
@@ -218,7 +253,7 @@ def to_local(tree: T) -> T:
     """
     leaves, structure = flatten(tree)
     result: T = structure.unflatten(
-        [local_held(x) if isinstance(x, (FlatShard, DTensor)) else x for x in leaves]
+        [local_held(x) if isinstance(x, (FlatShard, DTensor, DonatedTensor)) else x for x in leaves]
     )
     return result
 
@@ -255,12 +290,17 @@ def _map_sharded(tree: T, what: str, change: Callable[[Tensor, TensorSpec], Tens
         i: spec for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and (spec := spec_held(leaf))
     }
     paths = structure.paths()
-    for i, leaf in enumerate(leaves):
-        if i in specs:
-            local_held(leaf)  # a donated leaf raises before anything moves
-        elif any(map(spec_held, tensors_in(leaf))):
-            refuse_opaque(leaf, f"In {what}, {'.'.join(paths[i]) or 'the tree'}")
-    for comm in dict.fromkeys(spec.comm for spec in specs.values()):
+    comms = dict.fromkeys(spec.comm for spec in specs.values())
+    with ExitStack() as guards:
+        for comm in comms:
+            guards.enter_context(before_agreeing(comm.control, what))
+        for leaf, path in zip(leaves, paths, strict=True):
+            if isinstance(leaf, Tensor):
+                if is_donated(leaf):
+                    refuse_donated(f"In {what}, {'.'.join(path) or 'the tensor'}")
+            elif any(map(spec_held, tensors_in(leaf))):
+                refuse_opaque(leaf, f"In {what}, {'.'.join(path) or 'the tree'}")
+    for comm in comms:
         comm.control.agree(
             what, [f"{'.'.join(paths[i])}: {spec}" for i, spec in specs.items() if spec.comm is comm]
         )

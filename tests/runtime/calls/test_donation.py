@@ -1,7 +1,15 @@
 """Donated state is updated in place, and nothing else ever is."""
 
+import copy
+import itertools
+import pickle
+import shutil
+import tempfile
+
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 
 import fshard
 from fshard import FshardError
@@ -37,14 +45,102 @@ def test_donated_memory_is_reused_and_other_memory_is_not(wrap):
     torch.testing.assert_close(fshard.gather((kept, new)), (doubled(values), doubled(doubled(values))))
 
 
+def assert_intact_or_refused(tree, values):
+    """Returns whether it is intact, on which the ranks must agree."""
+    try:
+        torch.testing.assert_close(fshard.gather(tree), values)
+    except FshardError as error:
+        assert "donated" in str(error) and not isinstance(error, fshard.RankMismatchError)
+        return False
+    return True
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
 @on_ranks(2)
-def test_a_donated_flat_shard_raises():
-    _, p, policy = state(fshard.Wrap())
-    step = fshard.shard(doubled, mesh(dp=2), policy, donate_argnums=0)
+def test_a_donated_tensor_raises(wrap):
+    _, p, policy = state(wrap)
+    step, pieces = fshard.shard(doubled, mesh(dp=2), policy, donate_argnums=0), fshard.to_local(p)
     step(p)
-    for use in (step, fshard.gather, fshard.to_local, doubled):
+    for use in (step, fshard.gather, fshard.to_local, doubled, copy.deepcopy, pickle.dumps):
         with pytest.raises(FshardError, match="donated"):
             use(p)
+    for use in (torch.sum, torch.Tensor.tolist, torch.Tensor.numpy, torch.ones(1).mul, lambda x: x.data):
+        with pytest.raises(FshardError, match="donated"):
+            use(pieces["b"])
+    assert p["a"].shape == (5, 4) and "donated" in repr(p["a"]).lower()
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_snapshot_that_shares_memory_is_never_overwritten(ranks, size, wrap):
+    ranks(size).run(keep_snapshots, wrap)
+
+
+def keep_snapshots(wrap):
+    grid, values = mesh(dp=-1), {"a": torch.randn(2, 4), "b": torch.randn(7)}
+    policy = fshard.path_policy({"": wrap})
+    step = fshard.shard(doubled, grid, policy, donate_argnums=0)
+    through = fshard.shard(lambda p: p | {"b": p["b"] + 0}, grid, policy)
+    aliases = [lambda x: x, torch.Tensor.detach, lambda x: x.data, torch.nn.Parameter]
+    aliases += [] if wrap == fshard.Wrap() else [lambda x: x.view(x.shape)]
+    for keep in (through, *(lambda p, f=f: {k: f(v) for k, v in p.items()} for f in aliases)):
+        for donate_the_snapshot in (False, True):
+            p = fshard.distribute(values, grid, policy)
+            donated, kept = (keep(p), p) if donate_the_snapshot else (p, keep(p))
+            new = step(step(donated))
+            for name in values:
+                assert_intact_or_refused(kept[name], values[name])
+            torch.testing.assert_close(fshard.gather(new), doubled(doubled(values)))
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@on_ranks(2)
+def test_holding_on_to_donated_state_costs_no_copy_and_gives_load_its_layout(wrap):
+    values, first, policy = state(wrap)
+    folder = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(folder)
+    fshard.save(folder[0], first)
+    step, before = fshard.shard(doubled, mesh(dp=2), policy, donate_argnums=0), addresses(first)
+    second = step(first)
+    assert addresses(step(step(second))) == before
+    with pytest.raises(fshard.CheckpointError, match="donated"):
+        fshard.save(folder[0], first)
+    loaded = fshard.load(folder[0], like=first)
+    torch.testing.assert_close(fshard.gather(loaded), values)
+    before = addresses(loaded)
+    assert addresses(step(loaded)) == before
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder[0])
+
+
+def descend(p, labels):
+    grads = torch.func.grad(lambda p: F.cross_entropy(p["w"].expand(len(labels), -1), labels))(p)
+    return {"w": p["w"] - grads["w"]}
+
+
+def descend_in_place(p, labels):
+    p["w"].copy_(descend(p, labels)["w"])
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("size", [1, 3])
+def test_state_is_never_half_updated_after_a_failed_step(ranks, size, wrap):
+    ranks(size).run(fail_on_labels, wrap)
+
+
+def fail_on_labels(wrap):
+    grid, policy, values = mesh(dp=-1), fshard.path_policy({"": wrap}), {"w": torch.randn(5)}
+    donating = fshard.shard(descend, grid, policy, donate_argnums=0)
+    in_place, good = fshard.shard(descend_in_place, grid, policy), torch.tensor([0, 1, 2])
+    for step, labels in itertools.product((donating, in_place), ([0, 1, 9], [9, 9, 9])):
+        p = fshard.distribute(values, grid, policy)
+        with pytest.raises((IndexError, FshardError), match="out of bounds"):
+            step(p, torch.tensor(labels))
+        intact = assert_intact_or_refused(p, values)
+        if step is in_place and (grid.size() == 1 or labels[0] == 9):  # no rank got as far as the update
+            assert intact
+            step(p, good)
+            torch.testing.assert_close(fshard.gather(p), descend(values, good))
 
 
 @pytest.mark.parametrize("wrap", WRAPS)

@@ -70,3 +70,73 @@ def test_shards_of_another_policy_are_moved():
     out = fshard.shard(lambda p: {k: v + 1 for k, v in p.items()}, mesh(dp=3), lambda node: True)(shards)
     assert out["w"].form.layout != shards["w"].form.layout
     torch.testing.assert_close(fshard.gather(out), {k: v + 1 for k, v in values.items()})
+
+
+LAYOUTS = [fshard.Wrap(), fshard.Wrap(layout="rows"), fshard.Wrap("no_shard")]
+
+
+def laid_out(wrap):
+    values, policy = {"w": torch.randn(5, 3), "v": torch.randn(2)}, fshard.path_policy({"": wrap})
+    step = fshard.shard(lambda p: {k: 2 * v for k, v in p.items()}, mesh(dp=3), policy, donate_argnums=0)
+    return values, fshard.distribute(values, mesh(dp=3), policy), step
+
+
+@pytest.mark.parametrize("wrap", LAYOUTS)
+@on_ranks(3)
+def test_assigning_data_rebinds(wrap):
+    def edit(p):
+        old = p["w"].data
+        p["w"].data = torch.ones(5, 3)
+        p["w"].data.mul_(3)
+        p["w"].data = p["w"].data + old
+        p["v"].data = p["v"].data.double()
+        return p, old
+
+    values, shards, step = laid_out(wrap)
+    want, got = edit(copy.deepcopy(values)), edit(shards)
+    torch.testing.assert_close(fshard.gather(got), want)
+    torch.testing.assert_close(fshard.gather(step(shards)), {k: 2 * v for k, v in want[0].items()})
+
+
+@on_ranks(3)
+def test_data_of_another_shape_is_refused():
+    with pytest.raises(FshardError, match="shape"):
+        tree()[1]["w"].data = torch.ones(3)
+
+
+@pytest.mark.parametrize("wrap", LAYOUTS)
+@on_ranks(3)
+def test_foreach_ops_and_the_optimizers_that_use_them(wrap):
+    def run(p):
+        tensors = list(p.values())
+        ema = torch._foreach_mul(tensors, [2.0, 3.0])
+        torch._foreach_lerp_(ema, tensors, 0.1)
+        for x, grad_ in zip(tensors, torch._foreach_sin(ema), strict=True):
+            x.grad = grad_
+        torch.optim.AdamW(tensors, lr=0.1, foreach=True).step()
+        return ema, tensors
+
+    values, shards, _ = laid_out(wrap)
+    torch.testing.assert_close(fshard.gather(run(shards)), run(values))
+
+
+@on_ranks(3)
+def test_foreach_mixes_in_plain_tensors_and_refuses_to_reduce():
+    values, shards = tree()
+    got = torch._foreach_add([shards["w"], values["v"]], [values["w"], values["v"]])
+    torch.testing.assert_close(fshard.gather(got), [2 * values["w"], 2 * values["v"]])
+    for use in (torch._foreach_norm, lambda x: torch._foreach_add_([torch.ones(5, 3)], x)):
+        with pytest.raises(FshardError, match=r"fshard\.gather"):
+            use([shards["w"]])
+
+
+@pytest.mark.parametrize("wrap", LAYOUTS)
+@on_ranks(3)
+def test_a_deep_copy_outlives_its_original(wrap):
+    values, shards, step = laid_out(wrap)
+    shards["v"].requires_grad_().grad = shards["v"].detach() + 1
+    best = copy.deepcopy(shards)
+    step(shards)
+    assert best["v"].requires_grad
+    torch.testing.assert_close(fshard.gather((best, best["v"].grad)), (values, values["v"] + 1))
+    torch.testing.assert_close(fshard.gather(step(best)), {k: 2 * v for k, v in values.items()})

@@ -1,0 +1,126 @@
+"""Runs an op on `DTensor`s, mending the ones that they get wrong, or that fail on one rank alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from fshard.compat.dtensors import like_dtensor
+from fshard.compat.ops import Target, schema_of
+from fshard.compat.tensors import local_of
+from fshard.ir.cut import chunk_sizes
+from fshard.ir.graph import find_in_call, map_call
+from fshard.rules.registry import identity_of
+
+aten = torch.ops.aten
+
+_MEAN = 1  # as the `reduction` of a loss
+_EXTREMES = {
+    aten.max.default: "max",
+    aten.min.default: "min",
+    aten.amax.default: "max",
+    aten.amin.default: "min",
+}
+_NEED_ELEMENTS = frozenset({"argmax", "argmin", "aminmax", "max", "min", "linalg_vector_norm"})
+_NEED_A_POSITIVE_DIM = frozenset({"cumsum", "cumprod", "logcumsumexp", "argmax", "argmin"})
+_LOSSES = (
+    *(
+        "mse_loss",
+        "smooth_l1_loss",
+        "huber_loss",
+        "soft_margin_loss",
+        "nll_loss_forward",
+        "nll_loss2d_forward",
+    ),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+)
+
+CORRECTED: tuple[Target, ...] = (
+    *_EXTREMES,
+    *(
+        getattr(aten, name).default
+        for name in {*_NEED_ELEMENTS, *_NEED_A_POSITIVE_DIM, *_LOSSES} - {"max", "min"}
+    ),
+    *(aten.mean.default, aten.mean.dim, aten.max.dim, aten.min.dim, aten.convolution.default),
+)
+
+
+def run_corrected(op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Returns the result of one of the `CORRECTED` ops."""
+    schema, x = schema_of(op), args[0]
+    if not isinstance(x, DTensor) or not x.ndim or not x.numel():
+        return op(*args, **kwargs)
+    if schema.name in _NEED_A_POSITIVE_DIM and len(args) > 1 and args[1] is not None:
+        args = (x, args[1] + x.ndim if -x.ndim <= args[1] < 0 else args[1], *args[2:])
+    if schema.name == "mean" and (mean := _uneven_mean(x, schema.bind(args, kwargs))) is not None:
+        return mean
+    if op in _EXTREMES:
+        return op(_never_empty(x, _dims(x, schema.bind(args, kwargs)), _EXTREMES[op]), *args[1:], **kwargs)
+    if _needs_whole_operands(op, args, kwargs):
+        args, kwargs = map_call(
+            args, kwargs, DTensor, lambda y: y.detach().redistribute(placements=replicated(y))
+        )
+    return op(*args, **kwargs)
+
+
+def replicated(x: DTensor) -> tuple[Placement, ...]:
+    return (Replicate(),) * x.device_mesh.ndim
+
+
+def _piece_sizes(x: DTensor) -> dict[int, set[int]]:
+    """Returns the sizes that the ranks have of each dimension that is split."""
+    sizes: dict[int, set[int]] = {}
+    for ranks, p in zip(x.device_mesh.shape, x.placements, strict=True):
+        if isinstance(p, Shard):
+            sizes[p.dim] = {
+                n for size in sizes.get(p.dim, {x.shape[p.dim]}) for n in chunk_sizes(size, ranks)
+            }
+    return sizes
+
+
+def _is_uneven(x: DTensor) -> bool:
+    return any(len(sizes) > 1 for sizes in _piece_sizes(x).values())
+
+
+def _dims(x: DTensor, named: dict[str, Any]) -> list[int]:
+    """Returns the dimensions that the call reduces."""
+    dims = named.get("dim")
+    return [dim % x.ndim for dim in ([dims] if isinstance(dims, int) else dims or range(x.ndim))]
+
+
+def _needs_whole_operands(op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    schema = schema_of(op)
+    if schema.name in _NEED_ELEMENTS:
+        sizes = _piece_sizes(args[0])
+        return any(0 in sizes.get(dim, ()) for dim in _dims(args[0], schema.bind(args, kwargs)))
+    if schema.name == "convolution":  # only a split of the batch needs nothing from the neighbours
+        batch, *weights = find_in_call(args, kwargs, DTensor)
+        return bool(_piece_sizes(batch).keys() - {0}) or any(map(_piece_sizes, weights))
+    if "reduction" in schema.arguments and schema.bind(args, kwargs)["reduction"] == _MEAN:
+        # The mean of the ranks' means is right only if each has as many terms.
+        return "ignore_index" in schema.arguments or any(map(_is_uneven, find_in_call(args, kwargs, DTensor)))
+    return False
+
+
+def _never_empty(x: DTensor, dims: Sequence[int], kind: str) -> DTensor:
+    """Returns `x`, with an element that can't be the extreme in place of an empty piece."""
+    local = local_of(x)
+    shape = [size or int(dim in dims) for dim, size in enumerate(local.shape)]
+    return x if local.numel() else like_dtensor(local.new_full(shape, identity_of(kind, x.dtype)), x)
+
+
+def _uneven_mean(x: DTensor, named: dict[str, Any]) -> Tensor | None:
+    """Returns a mean over uneven pieces as a pending sum. `DTensor` gathers them, though not even ones."""
+    dims, keepdim, dtype = _dims(x, named), named.get("keepdim", False), named["dtype"]
+    plain = all(type(p) in (Shard, Replicate) for p in x.placements)
+    if not (plain and _is_uneven(x) and (dtype or x.dtype).is_floating_point):
+        return None
+    total, local = aten.sum.dim_IntList(x, dims, keepdim, dtype=dtype), local_of(x)
+    if local.numel():
+        share = math.prod(local.shape[dim] / x.shape[dim] for dim in dims)
+        local_of(total).copy_(local.mean(dims, keepdim, dtype=dtype) * share)
+    result: Tensor = total
+    return result
