@@ -236,7 +236,7 @@ class _EmptyViews:
     """Makes plain views of new buffers, for the leaves that are such views under `no_shard` and "rows"."""
 
     def __init__(self) -> None:
-        self._buffers: dict[Hashable, tuple[Tensor, list[range]]] = {}
+        self._buffers: dict[Hashable, tuple[Tensor, list[tuple[int, int]]]] = {}  # with the ranges taken
 
     def like(self, local: Tensor) -> Tensor:
         storage = local.untyped_storage()
@@ -245,12 +245,18 @@ class _EmptyViews:
             return torch.empty_like(local, device="cpu" if local.is_meta else local.device)
         start, key = int(local.storage_offset()), (storage_id(local), local.dtype)
         stop = start + local.numel()
-        if key not in self._buffers or any(start < r.stop and r.start < stop for r in self._buffers[key][1]):
+        if key not in self._buffers or _overlaps(self._buffers[key][1], start, stop):
             self._buffers[key] = local.new_zeros(storage.nbytes() // local.itemsize), []
             VIEWED[self._buffers[key][0].untyped_storage()] = run
         buffer, taken = self._buffers[key]
-        taken.append(range(start, stop))
+        bisect.insort(taken, (start, stop))
         return buffer[start:stop].view(local.shape).detach()
+
+
+def _overlaps(taken: Sequence[tuple[int, int]], start: int, stop: int) -> bool:
+    """Returns whether a range meets any of these, which are sorted and apart."""
+    before = bisect.bisect_left(taken, (stop,))
+    return before > 0 and start < taken[before - 1][1]
 
 
 def _wrapped_like(local: Tensor, like: Tensor) -> Tensor:
