@@ -66,15 +66,23 @@ def make_folder(folder: Path) -> None:
 
 
 class Transaction:
-    """Holds a folder during one save, on the first rank. Only it publishes or deletes."""
+    """Holds a folder during one save, on the first rank. Only it publishes or deletes.
+
+    A folder's first save makes its draft of the index before any data file. So where there is no index, data
+    files with a draft are an unfinished save's, and those without are a checkpoint that has lost its index.
+    """
 
     def __init__(self, folder: Path) -> None:
         make_folder(folder)
         self.token = secrets.token_hex(8)
         self._folder, self._lock, self._published = folder, _lock(folder), False
+        self._draft = folder / f"fshard-{self.token}.tmp"
         try:
             self._keep = self._survey()
             self._sweep()
+            if not has_checkpoint(folder):
+                self._draft.touch()
+                sync_folder(folder)
         except BaseException:
             _unlock(self._lock)
             raise
@@ -88,16 +96,19 @@ class Transaction:
                 raise CheckpointError(
                     f"{file} is not all visible to rank 0. Use a folder that every rank shares."
                 )
-        draft = self._folder / f"fshard-{self.token}.tmp"
-        with draft.open("xb") as stream:
+        with self._draft.open("wb") as stream:
             stream.write(encode(index))
             stream.flush()
             os.fsync(stream.fileno())
         sync_folder(self._folder)
         self._keep |= files.keys()  # until the rename is durable, either checkpoint may be the one
-        draft.replace(self._folder / METADATA)
+        self._draft.replace(self._folder / METADATA)
         sync_folder(self._folder)
         self._keep, self._published = set(files), True
+
+    def expect_stragglers(self) -> None:
+        """Keeps the draft, since a rank that was lost may yet write its file."""
+        self._keep.add(self._draft.name)
 
     def release(self) -> None:
         """Deletes the old data if the new was published, and otherwise the new."""
@@ -121,6 +132,14 @@ class Transaction:
         else:
             hidden = (".", "lost+found")
             others = [name for name in names if not (OUR_FILE.fullmatch(name) or name.startswith(hidden))]
+            ours = [name for name in names if OUR_FILE.fullmatch(name)]
+            unfinished = tuple(name.removesuffix(".tmp") for name in ours if name.endswith(".tmp"))
+            if orphans := [name for name in ours if not name.startswith(unfinished)]:
+                raise CheckpointError(
+                    f"{self._folder} holds a checkpoint's data, such as {orphans[0]}, but not its "
+                    f"{METADATA}, which a copy of `folder/*` leaves behind. Restore that file, save to "
+                    "another folder, or delete the data yourself."
+                )
         if others:
             raise CheckpointError(
                 f"{self._folder} is not a checkpoint, and holds {others[0]}. Save to a new or empty folder."
@@ -130,7 +149,8 @@ class Transaction:
     def _sweep(self) -> None:
         """Deletes the data files that are not to be kept. Any that resist are left for the next save."""
         with suppress(OSError):
-            for name in set(os.listdir(self._folder)) - self._keep:
+            names = set(os.listdir(self._folder)) - self._keep
+            for name in sorted(names, key=lambda name: name.endswith(".tmp")):  # a draft outlives its data
                 if OUR_FILE.fullmatch(name) or (self._published and _DCP_FILE.fullmatch(name)):
                     (self._folder / name).unlink(missing_ok=True)
 

@@ -47,6 +47,10 @@ def read_index(folder: Path) -> tuple[Index, int]:
     except (FileNotFoundError, NotADirectoryError):
         weights = folder.suffix == ".safetensors" or any(folder.glob("*.safetensors"))
         hint = " Read safetensors with distribute(..., weights=path)." * weights
+        if any(folder.glob("*.distcp")):
+            hint = (
+                " Its data files are of a save that never finished, or were copied without that hidden file."
+            )
         raise CheckpointError(f"There is no checkpoint at {folder}: {file} is missing.{hint}") from None
     try:
         index = _decode(data, file) if data.endswith(_MAGIC) else _decode_foreign(data)

@@ -88,6 +88,17 @@ def test_a_killed_save_leaves_all_old_or_all_new(ranks, tmp_path):
     print(f"{len(points)} kills: {versions.count(1)} left the old, and {versions.count(2)} the new")
 
 
+@pytest.mark.slow
+def test_a_killed_first_save_is_cleared_away_by_the_next(ranks, tmp_path):
+    effects = ranks(2).run(save_until, tmp_path / "trial", None, None)
+    path, pool = tmp_path / "run", Pool(2)
+    with pytest.raises(fshard.MeshError, match="Rank 0 was killed"):
+        pool.run(save_until, path, 0, effects[0].index("write") + 1)
+    assert list(path.glob("*.distcp")) and not fshard.has_checkpoint(path)
+    ranks(2).run(save_state, path, 1, "flat")
+    assert len(os.listdir(path)) == 3
+
+
 def test_leftovers_of_a_first_save_are_no_checkpoint(tmp_path):
     for name in ("fshard-0123456789abcdef-3.distcp", "fshard-0123456789abcdef.tmp"):
         (tmp_path / name).write_text("half")
