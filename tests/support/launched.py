@@ -9,7 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from fshard import save
+from fshard import distribute, save, shard
 from fshard.runtime.ranks.launch import launch
 from fshard.runtime.ranks.mesh import make_mesh
 
@@ -46,6 +46,23 @@ def die(_):
 def stall(_):
     os.write(1, f"{os.getpid()}\n".encode())
     time.sleep(120)
+
+
+def save_when_stopped(_):
+    """Trains until Ctrl-C or SIGTERM, and then saves, unhurriedly, to the folder $SAVE_TO."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    mesh, policy = make_mesh("cpu", dp=-1), lambda node: None
+    step = shard(lambda p: p["w"].sum(), mesh, policy)
+    params = distribute({"w": torch.ones(4)}, mesh, policy)
+    try:
+        step(params)
+        os.write(1, b"training\n")
+        while True:
+            step(params)
+    except KeyboardInterrupt:
+        time.sleep(0.2)  # a second signal would come now
+        save(os.environ["SAVE_TO"], params, block=False)
+        raise
 
 
 def save_nowhere(_):

@@ -5,17 +5,19 @@ import os
 import pickle
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar, TypeVarTuple
+from types import FrameType
+from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 import torch
 import torch.distributed as dist
@@ -35,6 +37,7 @@ Args = TypeVarTuple("Args")
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 2.0
+_STOP_SECONDS = 30  # for the ranks to act on a signal, as under torchrun
 
 
 def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
@@ -42,6 +45,7 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
 
     Each rank starts with a process group that listens on loopback only, and with one thread unless
     `OMP_NUM_THREADS` is set. If a rank fails, the rest are ended and its error is raised here.
+    Ctrl-C and SIGTERM are passed on to the ranks, and take effect here once those have ended.
     `fn` must be defined at the top level of a file, and a script must call `launch` under
     `if __name__ == "__main__":`. Under torchrun, `fn` runs in place and the list holds its one result.
 
@@ -59,20 +63,33 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
     call = _pickle_call(fn, args)
     context = multiprocessing.get_context("spawn")
     children: list[Child] = []
-    with tempfile.TemporaryDirectory(prefix="fshard-", ignore_cleanup_errors=True) as folder:
-        try:
-            for rank in range(nprocs):
-                ours, theirs = context.Pipe()
-                process = context.Process(target=_run_rank, args=(rank, nprocs, folder, theirs))
+    receipts: list[socket.socket] = []  # each rank writes the number of every signal that it handles
+    outcomes: Outcomes = {}
+    ctrl_c = _is_default(signal.SIGINT, signal.default_int_handler)
+    with ExitStack() as stack:
+        stack.enter_context(_sigterm_as_exception())
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="fshard-", ignore_cleanup_errors=True)
+        )
+        stack.callback(kill, children)
+        for rank in range(nprocs):
+            (ours, theirs), (receipt, wakeup) = context.Pipe(), socket.socketpair()
+            receipts.append(stack.enter_context(receipt))
+            with theirs, wakeup:
+                process = context.Process(
+                    target=_run_rank, args=(rank, nprocs, folder, theirs, wakeup, ctrl_c)
+                )
                 process.start()
-                children.append(Child(process, ours))
-                theirs.close()
+            children.append(Child(process, ours))
+        try:
             broadcast(children, call)
-            results = collect(children)
-            _await_exit(children)
-            return results
-        finally:
-            kill(children)
+            results = collect(children, outcomes=outcomes)
+        except (KeyboardInterrupt, _Terminated) as stop:
+            number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
+            _stop(children, receipts, outcomes, number)
+            raise
+        _await_exit(children)
+        return results
 
 
 class RankTracebackError(Exception):
@@ -130,6 +147,10 @@ class Child:
     pipe: Connection
 
 
+Outcomes = dict[int, Success | Failure | None]
+"""By rank. None for one that died without a report."""
+
+
 def broadcast(children: Sequence[Child], message: bytes) -> None:
     """Sends every rank a message."""
     for child in children:
@@ -137,10 +158,12 @@ def broadcast(children: Sequence[Child], message: bytes) -> None:
             child.pipe.send_bytes(message)
 
 
-def collect(children: Sequence[Child], timeout: float = float("inf")) -> list[Any]:
+def collect(
+    children: Sequence[Child], timeout: float = float("inf"), outcomes: Outcomes | None = None
+) -> list[Any]:
     """Returns each rank's next result. Raises the error that came first, as soon as there is one."""
     deadline = time.monotonic() + timeout
-    outcomes: dict[int, Success | Failure | None] = {}
+    outcomes = {} if outcomes is None else outcomes
     while not all(isinstance(outcomes.get(rank), Success) for rank in range(len(children))):
         waiting = [rank for rank in range(len(children)) if rank not in outcomes]
         if time.monotonic() > deadline:
@@ -164,7 +187,7 @@ def kill(children: Sequence[Child]) -> None:
         child.pipe.close()
 
 
-def _receive(children: Sequence[Child], outcomes: dict[int, Success | Failure | None]) -> None:
+def _receive(children: Sequence[Child], outcomes: Outcomes) -> None:
     """Adds the reports that have arrived, and `None` for each rank that died without one."""
     for rank, child in enumerate(children):
         if rank in outcomes:
@@ -179,7 +202,7 @@ def _receive(children: Sequence[Child], outcomes: dict[int, Success | Failure | 
             outcomes[rank] = None
 
 
-def _first_error(children: Sequence[Child], outcomes: dict[int, Success | Failure | None]) -> BaseException:
+def _first_error(children: Sequence[Child], outcomes: Outcomes) -> BaseException:
     for rank, outcome in outcomes.items():
         if outcome is None:
             return _death(rank, children[rank].process)
@@ -212,6 +235,60 @@ def _await_exit(children: Sequence[Child]) -> None:
             raise _death(rank, child.process)
 
 
+class _Terminated(BaseException):
+    """SIGTERM has reached the parent."""
+
+
+def _is_default(number: int, default: object) -> bool:
+    return threading.current_thread() is threading.main_thread() and signal.getsignal(number) == default
+
+
+@contextmanager
+def _sigterm_as_exception() -> Iterator[None]:
+    """Makes SIGTERM unwind the block before it ends this process, unless the script handles it."""
+
+    def terminate(number: int, frame: FrameType | None) -> NoReturn:
+        raise _Terminated
+
+    if not _is_default(signal.SIGTERM, signal.SIG_DFL):
+        yield
+        return
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    except _Terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        raise SystemExit(128 + signal.SIGTERM) from None  # a container's first process is immune
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _stop(
+    children: Sequence[Child], receipts: Sequence[socket.socket], outcomes: Outcomes, number: int
+) -> None:
+    """Sends a signal to the ranks that haven't had it, and gives them time to act on it.
+
+    A terminal or a scheduler signals every process itself, and a second signal would interrupt a handler.
+    """
+    time.sleep(_POLL_SECONDS)
+    for child, receipt in zip(children, receipts, strict=True):
+        handled = receipt.recv(1 << 16) if wait([receipt], 0) else b""
+        if number not in handled and child.process.is_alive() and child.process.pid:
+            os.kill(child.process.pid, number)
+    note = f"Waiting up to {_STOP_SECONDS} s for the ranks to stop. Press Ctrl-C to end them now."
+    for seconds in (1, _STOP_SECONDS):
+        with suppress(TimeoutError):
+            try:
+                collect(children, seconds, outcomes)
+                _await_exit(children)
+            except (MeshError, SystemExit, KeyboardInterrupt):  # the signal's doing, or a second Ctrl-C
+                pass
+            return
+        if seconds < _STOP_SECONDS:
+            print(note, file=sys.stderr, flush=True)
+
+
 def _pickle_call(fn: object, args: tuple[object, ...]) -> bytes:
     remedy = "Define it at the top level of a file, and pass only arguments that can be pickled."
     main = getattr(sys.modules["__main__"], "__file__", "<stdin>")
@@ -223,17 +300,28 @@ def _pickle_call(fn: object, args: tuple[object, ...]) -> bytes:
         raise MeshError(f"launch can't send {fn!r} to the ranks: {error}. {remedy}") from error
 
 
-def _run_rank(rank: int, nprocs: int, folder: str, parent: Connection) -> None:
+def _run_rank(
+    rank: int, nprocs: int, folder: str, parent: Connection, wakeup: socket.socket, ctrl_c: bool
+) -> None:
     """Runs the whole life of a rank: receives one call, makes it, and reports."""
     try:
         call = parent.recv_bytes()
         join_ranks(rank, nprocs, folder)
         fn, args = pickle.loads(call)
-        result = fn(*args)
+        wakeup.setblocking(False)
+        signal.set_wakeup_fd(wakeup.detach(), warn_on_full_buffer=False)
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler if ctrl_c else signal.SIG_IGN)
+            result = fn(*args)
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         for finish in UNFINISHED:
             finish()
         report(parent, Success(pickle.dumps(result)))
     except BaseException as error:
+        for finish in () if isinstance(error, Exception) else UNFINISHED:
+            with suppress(Exception):  # it has been logged
+                finish()
         report(parent, Failure.capture(rank, error))
         # Exiting would close this rank's sockets, and raise errors on the others that hide this one.
         parent.poll(None)
@@ -244,7 +332,7 @@ def _run_rank(rank: int, nprocs: int, folder: str, parent: Connection) -> None:
 
 def join_ranks(rank: int, nprocs: int, folder: str, device: str | None = None) -> None:
     """Sets up this process as a local rank. The ranks find each other through a file in `folder`."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends every rank.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too.
     threading.Thread(target=_die_with_parent, args=(folder,), daemon=True).start()
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from fshard import has_checkpoint
 from fshard.errors import MeshError
 from fshard.runtime.ranks.launch import launch
 
@@ -25,6 +26,7 @@ def start(scenario, *launcher, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        start_new_session=True,
     )
 
 
@@ -86,6 +88,17 @@ def test_no_rank_or_file_outlives_the_parent(stop, tmp_path):
             time.sleep(0.05)
         assert not any(map(running, pids))
     assert not list(tmp_path.glob("fshard-*"))
+
+
+@pytest.mark.parametrize(("send", "stop"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+def test_each_rank_gets_a_signal_once_and_has_time_to_save(send, stop, tmp_path):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with start("save_when_stopped", SAVE_TO=str(tmp_path)) as script:
+        signal.signal(signal.SIGINT, handler)
+        assert [script.stdout.readline() for _ in range(2)] == ["training\n"] * 2
+        send(script.pid, stop)
+        err = script.communicate(timeout=60)[1]
+    assert script.returncode == -stop and has_checkpoint(tmp_path), err
 
 
 def test_calls_that_cannot_start():
