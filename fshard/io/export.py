@@ -18,12 +18,14 @@ from fshard.io.checkpoint.index import NamedLeaf
 from fshard.io.checkpoint.ranks import RankGroup
 from fshard.io.checkpoint.saving import check_data
 from fshard.io.safetensors import DTYPES
+from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.checksums import memory_of, on_host
 from fshard.runtime.tensors.values import whole_of
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
+@uninterrupted(CheckpointError, nests=False)
 def save_safetensors(path: str | os.PathLike[str], params: object) -> None:
     """Writes whole weights that Hugging Face loads. Every rank must call it.
 
@@ -41,6 +43,7 @@ def save_safetensors(path: str | os.PathLike[str], params: object) -> None:
     target = as_path(path)
     ranks = RankGroup.of(params, f"save_safetensors({os.fspath(path)!r})")
     leaves, _ = ranks.leaves(params)
+    ranks.check_one_step(leaves)
     file, named = ranks.each(lambda: _plan(target, leaves))
     wholes = (whole_of(leaf.value) for leaf in named.values())
     failure: Exception | None = None

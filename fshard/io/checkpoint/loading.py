@@ -1,6 +1,8 @@
 """`load`: each rank reads the records that overlap its own pieces, into new tensors."""
 
+import bisect
 import difflib
+import logging
 import os
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -10,12 +12,23 @@ from typing import Any, BinaryIO, TypeVar
 
 from torch import Tensor
 
-from fshard.errors import CheckpointError
+from fshard.errors import CheckpointError, warn
 from fshard.io.checkpoint.folder import as_path
-from fshard.io.checkpoint.index import Box, Index, Item, NamedLeaf, Record, boxes_held, describe, files_of
+from fshard.io.checkpoint.index import (
+    Box,
+    Index,
+    Item,
+    NamedLeaf,
+    Record,
+    boxes_held,
+    describe,
+    files_of,
+    listing,
+)
 from fshard.io.checkpoint.metadata import read_index
 from fshard.io.checkpoint.ranks import RankGroup, wait_for_background
 from fshard.io.checkpoint.records import DamageError, read_box, read_value
+from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.buffers import empty_like_all
 from fshard.trees import Structure
 
@@ -33,12 +46,14 @@ class _RecordRead:
     targets: Sequence[tuple[Box, Tensor]] = ()
 
 
+@uninterrupted(CheckpointError)
 def load(path: str | os.PathLike[str], like: T) -> T:
     """Returns the checkpoint in `path` as a new tree, laid out as `like`. Every rank must call it.
 
     Leaves are found by name, so `like` may be on any mesh and policy, and may be a part of what was
-    saved. It is not changed. A meta tensor in it comes back on the CPU. Checkpoints that
-    `torch.distributed.checkpoint` wrote load too. Data is verified, and no code from a file is run.
+    saved: what it leaves out is reported. It is not changed. A meta tensor in it comes back on the CPU.
+    Checkpoints that `torch.distributed.checkpoint` wrote load too. Data is verified, and no code from a file
+    is run.
 
     >>> import fshard, tempfile, torch
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -58,6 +73,7 @@ def load(path: str | os.PathLike[str], like: T) -> T:
         )
     ranks.each(lambda: _check_containers(folder, index, structure))
     result: T = structure.unflatten(ranks.each(lambda: _read_all(folder, index, leaves)))
+    _report_left_out(folder, index, leaves, structure, ranks.leads)
     return result
 
 
@@ -87,16 +103,20 @@ def _read_all(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> list[A
 
 def _check_containers(folder: Path, index: Index, structure: Structure) -> None:
     """Refuses to cut short what grows during a run, such as a history or a `torch.optim` state."""
+    names = sorted(index)
     for path, kind, length in structure.containers():
         if not length:
-            _refuse_under(folder, index, ".".join(path))
+            _refuse_under(folder, index, names, ".".join(path))
         elif issubclass(kind, list | deque):
-            _refuse_under(folder, index, ".".join((*path, str(length))), itself=True)
+            _refuse_under(folder, index, names, ".".join((*path, str(length))), itself=True)
 
 
-def _refuse_under(folder: Path, index: Index, name: str, itself: bool = False) -> None:
+def _refuse_under(folder: Path, index: Index, names: Sequence[str], name: str, itself: bool = False) -> None:
+    """Raises if anything was saved below `name`. `names` are those of the index, sorted."""
     prefix = name and f"{name}."
-    if found := [saved for saved in index if (saved.startswith(prefix) if saved != name else itself)]:
+    start = bisect.bisect_right(names, prefix) if not name else bisect.bisect_left(names, prefix)
+    if (itself and name in index) or (start < len(names) and names[start].startswith(prefix)):
+        found = [saved for saved in index if (saved.startswith(prefix) if saved != name else itself)]
         more = f" and {len(found) - 1} more" if len(found) > 1 else ""
         raise CheckpointError(
             f"The checkpoint at {folder} has {found[0]}{more}, which `like` has no place for. Give `like` "
@@ -105,14 +125,36 @@ def _refuse_under(folder: Path, index: Index, name: str, itself: bool = False) -
         )
 
 
+def _report_left_out(
+    folder: Path, index: Index, leaves: Sequence[NamedLeaf], structure: Structure, leads: bool
+) -> None:
+    """Warns of what was saved and not loaded. Asking for one whole entry of the root is only logged."""
+    wanted = {leaf.name for leaf in leaves}
+    if len(wanted) == len(index):
+        return
+    entered = {name[:end] for name in wanted for end, letter in enumerate(name) if letter == "."}
+    left_out: dict[str, None] = {}  # the largest subtrees of which nothing is wanted
+    for name in index:
+        if name not in wanted:
+            above = (name[:end] for end, letter in enumerate(name) if letter == ".")
+            left_out[next((prefix for prefix in above if prefix not in entered), name)] = None
+    message = (
+        f"The checkpoint at {folder} also has {listing(list(left_out))}, which `like` lacks, so that was not "
+        "loaded. To resume a run, give `like` every key that was saved."
+    )
+    if structure.spec.num_children > 1 or any("." in name for name in left_out):
+        warn(message)
+    elif leads:
+        logging.getLogger("fshard").warning(message)
+
+
 def _check_leaves(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> None:
     if missing := [leaf.name for leaf in leaves if leaf.name not in index]:
-        _refuse_under(folder, index, missing[0])
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        _refuse_under(folder, index, sorted(index), missing[0])
         unused = sorted(index.keys() - {leaf.name for leaf in leaves})
         nearest = difflib.get_close_matches(missing[0], unused, cutoff=0)
         raise CheckpointError(
-            f"The checkpoint at {folder} lacks {', '.join(missing[:5])}{more}. "
+            f"The checkpoint at {folder} lacks {listing(missing)}. "
             + (f"Its nearest names are {', '.join(nearest)}. " if nearest else "")
             + "Give `like` the keys of the tree that was saved, or some of them."
         )

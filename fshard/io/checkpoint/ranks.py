@@ -10,20 +10,26 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fshard.errors import CheckpointError, FshardError
+from fshard.errors import CheckpointError, FshardError, MeshError
 from fshard.io.checkpoint.index import NamedLeaf, named_leaves
+from fshard.runtime.calls.sharded import latest_call
 from fshard.runtime.ranks.comm import world_control
-from fshard.runtime.ranks.control import ControlPlane, first_fault
+from fshard.runtime.ranks.control import ControlPlane, digest, first_fault
+from fshard.runtime.ranks.signals import HOW_TO_STOP, maybe_alone
 from fshard.runtime.ranks.world import UNFINISHED
 from fshard.runtime.tensors.flat_shard import FlatShard
 from fshard.trees import Structure, flatten
 
 T = TypeVar("T")
+
+_PATIENCE = timedelta(seconds=5)  # for ranks that may not have had the signal that this one had
 
 
 @dataclass(frozen=True)
@@ -36,13 +42,26 @@ class RankGroup:
 
     @staticmethod
     def of(tree: object, what: str) -> "RankGroup":
-        """Returns every rank of the process group, with the timeout of the tree's mesh."""
+        """Waits for every rank of the process group, and returns them with the tree's mesh's timeout."""
         tensors = (leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor))
         sharded = next((x for x in tensors if isinstance(x, FlatShard | DTensor)), None)
-        if sharded is None:
-            return RankGroup(world_control(None), what)
-        mesh = sharded.spec.comm.mesh if isinstance(sharded, FlatShard) else sharded.device_mesh
-        return RankGroup(world_control(mesh), what)
+        mesh = (
+            sharded.spec.comm.mesh
+            if isinstance(sharded, FlatShard)
+            else getattr(sharded, "device_mesh", None)
+        )
+        control = world_control(mesh)
+        if not maybe_alone():
+            control.agree(what, ())
+            return RankGroup(control, what)
+        try:
+            control.within(_PATIENCE).agree(what, ())
+        except MeshError as error:
+            raise CheckpointError(
+                f"{what} follows a signal or an error that not every rank may have had, and they didn't all "
+                f"join it within {_PATIENCE.seconds} s. Any earlier checkpoint is intact. {HOW_TO_STOP}"
+            ) from error
+        return RankGroup(control, what)
 
     @property
     def leads(self) -> bool:
@@ -56,6 +75,25 @@ class RankGroup:
         leaves, structure = self.each(lambda: named_leaves(tree))
         self.agree([str(leaf) for leaf in leaves])
         return leaves, structure
+
+    def differing(self, values: Sequence[object]) -> list[int]:
+        """Returns the positions at which the ranks' values, which have equal reprs if equal, differ."""
+        if not self.control.agree(self.what, (), detail=digest(repr(values)))[0]:
+            return []
+        mine: list[tuple[object, ...]] = [(value,) for value in values]  # emptied where two ranks differ
+        merged = self.control.reduce(mine, _in_common, self.what)
+        return [position for position, value in enumerate(merged) if not value]
+
+    def check_one_step(self, leaves: Sequence[NamedLeaf]) -> None:
+        """Raises if some ranks hold a leaf from before the last step, and others from after it."""
+        latest = latest_call(dist.group.WORLD)
+        fresh = {id(x) for ref in latest.results if (x := ref()) is not None}
+        sharded = [leaf for leaf in leaves if leaf.spec is not None]
+        if found := self.differing([(latest.unchecked, id(leaf.value) in fresh) for leaf in sharded]):
+            raise CheckpointError(
+                f"The ranks hold {sharded[found[0]].name or 'the tensor'} from different steps, as when a "
+                f"signal stops them at different lines, so nothing was written. {HOW_TO_STOP}"
+            )
 
     def each(self, action: Callable[[], T]) -> T:
         """Returns this rank's result of `action`. If it fails on any rank, all raise `CheckpointError`."""
@@ -71,6 +109,10 @@ class RankGroup:
         if fault := first_fault(self.control, self.what, None):
             raise CheckpointError(f"Rank {fault.rank} failed in {self.what}. {fault.text}")
         return result
+
+
+def _in_common(mine: list[tuple[object, ...]], theirs: list[tuple[object, ...]]) -> list[tuple[object, ...]]:
+    return [one if one == other else () for one, other in zip(mine, theirs, strict=True)]
 
 
 def _cause(error: Exception) -> str:

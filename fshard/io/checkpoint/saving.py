@@ -5,6 +5,7 @@ import os
 import pickle
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, overload
@@ -12,18 +13,21 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from fshard.errors import CheckpointError
+from fshard.errors import CheckpointError, MeshError, warn
 from fshard.io.checkpoint.folder import Transaction, as_path, data_file, make_folder
-from fshard.io.checkpoint.index import Box, Index, NamedLeaf, Record, boxes_held
+from fshard.io.checkpoint.index import Box, Index, NamedLeaf, Record, boxes_held, listing
 from fshard.io.checkpoint.ranks import RankGroup, start_in_background, wait_for_background
 from fshard.io.checkpoint.records import DamageError, Payload, pack, unpack, write_file
-from fshard.runtime.tensors.checksums import on_host
+from fshard.runtime.ranks.signals import HOW_TO_STOP, uninterrupted
+from fshard.runtime.tensors.checksums import checksum, crc32, on_host
 from fshard.runtime.tensors.donated import GONE
-from fshard.runtime.tensors.flat_shard import TensorSpec
+from fshard.runtime.tensors.flat_shard import VIEWED, TensorSpec
 from fshard.runtime.tensors.values import is_donated
 
 Share = list[tuple[str, Payload]]
 """What one rank writes, by the name of the leaf."""
+
+_COMPARED_BYTES = 1 << 16  # a plain tensor up to this, such as a generator's state, is compared between ranks
 
 
 @overload
@@ -32,11 +36,12 @@ def save(path: str | os.PathLike[str], tree: object, *, block: Literal[True] = T
 def save(path: str | os.PathLike[str], tree: object, *, block: Literal[False]) -> Future[None]: ...
 @overload
 def save(path: str | os.PathLike[str], tree: object, *, block: bool) -> Future[None] | None: ...
+@uninterrupted(CheckpointError, nests=False)
 def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> Future[None] | None:
     """Writes a tree of tensors and Python values to the folder `path`. Every rank must call it.
 
     Whenever a rank is killed, `path` holds all of the old checkpoint or all of the new. Plain
-    tensors and Python values are taken from rank 0.
+    tensors and Python values are taken from rank 0, with a warning if the ranks' differ.
 
     With `block=False` it copies this rank's share to the CPU and returns a future. If that fails and
     is never read, the next `save` or `load` raises its error, or else the process exits with it.
@@ -52,18 +57,28 @@ def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> F
     ranks.each(wait_for_background)
     leaves, _ = ranks.leaves(tree)
     share = ranks.each(lambda: _share(leaves, ranks.leads, snapshot=not block))
-    index = {leaf.name: leaf.item for leaf in leaves}
+    ranks.check_one_step(leaves)
+    differing = ranks.differing([_fingerprint(leaf) for leaf in leaves]) if ranks.control.size > 1 else []
+    index, future = {leaf.name: leaf.item for leaf in leaves}, None
     if block:
         _write(ranks, folder, index, share)
-        return None
-    aside = replace(ranks, control=ranks.control.aside())
-    return start_in_background(lambda: _write(aside, folder, index, share))
+    else:
+        aside = replace(ranks, control=ranks.control.aside())
+        future = start_in_background(lambda: _write(aside, folder, index, share))
+    if differing:  # last, since warnings may be errors
+        warn(
+            f"The ranks differ in {listing([leaves[i].name or 'the value' for i in differing])}, but save "
+            "keeps rank 0's, which every rank will load. To keep each rank's own, such as its position in "
+            "the data, save fshard.from_local(torch.tensor([value]), mesh), or a list of all the ranks' "
+            "values from torch.distributed.all_gather_object."
+        )
+    return future
 
 
 def check_data(leaf: NamedLeaf) -> None:
     """Raises unless the tensor has values."""
     if is_donated(leaf.value):
-        raise CheckpointError(f"{leaf.name} {GONE}. Save the value that the step returned.")
+        raise CheckpointError(f"{leaf.name} {GONE}. Save the value that the step returned. {HOW_TO_STOP}")
     if leaf.value.is_meta:
         raise CheckpointError(f"{leaf.name} is on the meta device, so it has no values to save.")
 
@@ -107,6 +122,31 @@ def _packed(leaf: NamedLeaf) -> bytes:
     return data
 
 
+def _fingerprint(leaf: NamedLeaf) -> int | None:
+    """Returns a checksum of a leaf that is taken from rank 0, unless it is a parameter or a large tensor."""
+    x = leaf.value
+    if isinstance(x, Tensor):
+        compared = leaf.spec is None and x.nbytes <= _COMPARED_BYTES and x.untyped_storage() not in VIEWED
+        return checksum(x) if compared else None
+    with suppress(Exception):  # only rank 0's has to pickle
+        return crc32(_CanonicalPickler.dumps(x))
+    return None
+
+
+class _CanonicalPickler(pickle.Pickler):
+    """Gives equal values the same bytes in every process, whatever they share and however sets are hashed."""
+
+    @classmethod
+    def dumps(cls, value: object) -> bytes:
+        pickler = cls(stream := io.BytesIO())
+        pickler.fast = True  # no memo
+        pickler.dump(value)
+        return stream.getvalue()
+
+    def persistent_id(self, obj: object) -> list[bytes] | None:
+        return sorted(map(self.dumps, obj)) if isinstance(obj, set | frozenset) else None
+
+
 def _write(ranks: RankGroup, folder: Path, index: Index, share: Share) -> None:
     transactions: list[Transaction] = []  # the first rank's
     try:
@@ -115,6 +155,10 @@ def _write(ranks: RankGroup, folder: Path, index: Index, share: Share) -> None:
         records = ranks.each(lambda: _write_share(data_file(folder, token, ranks.control.index), share))
         written = ranks.control.collect(records, ranks.what)
         ranks.each(lambda: transactions[0].publish(_with_records(index, written)) if transactions else None)
+    except MeshError:
+        for transaction in transactions:
+            transaction.expect_stragglers()
+        raise
     finally:
         share.clear()
         for transaction in transactions:

@@ -24,6 +24,7 @@ from fshard.runtime.calls.entry import Entry
 from fshard.runtime.calls.executable import Arena, Executable
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import Fault, digest, report_instead_of_agreeing
+from fshard.runtime.ranks.signals import counted_on
 from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.donated import GONE
 from fshard.runtime.tensors.flat_shard import FlatShard
@@ -154,11 +155,12 @@ class Dispatcher:
             report = agreement.Report(
                 None, new.plan, agreement.checksums(scheduled, self._options, tensors) if checking else ()
             )
-        except Exception as error:
+        except BaseException as error:
             if checking:
                 agreement.compare(
                     comm.control, self._what, agreement.Report(Fault.of(comm.control, error)), None
                 )
+                counted_on(None)
             raise
         if checking:
             agreement.compare(comm.control, self._what, report, scheduled)

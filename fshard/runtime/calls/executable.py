@@ -14,7 +14,7 @@ from fshard.passes.lower.codegen import failed_call, labelled, to_python
 from fshard.passes.lower.linking import Linked, before_any_overwrite
 from fshard.passes.lower.program import GroupOf, Var
 from fshard.passes.pipeline import paused_collector
-from fshard.runtime.calls.recovery import Recovery, Reshards
+from fshard.runtime.calls.recovery import Recovery, Reshards, is_recoverable
 from fshard.runtime.ranks.comm import Communicator
 
 T = TypeVar("T")
@@ -38,8 +38,7 @@ class Executable:
 
     def worst(self, damage: int, error: BaseException) -> int:
         """Returns the largest of the ranks' numbers after `all_or_none` has raised, if they can be asked."""
-        in_step = isinstance(error, Exception) and not isinstance(error, MeshError)
-        if in_step and self._recovery is not None and self._recovery.confirms:
+        if is_recoverable(error) and self._recovery is not None and self._recovery.confirms:
             with suppress(FshardError, RuntimeError):  # the connections are closed
                 return self._comm.control.agree("the state after a failed step", (), flag=damage)[0]
         return damage

@@ -30,6 +30,7 @@ from fshard.passes.lower.program import Call, GroupOf, Program, Var
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import ControlPlane, Fault, digest
 from fshard.runtime.ranks.progress import DryRun, Event, Progress
+from fshard.runtime.ranks.signals import counted_on
 from fshard.runtime.tensors.flat_shard import TensorSpec
 from fshard.runtime.tensors.relayout import relayout
 from fshard.runtime.tensors.values import lies_in
@@ -62,10 +63,10 @@ class Recovery:
             try:
                 with progress:
                     result = call()
-            except MeshError:
-                raise
-            except Exception as error:
-                self._recover(error, progress, reshards)
+            except BaseException as error:
+                if is_recoverable(error):
+                    self._recover(error, progress, reshards)
+                    counted_on(None)
                 raise
             if self.confirms and self.comm.control.agree(_WHAT, (), _CODE)[0]:
                 raise self._failure_elsewhere()
@@ -86,7 +87,7 @@ class Recovery:
         )
 
     def _recover(
-        self, error: Exception, progress: Progress, reshards: Callable[[], tuple[Reshards, Reshards]]
+        self, error: BaseException, progress: Progress, reshards: Callable[[], tuple[Reshards, Reshards]]
     ) -> None:
         """Leaves no rank waiting for this one, which then raises `error`."""
         control, failed_at = self.comm.control, progress.position
@@ -163,6 +164,14 @@ class Recovery:
         result = call.fn(*args, **kwargs)
         results = zip(call.outs, [result] if call.single else leaves_of(result), strict=False)
         handles.update((var, handle) for var, handle in results if var is not None and var.dtype is None)
+
+
+def is_recoverable(error: BaseException) -> bool:
+    """Returns whether a rank that raised it in a step knows which of its messages have been sent."""
+    if isinstance(error, Exception):
+        return not isinstance(error, MeshError)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not any(name.startswith("fshard.runtime.ranks.") for name in modules)
 
 
 def _dry_run_reshard(held: TensorSpec | None, spec: TensorSpec) -> None:

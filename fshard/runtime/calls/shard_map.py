@@ -21,6 +21,7 @@ from fshard.planner import AbstractMesh
 from fshard.runtime.ranks.comm import Communicator, communicator
 from fshard.runtime.ranks.control import digest
 from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
+from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.relayout import copied_into
 from fshard.runtime.tensors.values import local_held, spec_held
@@ -60,6 +61,7 @@ def shard_map(
     checked: set[tuple[str, ...]] = set()
 
     @functools.wraps(fn, updated=())
+    @uninterrupted()
     def mapped(*args: P.args, **kwargs: P.kwargs) -> R:
         if current_body() is not None:
             raise TraceError(

@@ -2,10 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.capture import is_tracing
@@ -24,10 +28,32 @@ from fshard.runtime.calls.executable import outside_inference_mode
 from fshard.runtime.ranks.calibrate import calibrated
 from fshard.runtime.ranks.comm import communicator
 from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
+from fshard.runtime.ranks.signals import counted_on, uninterrupted
 from fshard.trees import flatten
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_SAMPLED = 16
+
+
+@dataclass
+class LatestCall:
+    """The last call of a step on all the ranks. A signal may stop one before it keeps the results."""
+
+    results: Sequence[weakref.ref[Tensor]] = ()  # a sample of them
+    unchecked: int = 0  # how many calls so far have had no check between the ranks
+
+    def note(self, results: list[Any], checked: bool) -> None:
+        sample = results[:: len(results) // _SAMPLED + 1]
+        self.results = [weakref.ref(x) for x in sample if isinstance(x, Tensor)]
+        self.unchecked += not checked
+
+
+@functools.lru_cache(maxsize=1)
+def latest_call(world: dist.ProcessGroup | None) -> LatestCall:
+    """Returns the record for this default process group."""
+    return LatestCall()
 
 
 def shard(
@@ -82,7 +108,11 @@ class Sharded(Generic[P, R]):
         self, options: Options, mesh: DeviceMesh | AbstractMesh, compile: bool, check_ranks: bool
     ) -> None:
         functools.update_wrapper(self, options.fn, updated=())
-        self._options, self._mesh = options, mesh
+        self._options, self._mesh, self._check_ranks = options, mesh, check_ranks
+        ranks = math.prod(options.mesh.sizes)
+        self._shared = ranks > 1 and isinstance(mesh, DeviceMesh) and dist.get_backend() != "fake"
+        everyone = self._shared and ranks == dist.get_world_size()
+        self._latest = latest_call(dist.group.WORLD) if everyone else None
         self._device = mesh.device if isinstance(mesh, AbstractMesh) else mesh_device(mesh)
         policy = options.policy
         chooser = Chooser(policy, options, mesh, self._device) if isinstance(policy, Auto) else None
@@ -106,17 +136,23 @@ class Sharded(Generic[P, R]):
             plan = plan_of(scheduled, self._device, calibrated(self._mesh) or Hardware.nominal(self._device))
         return replace(plan, policy=also_within(plan.policy, scheduled.assignment.model_path))
 
+    @uninterrupted()
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         _refuse_nesting()
         if isinstance(self._mesh, AbstractMesh):
             raise MeshError(
                 f"{self._mesh} has no devices, so the step can only .plan(). Use make_mesh to run it."
             )
+        comm = communicator(self._mesh)
         with outside_inference_mode():
-            entry, items, tensors, seed = self._dispatcher.prepare(communicator(self._mesh), (args, kwargs))
+            entry, items, tensors, seed = self._dispatcher.prepare(comm, (args, kwargs))
+        if self._shared:
+            counted_on(comm.disconnect)
         traced = entry.scheduled.traced
         objects = locate((args, kwargs), traced.edited) if traced.edited else {}
         results = entry(tensors, seed)
+        if self._latest is not None:
+            self._latest.note(results, self._check_ranks)
         for position in traced.copied:
             results[position] = copy.copy(results[position])
         for position, item in traced.echoed:

@@ -95,7 +95,8 @@ class Communicator:
 
     def disconnect(self) -> None:
         """Gives up on the mesh for good. Ranks that wait for this one on the CPU get a `MeshError`."""
-        self.control.disconnect()
+        if "control" in vars(self):  # making it may take every rank
+            self.control.disconnect()
         for group in self._pairwise:
             group.disconnect()
 

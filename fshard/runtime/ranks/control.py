@@ -19,12 +19,14 @@ from torch import Tensor
 
 from fshard.errors import FshardError, RankMismatchError
 from fshard.runtime.ranks.gloo import PairwiseGroup
+from fshard.runtime.ranks.signals import HOW_TO_STOP, current_hold, suspect_alone
 
 T = TypeVar("T")
 
 _FAN_OUT = 8
-_MESSAGE = struct.Struct("8q")
+_MESSAGE = struct.Struct("9q")
 _MODULUS = 1 << 62
+_SIGNAL_SKEW_SECONDS = 0.5  # by which one signal may reach two ranks apart
 
 
 def digest(text: str) -> int:
@@ -57,14 +59,14 @@ class _Round:
         self._sends = [(peer, _tensor(self._outbox)) for peer in self.targets]
 
     def swap(self, numbers: Sequence[int], what: str) -> list[tuple[int, ...]]:
-        """Returns the sources' eight numbers, nearest first."""
+        """Returns the sources' nine numbers, nearest first."""
         _MESSAGE.pack_into(self._outbox, 0, *numbers)
         self._group.exchange(self._receives, self._sends, what)()
         return [*map(_MESSAGE.unpack, self._inboxes)]
 
     def swap_objects(self, value: T, what: str) -> list[T]:
         mine = _tensor(bytearray(pickle.dumps(value)))
-        theirs = [bytearray(numbers[0]) for numbers in self.swap([len(mine)] * 8, what)]
+        theirs = [bytearray(numbers[0]) for numbers in self.swap([len(mine)] * 9, what)]
         receives = zip(self.sources, map(_tensor, theirs), strict=True)
         self._group.exchange(receives, [(peer, mine) for peer in self.targets], what)()
         return [*map(pickle.loads, theirs)]
@@ -116,7 +118,10 @@ class ControlPlane:
             return flag, key
         if code is None:
             code = digest("\n".join((what, *lines)))
-        largest = [code, -code, detail, -detail, flag, 0 if self.index else key]
+        if hold := current_hold():
+            hold.disconnect = self.disconnect
+        unsignalled = not (hold and hold.pending)
+        largest = [code, -code, detail, -detail, flag, 0 if self.index else key, unsignalled]
         sums = ((balance or 0) % _MODULUS, 0)
         for round_ in self._rounds:
             heard = round_.swap([*largest, *sums], what)
@@ -125,8 +130,28 @@ class ControlPlane:
                 sums = self._added([sums, *(numbers[-2:] for numbers in heard)], round_.stride)
         if largest[0] != -largest[1]:
             call = (what, *lines)
-            raise RankMismatchError(_mismatch(self.compare(call, what) or Difference(call, 0, call)))
+            calls = self.compare(call, what) or Difference(call, 0, call)
+            if _only_one_saves(calls) and self._handle_signals(what):
+                return self.agree(what, lines, code, flag, key, detail, balance)
+            raise RankMismatchError(_mismatch(calls))
+        if hold and not largest[6]:
+            hold.everywhere = True
         return max(largest[4], largest[2] != -largest[3] or sums[1] != 0), largest[5]
+
+    def _handle_signals(self, what: str) -> bool:
+        """Runs the handlers of the signals that ranks hold, and returns whether any rank had one.
+
+        A signal that comes as a step begins finds some ranks before it, and they save. The others, which
+        have done nothing yet, join them through this.
+        """
+        if (hold := current_hold()) and not what.startswith("save"):
+            hold.wait(_SIGNAL_SKEW_SECONDS)
+        if not self.reduce(bool(hold and hold.pending), operator.or_, what):
+            suspect_alone()
+            return False
+        if hold:
+            hold.let_through()
+        return True
 
     def _added(self, sums: Sequence[Sequence[int]], stride: int) -> tuple[int, int]:
         """Returns the next round's sums, from those of this rank and of its sources.
@@ -183,12 +208,18 @@ def _first_two(some: list[tuple[int, T]], more: list[tuple[int, T]]) -> list[tup
     return [first, *[pair for pair in others if pair[1] != first[1]][:1]]
 
 
+def _only_one_saves(calls: Difference[tuple[str, ...]]) -> bool:
+    return calls.first[0].startswith("save") != calls.other[0].startswith("save")
+
+
 def _mismatch(calls: Difference[tuple[str, ...]]) -> str:
     first, rank, other = calls
     if other[0] != first[0]:
         return (
             f"Rank 0 is in {first[0]}, but rank {rank} is in {other[0]}. "
             "Every rank must make the same fshard calls in the same order."
+            + f" {HOW_TO_STOP}"
+            * _only_one_saves(calls)
         )
     pairs = zip((*first, "nothing more"), (*other, "nothing more"), strict=False)
     mine, theirs = next(((a, b) for a, b in pairs if a != b), ("one signature", "another"))
@@ -208,7 +239,7 @@ class Fault:
     text: str
 
     @staticmethod
-    def of(control: ControlPlane, error: Exception) -> "Fault":
+    def of(control: ControlPlane, error: BaseException) -> "Fault":
         text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
         if isinstance(error, FshardError) and type(error).__module__ == FshardError.__module__:
             return Fault(control.index, type(error), text)

@@ -20,6 +20,7 @@ from fshard.ir import Coords, Layout, MeshShape, Shape, from_placements, spell
 from fshard.ir.cut import intersect
 from fshard.runtime.ranks.comm import Communicator, communicator
 from fshard.runtime.ranks.control import all_or_none, before_agreeing, digest
+from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.flat_shard import make_spec
 from fshard.runtime.tensors.values import spec_held, wrap
@@ -53,6 +54,7 @@ _UNEVEN: dict[tuple[Communicator, tuple[int, ...], tuple[int, ...]], list[_RowCo
 """By the joined axes and this rank's own row counts."""
 
 
+@uninterrupted()
 def from_local(tree: T, mesh: DeviceMesh, axes: str | Sequence[str] | None = None) -> T:
     """Joins the ranks' batches on dim 0, in rank order over `axes`.
 

@@ -28,6 +28,7 @@ from fshard.ir import Cut, Layout, MeshShape, Segment, Shape, Split, from_placem
 from fshard.ir.cut import chunk_sizes
 from fshard.runtime.ranks.comm import communicator
 from fshard.runtime.ranks.control import before_agreeing
+from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.donated import DonatedTensor, note_views, refuse_donated
 from fshard.runtime.tensors.dtensor import guard_dtensors
 from fshard.runtime.tensors.flat_shard import VIEWED, FlatBuffer, FlatShard, TensorSpec, make_spec, member_of
@@ -283,6 +284,7 @@ def as_dtensors(tree: T) -> T:
     return _map_sharded(tree, "as_dtensors()", convert)
 
 
+@uninterrupted()
 def _map_sharded(tree: T, what: str, change: Callable[[Tensor, TensorSpec], Tensor]) -> T:
     """Applies `change` to the sharded leaves, once the ranks are known to hold the same ones."""
     leaves, structure = flatten(tree)

@@ -50,9 +50,22 @@ def test_a_damaged_file_is_named_on_every_rank_and_can_be_saved_over(ranks, save
     (file,) = saved.glob(pattern)
     DAMAGE[damage](file)
     assert all(str(file) in message for message in ranks(2).run(load_error, saved))
-    ranks(2).run(save_state, saved, 2, "flat")
-    check_state(saved, 2)
-    assert len(os.listdir(saved)) == 3
+    if (damage, pattern) != ("missing", ".metadata"):
+        ranks(2).run(save_state, saved, 2, "flat")
+        check_state(saved, 2)
+        assert len(os.listdir(saved)) == 3
+
+
+def test_data_that_has_lost_its_metadata_is_never_deleted(ranks, saved):
+    index = (saved / ".metadata").read_bytes()
+    (saved / ".metadata").unlink()
+    (saved / "fshard-0123456789abcdef.tmp").touch()  # of another save, which was killed
+    before = set(os.listdir(saved))
+    assert all("but not its .metadata" in m for m in ranks(2).run(error_of, save_state, saved, 2, "flat"))
+    assert "hidden file" in error_of(fshard.load, saved, {})
+    assert set(os.listdir(saved)) == before
+    (saved / ".metadata").write_bytes(index)
+    check_state(saved, 1)
 
 
 def test_no_flipped_byte_goes_unnoticed(tmp_path):
@@ -103,6 +116,33 @@ def test_what_grew_during_a_run_is_not_cut_short(tmp_path, like, name):
     fshard.save(tmp_path, grown)
     assert f"has {name}" in error_of(fshard.load, tmp_path, like)
     assert fshard.load(tmp_path, grown)["window"] == grown["window"]
+
+
+RUN = {"params": {"w": 1, "b": 2}, "opt": ({"w": 1, "b": 2}, {"n": 3}), "history": {0: 0.5, 1: 0.25}}
+
+
+@pytest.mark.parametrize(
+    ("like", "names"),
+    [
+        (RUN | {"history": {0: 0.5}}, "history.1"),
+        (RUN | {"opt": ({"w": 1}, {"n": 3})}, "opt.0.b"),
+        (RUN | {"opt": RUN["opt"][:1]}, "opt.1"),
+        ({"params": RUN["params"], "opt": RUN["opt"]}, "history"),
+        ({"params": {"w": 1}}, "params.b, opt, history"),
+    ],
+)
+def test_what_like_leaves_out_is_named(tmp_path, like, names):
+    fshard.save(tmp_path, RUN)
+    with pytest.warns(fshard.FshardWarning, match=f"also has {names}, which") as caught:
+        assert fshard.load(tmp_path, like) == like
+    assert caught[0].filename == __file__
+
+
+def test_asking_for_one_whole_entry_is_only_logged(tmp_path, caplog):
+    fshard.save(tmp_path, RUN)
+    assert fshard.load(tmp_path, RUN) == RUN and not caplog.text
+    assert fshard.load(tmp_path, {"params": {"w": 0, "b": 0}}) == {"params": RUN["params"]}
+    assert "also has opt, history" in caplog.text
 
 
 def test_the_other_kind_of_file_or_argument_gets_its_remedy(tmp_path):

@@ -1,5 +1,7 @@
+import cProfile
 import dataclasses
 import itertools
+import pstats
 import random
 import subprocess
 import sys
@@ -66,13 +68,47 @@ def test_large_tensors(tmp_path):
 
 
 def save_own_values(path):
-    fshard.save(path, {"x": torch.full((3,), dist.get_rank()), "rank": dist.get_rank()})
+    with pytest.warns(fshard.FshardWarning, match="differ in x, rank, but .* fshard.from_local"):
+        fshard.save(path, {"x": torch.full((3,), dist.get_rank()), "rank": dist.get_rank()})
     return fshard.load(path, {"x": torch.full((3,), 9), "rank": 9})
 
 
 def test_plain_leaves_come_from_rank_0(ranks, tmp_path):
     for loaded in ranks(3).run(save_own_values, tmp_path):
         assert_same(loaded, {"x": torch.full((3,), 0), "rank": 0})
+
+
+def save_positions(path, block):
+    rank, word = dist.get_rank(), "word"
+    alike = {
+        "set": {0, 8, 16} if rank else {16, 8, 0},
+        "shared": [word, word if rank else "".join(["wo", "rd"])],
+        "nan": float("nan"),
+    }
+    with pytest.warns(fshard.FshardWarning, match="differ in loader.epoch, loader.seen, but"):
+        fshard.save(path, alike | {"loader": {"epoch": rank == 1, "seen": [0, rank // 2]}}, block=block)
+    own = {"position": fshard.from_local(torch.tensor([10 * rank]), mesh(dp=-1))}
+    fshard.save(path, own)
+    assert fshard.to_local(fshard.load(path, own))["position"].item() == 10 * rank
+
+
+@pytest.mark.parametrize("block", [True, False])
+def test_only_values_that_differ_between_ranks_are_named_and_the_remedy_works(ranks, tmp_path, block):
+    ranks(3).run(save_positions, tmp_path, block)
+
+
+def calls_in_load(path, length):
+    tree = {"history": [{"losses": [], "parts": [{}, i], "extra": {}} for i in range(length)]}
+    fshard.save(path, tree)
+    with cProfile.Profile() as profile:
+        loaded = fshard.load(path, tree)
+    assert loaded == tree
+    return pstats.Stats(profile).total_calls
+
+
+def test_the_work_of_a_load_is_linear_in_the_length_of_a_list(tmp_path):
+    calls_in_load(tmp_path, 1)
+    assert calls_in_load(tmp_path, 200) < 10 * calls_in_load(tmp_path, 20)
 
 
 def on_sub_meshes(path):
