@@ -37,6 +37,10 @@ _OLD_FUNCTION = (
     "The step calls an autograd.Function that has no setup_context, which torch.func refuses. Give it one, "
     "or take the gradient with torch.autograd.grad or loss.backward(), which work inside a sharded step."
 )
+_RAW_MEMORY = (
+    "The step reaches for a tensor's memory, through DLPack or compiled code, but tensors have no data while "
+    "it is traced. Use torch ops, or wrap that code in a custom op with torch.library.custom_op."
+)
 _META = (
     "The step mixes in a tensor on the meta device, which has no data. Take the device from one of the "
     "step's arguments, not from a model that was built on the meta device."
@@ -79,6 +83,8 @@ def advice_for(error: RuntimeError) -> str | None:
         return _CHECKPOINTING
     if "must override the setup_context" in message:
         return _OLD_FUNCTION
+    if "Cannot access data pointer" in message or "its data is not allocated yet" in message:
+        return _RAW_MEMORY
     if "device" in message and re.search(r"\bmeta\b", message) and FAKE_MODULE in modules:
         return _META
     return None

@@ -20,15 +20,15 @@ from torch.overrides import TorchFunctionMode
 from fshard.capture.advice import PLAIN_OPS, READS_DATA, omitted_message
 from fshard.capture.closure.gradients import Gradients
 from fshard.capture.decompositions.layers import with_tensor_lengths
-from fshard.capture.decompositions.scalars import FORMS, Subscripts
+from fshard.capture.decompositions.scalars import FORMS, Subscripts, tie
 from fshard.capture.inputs import allows_meta, use_meta
 from fshard.capture.origins import refuse
 from fshard.capture.recorder import Recorder, store
 from fshard.compat.assertions import ASSERT, TRUTH_TESTS, failure_message
 from fshard.compat.attention import enabled_kernels
-from fshard.compat.fakes import is_fake
+from fshard.compat.fakes import geometry_of, is_fake
 from fshard.compat.frames import Unwatched, called_from
-from fshard.compat.tensors import innermost
+from fshard.compat.tensors import innermost, storage_id
 from fshard.compat.tracing import (
     active_transforms,
     in_make_fx,
@@ -82,6 +82,7 @@ class FunctionMode(TorchFunctionMode):
             Tensor.__format__: self._format,
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone().requires_grad_(x.requires_grad),
             _DATA.__set__: _set_data,
+            Tensor.is_set_to: _is_set_to,
             F.one_hot: partial(_one_hot, recorder),
             ASSERT: self._assert,
         }
@@ -90,6 +91,8 @@ class FunctionMode(TorchFunctionMode):
             (self._truth_test, TRUTH_TESTS),
             (self._with_tensor_scalar, FORMS),
             (self._read, _READS),
+            (self._apply, (Tensor.apply_, Tensor.map_, Tensor.map2_)),
+            (_view, (Tensor.view, Tensor.view_as)),
             (self._construct, (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)),
             (self._tensor_split, (torch.tensor_split, Tensor.tensor_split)),
             (self._attention, _DROPOUT_POSITIONS),
@@ -159,6 +162,16 @@ class FunctionMode(TorchFunctionMode):
         real = self._recorder.contents(innermost(tensor), problem, READS_DATA)
         with plain_dispatch():
             return func(real.clone(), *args, **kwargs)
+
+    def _apply(self, func: Function, tensor: Tensor, /, *args: Any) -> Tensor:
+        """Runs a Python function on each element, which is possible only for constants."""
+        problem = f"The step reads a tensor's values into Python with {func.__name__}()"
+        target, *rest = map_arguments(
+            (tensor, *args), Tensor, lambda x: self._recorder.contents(innermost(x), problem, READS_DATA)
+        )
+        with plain_dispatch():
+            result = func(target.clone(), *rest)
+        return tensor.copy_(self._recorder.inputs.literal(result))
 
     def _construct(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = {name: self._as_numbers(arg) for name, arg in kwargs.items()}
@@ -243,6 +256,23 @@ def _one_hot(recorder: Recorder, input: Tensor, num_classes: int = -1) -> Tensor
     in_range = (input >= 0) & (input < num_classes)
     recorder.checks.require(in_range, f"one_hot expects classes from 0 to {num_classes - 1}")
     return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+def _view(func: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Copies if the strides allow no view. Sharded tensors are traced as contiguous, whatever they were."""
+    try:
+        return func(x, *args, **kwargs)
+    except (RuntimeError, ValueError) as error:
+        if not str(error).startswith(("Cannot view a tensor", "view size is not compatible")):
+            raise
+    copy = x.clone(memory_format=torch.contiguous_format)
+    tie(copy, x, "a view that depends on how a sharded tensor is laid out in memory")
+    return func(copy, *args, **kwargs)
+
+
+def _is_set_to(x: Tensor, tensor: Tensor) -> bool:
+    x, y = innermost(x), innermost(tensor)
+    return storage_id(x) == storage_id(y) and geometry_of(x)[:3] == geometry_of(y)[:3]
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:

@@ -26,6 +26,7 @@ _DATA = inspect.getattr_static(Tensor, "data")
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 storage_of: Callable[[Tensor], UntypedStorage] = _C.TensorBase.untyped_storage
 _AS_IT_IS = nullcontext()
+_UNMAPPED, _SPACING = 1 << 62, 1 << 42
 
 FAKE_MODULE = fake_tensor.__name__
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -78,7 +79,16 @@ class Fake(fake_tensor.FakeTensor):
         with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
             own = storage_of(self)
             stand_ins = self.fake_family._stand_ins
-            return stand_ins.setdefault(own._cdata, (own, UntypedStorage(own.nbytes(), device="meta")))[1]
+            if own._cdata not in stand_ins:
+                stand_in: Any = UntypedStorage(own.nbytes(), device="meta")
+                address = _UNMAPPED + len(stand_ins) * _SPACING if own.nbytes() else 0
+                stand_in.data_ptr, stand_ins[own._cdata] = lambda: address, (own, stand_in)
+            return stand_ins[own._cdata][1]
+
+    def data_ptr(self) -> int:
+        """Returns an address that holds nothing, but compares with those of other fakes as a real one would."""
+        start = self.untyped_storage().data_ptr()
+        return start + int(self.storage_offset()) * self.itemsize if self.numel() else 0
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -106,6 +116,7 @@ class Fakes:
         """Returns a fake with a storage of its own, contiguous by default."""
         fake: Fake = make_wrapper(Fake, shape, strides, dtype=dtype, device=device)
         fake.fake_family, fake.fake_device, fake.fake_memo = self, device, None
+        _C._set_throw_on_mutable_data_ptr(fake)  # or else C code would take the null pointer for its data
         return fake
 
     def make(self, geometry: Geometry, device: torch.device, storage: UntypedStorage | None = None) -> Fake:

@@ -122,6 +122,11 @@ def is_transformed() -> bool:
     )
 
 
+def in_forward_ad() -> bool:
+    """Returns whether a `dual_level` is open, other than that of `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0 and "Jvp" not in active_transforms()
+
+
 def running_node_number() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())

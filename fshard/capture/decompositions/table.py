@@ -32,7 +32,7 @@ from fshard.capture.decompositions.scalars import TIE, record_tie
 from fshard.capture.origins import refuse
 from fshard.capture.recorder import Decomposer, Recorder
 from fshard.compat.ops import Target, schema_of
-from fshard.compat.tracing import plain_dispatch
+from fshard.compat.tracing import in_forward_ad, plain_dispatch
 from fshard.ir.simplify import becomes_full
 
 aten = torch.ops.aten
@@ -119,6 +119,10 @@ def _as_strided_copy(recorder: Recorder, op: Target, named: dict[str, Any]) -> A
 
 
 def _zero_tensor(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
+    if not named["size"] and named["device"].type == "cpu" and in_forward_ad():
+        # It may be the tangent of a Python number, which the dispatcher reads back as one.
+        with plain_dispatch():
+            return torch.zeros((), dtype=named["dtype"], device="cpu")
     return torch.zeros(named["size"], dtype=named["dtype"], device=named["device"])
 
 
