@@ -143,6 +143,7 @@ def trace_call(
         return [results[i] for i in positions]
 
     statics = [item for item in items if not isinstance(item, Tensor)]
+    statics += [hook for leaf in signature.leaves if leaf.hooks for hook in leaf.hooks.functions]
     traced = trace(flat, signature.leaves, device, [function.fn, *statics])
     return Traced(signature, traced, in_specs=in_specs, **found)
 

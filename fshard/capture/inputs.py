@@ -14,6 +14,7 @@ from fshard.compat.fakes import Fakes, geometry_of, is_fake
 from fshard.compat.tracing import is_wrapper_subclass, plain_dispatch
 from fshard.ir.builder import Builder, describe
 from fshard.ir.graph import Value
+from fshard.ir.mesh import Shape
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Inputs:
         self.literals: dict[Value, Tensor] = {}
         # By id, an earlier run's fakes that count as closed over, and the contents of any constant.
         self.inherited: Mapping[int, Tensor | None] = {}
+        self._before_resizing: dict[int, Tensor] = {}
+        self._shapes: dict[int, Shape] = {}
         self.key = Value((), torch.int64, device)
 
     def fake_for(self, value: Value, strides: tuple[int, ...] | None = None) -> Tensor:
@@ -60,6 +63,23 @@ class Inputs:
             if (contents := self.inherited.get(id(tensor))) is not None:
                 self.literals[value] = contents
         return self.closed[id(tensor)].fake
+
+    def resize(self, tensor: Tensor, fake: Tensor) -> None:
+        """Has a fake of another shape stand for a closed-over tensor, which shows that shape for now."""
+        self.closed[id(tensor)] = replace(self.closed[id(tensor)], fake=fake)
+        with plain_dispatch():
+            self._before_resizing.setdefault(id(tensor), tensor.data)
+            tensor.data = tensor.new_empty(fake.shape)
+        self._shapes[id(tensor)] = tuple(fake.shape)
+
+    def restore_sizes(self) -> None:
+        """Gives the tensors that were resized their own data back. Only a call may change them."""
+        for key, data in self._before_resizing.items():
+            self.closed[key].tensor.data = data
+
+    def shape_of(self, item: ClosedTensor) -> Shape:
+        """Returns the shape that the step leaves a closed-over tensor with."""
+        return self._shapes.get(id(item.tensor), item.value.shape)
 
     def literal(self, tensor: Tensor) -> Tensor:
         """Returns a fake for a tensor that the step made from Python data."""

@@ -150,6 +150,9 @@ class Recorder:
         return self.inline(body, *args, **kwargs)
 
     def _record_write(self, op: Target, args: Args, kwargs: Kwargs) -> Any:
+        if op in (aten.resize_.default, aten.resize_as_.default) and not self.fakes.owns(args[0]):
+            shape = args[1].shape if isinstance(args[1], Tensor) else args[1]
+            return self.inline(_resize_closed_over, self, args[0], tuple(shape))
         args, kwargs = self._adopted(op, args, kwargs)
         if op in (aten.copy_.default, aten.fill_.Tensor):  # raises if the source doesn't fit
             self._shapes.infer(self._on_values(op, args, kwargs)[0], op, args, kwargs)
@@ -363,6 +366,21 @@ def _on_copies(op: Target) -> Target:
 
     call.__name__ = call.__qualname__ = f"{schema.namespace}.{schema.name}"
     return call
+
+
+def _resize_closed_over(recorder: Recorder, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Records the first elements in the new shape. The call resizes the real tensor as it writes it back."""
+    old = recorder.inputs.adopt(tensor)
+    if old.shape == shape:
+        return tensor
+    if not old.is_contiguous():
+        raise refuse("A closed-over tensor that isn't contiguous is resized", "Make it contiguous first.")
+    new = torch.zeros(shape, dtype=old.dtype, device=old.device)
+    if kept := min(old.numel(), new.numel()):
+        new.view(-1)[:kept] = old.view(-1)[:kept]
+    recorder.memory.tie(new, old, f"resize_ at {recorder.builder.origin.source}")
+    recorder.inputs.resize(tensor, new)
+    return tensor
 
 
 def _change_geometry(recorder: Recorder, op: Target, args: Args, kwargs: Kwargs) -> Tensor:

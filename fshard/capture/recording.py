@@ -103,6 +103,8 @@ class Recording:
         self._fakes = [self.recorder.inputs.fake_for(value, value.strides) for value in self.values]
         for fake, leaf in zip(self._fakes, leaves, strict=True):
             fake.requires_grad_(leaf.requires_grad)
+            if leaf.hooks:
+                leaf.hooks.register(fake)
         self.gradients = Gradients(self.recorder, self._fakes)
         self.closure = ClosureWatcher(roots)
         self.modules = ModuleWatcher(self.recorder, origins, leaves, self.values, self.closure.see_module)
@@ -126,6 +128,7 @@ class Recording:
             ):
                 returned = self.fn(list(self._fakes))
         finally:
+            recorder.inputs.restore_sizes()
             self.gradients.restore()
         self.results = [recorder.value_of(innermost(tensor)) for tensor in returned]
         self.changes = final_values(recorder, closure.reach, self.gradients)

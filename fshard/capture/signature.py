@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from fshard.compat.hooks import hooks_of
 from fshard.ir import spell
 from fshard.ir.trace import Leaf
 from fshard.trees import Structure, refuse_opaque, without_addresses
@@ -165,7 +166,11 @@ class Signature:
                 strides = (
                     None if argument in function.params else traced_strides(item, len(leaves) in written)
                 )
-                leaf = Leaf(argument, tuple(keys), tuple(item.shape), item.dtype, item.requires_grad, strides)
+                hooks = hooks_of(item) if item.requires_grad else None
+                leaf = Leaf(
+                    argument, tuple(keys), tuple(item.shape), item.dtype, item.requires_grad, strides, hooks
+                )
+                statics += [hooks] if hooks else []
                 leaves.append(leaf)
                 facts[name] = _spell_leaf(leaf)
             else:
@@ -180,4 +185,5 @@ class Signature:
 
 def _spell_leaf(leaf: Leaf) -> str:
     strides = f" with strides {leaf.strides}" if leaf.strides else ""
-    return spell(leaf.shape, leaf.dtype) + strides + " that requires grad" * leaf.requires_grad
+    hooks = f" and has {len(leaf.hooks.functions)} hooks" if leaf.hooks else ""
+    return spell(leaf.shape, leaf.dtype) + strides + " that requires grad" * leaf.requires_grad + hooks

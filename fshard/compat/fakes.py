@@ -86,7 +86,7 @@ class Fake(fake_tensor.FakeTensor):
             return stand_ins[own._cdata][1]
 
     def data_ptr(self) -> int:
-        """Returns an address that holds nothing, but compares with those of other fakes as a real one would."""
+        """Returns an address that holds nothing, but compares with other fakes' as a real one would."""
         start = self.untyped_storage().data_ptr()
         return start + int(self.storage_offset()) * self.itemsize if self.numel() else 0
 

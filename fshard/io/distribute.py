@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fshard.compat.hooks import share_hooks
 from fshard.errors import ArgumentError, CheckpointError
 from fshard.hf.private import Init
 from fshard.io.init.expressions import InitExpr
@@ -149,6 +150,7 @@ def distribute(
         for buffer in buffers:
             assign(model, buffer.leaf.names, buffer.local.view(buffer.spec.shape))
     for i, result in zip(paths, results, strict=True):
+        share_hooks(result, items[i])
         items[i] = result
     return structure.unflatten(items)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.attention import SDPBackend
 
+from fshard.compat.hooks import Hooks
 from fshard.ir.graph import Graph
 from fshard.ir.mesh import Shape
 
@@ -20,6 +21,7 @@ class Leaf:
     dtype: torch.dtype
     requires_grad: bool = False
     strides: tuple[int, ...] | None = None  # unless contiguous: they decide whether `reshape` copies
+    hooks: Hooks | None = None
 
     @property
     def path(self) -> str:

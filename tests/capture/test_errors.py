@@ -27,6 +27,8 @@ CLOSED = torch.tensor(2.0)
         (lambda x: x * CLOSED.tolist(), "0-d tensors"),
         (lambda x: torch.tensor([CLOSED, x[0]]), "torch.stack"),
         (lambda x: torch.Tensor([CLOSED]), "0-d tensors"),
+        (lambda x: x.clone().apply_(abs), "outside the step"),
+        (lambda x: CLOSED.apply_(abs), "outside the step"),
         (lambda x: x[x > 0], "mask instead"),
         (lambda x: x.nonzero(), "mask instead"),
         (lambda x: x.tensor_split(x.long()), "as a list"),

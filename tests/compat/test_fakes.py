@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.func import grad
 
 from fshard.errors import TraceError
@@ -40,6 +41,40 @@ def times_an_imaginary_number(x):
 )
 def test_a_fake_behaves_as_a_real_tensor(fn):
     check(fn, X)
+
+
+@pytest.mark.parametrize("alias", [lambda x: x, torch.detach, torch.clone, lambda x: x[1:], lambda x: x[:1]])
+def test_questions_about_memory_get_eagers_answers(alias):
+    def fn(x):
+        y = alias(x)
+        storages = x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
+        return torch.tensor([x.is_set_to(y), x.data_ptr() == y.data_ptr(), storages])
+
+    check(fn, X)
+
+
+def test_a_constant_can_be_mapped_in_python():
+    check(lambda x: x.sum() + torch.arange(3.0).apply_(lambda v: 2**v), X)
+
+
+@pytest.mark.parametrize("export", [lambda x: x, torch.utils.dlpack.to_dlpack])
+def test_dlpack_is_refused(export):
+    with pytest.raises(TraceError, match="no data"):
+        traced(lambda x: torch.from_dlpack(export(x[1:])) + 1, X)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda d: 1 + d, lambda d: 2 / (d + 9), lambda d: d.clone().mul_(2)[0], lambda d: (d * 1j + 1).abs()],
+)
+def test_dual_numbers_meet_python_numbers(fn):
+    def derivatives(x):
+        x = x.detach().requires_grad_()
+        with forward_ad.dual_level():
+            y, tangent = forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x.cos())))
+        return y, tangent, torch.autograd.grad(tangent.sum(), x)
+
+    check(derivatives, X)
 
 
 def test_make_fx_is_refused():

@@ -17,6 +17,7 @@ from fshard.capture.closure.reach import Reach
 from fshard.capture.inputs import ClosedTensor, use_meta
 from fshard.capture.recorder import Recorder
 from fshard.compat.fakes import is_fake
+from fshard.compat.hooks import hooks_of
 from fshard.compat.tensors import innermost, storage_id
 from fshard.compat.tracing import is_wrapper_subclass, module_registries
 from fshard.errors import TraceError
@@ -40,7 +41,7 @@ def final_values(recorder: Recorder, reach: Reach, gradients: Gradients) -> dict
         final = recorder.value_of(innermost(fake))
         if final is item.value:
             continue
-        if (final.shape, final.dtype) != (item.value.shape, item.value.dtype):
+        if (final.shape, final.dtype) != (recorder.inputs.shape_of(item), item.value.dtype):
             raise TraceError(
                 f"The step replaces {(holder or _holders_of(reach, item)[0]).name}, which it closes over, "
                 "with a tensor of another shape or dtype. Pass it as an argument, and return the new value."
@@ -174,7 +175,7 @@ def _validity(reach: Reach, held: Sequence[_Held]) -> Callable[[], bool]:
 
 
 def _kind(x: Tensor) -> tuple[object, ...]:
-    return x.shape, x.dtype, x.is_contiguous() or x.stride(), x.requires_grad
+    return x.shape, x.dtype, x.is_contiguous() or x.stride(), x.requires_grad, hooks_of(x)
 
 
 def _size(item: Any) -> int | None:

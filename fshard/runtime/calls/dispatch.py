@@ -1,6 +1,5 @@
 """Finds the cached entry for a call's arguments, or builds it, once all the ranks agree on the call."""
 
-import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fshard.capture.signature import ambient_modes, snapshot, traced_strides
+from fshard.compat.hooks import hooks_of
 from fshard.compat.tensors import is_ordinary
 from fshard.errors import TraceError, warn
 from fshard.passes.diagnostics import diagnose
@@ -22,16 +22,14 @@ from fshard.runtime.calls import agreement
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.entry import Entry
 from fshard.runtime.calls.executable import Arena, Executable
+from fshard.runtime.calls.watch import LateScalars, Watched
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import Fault, digest, report_instead_of_agreeing
 from fshard.runtime.ranks.signals import counted_on
-from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.donated import GONE
 from fshard.runtime.tensors.flat_shard import FlatShard
 from fshard.runtime.tensors.values import is_donated, spec_held
 from fshard.trees import Structure, flatten
-
-_WATCHED_BATCH = 1 << 18  # bytes: a plain batch tensor on the CPU up to this is compared on every call
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class _AgreedCall:
     lines: list[str]  # its signature
     code: int  # their digest
     plan: int  # a digest of its schedule
-    watched: tuple[int, ...]  # the arguments whose checksums are compared on every call
+    watched: Watched
 
 
 class Dispatcher:
@@ -54,7 +52,7 @@ class Dispatcher:
         self._what = f"the step {getattr(options.fn, '__name__', type(options.fn).__name__)}"
         self._known: dict[Hashable, list[_AgreedCall]] = {}
         self._built: dict[Scheduled, tuple[Executable, int]] = {}
-        self._arena = Arena()
+        self._arena, self._late = Arena(), LateScalars()
 
     def prepare(self, comm: Communicator, arguments: object) -> tuple[Entry, list[Any], list[Tensor], int]:
         """Returns the entry for `(args, kwargs)`, their leaves, the tensors among those, and a seed."""
@@ -66,11 +64,8 @@ class Dispatcher:
                 (k for k in self._known.get(key, ()) if k.entry.scheduled.traced.trace.still_valid()), None
             )
             lines = known.lines if known else self._lines(items, structure)
-            detail = (
-                known.plan ^ _watch([tensors[i] for i in known.watched])
-                if known and self._check_ranks and comm.control.size > 1
-                else 0
-            )
+            watching = self._check_ranks and comm.control.size > 1
+            detail = known.plan ^ known.watched.code(tensors) ^ self._late.code() if known and watching else 0
         except Exception as error:
             if self._check_ranks:  # the others must not wait for a rank that has given up
                 report_instead_of_agreeing(comm.control, self._what, error)
@@ -88,6 +83,8 @@ class Dispatcher:
             seed = seed if drawn else _draw(known)
         if known.entry.scheduled.traced.trace.random and (unsettled or not self._check_ranks):
             _, seed = comm.control.agree(f"the random key of {self._what}", (), key=seed)
+        if watching:
+            self._late.start(known.watched.on_gpu(tensors))
         self._traces.touch(known.entry.scheduled)
         return known.entry, items, tensors, seed
 
@@ -97,12 +94,12 @@ class Dispatcher:
         kinds: list[Hashable] = []
         for position, item in enumerate(items):
             if type(item) is FlatShard and item.buffer is not None:
-                kinds += (item.spec, item.requires_grad)
+                kinds += (item.spec, item.requires_grad and (hooks_of(item) or True))
             elif type(item) is Tensor and is_ordinary(item):
                 kinds += (
                     item.shape,
                     item.dtype,
-                    item.requires_grad,
+                    item.requires_grad and (hooks_of(item) or True),
                     item.is_contiguous() or traced_strides(item, True),
                 )
             elif not isinstance(item, Tensor):
@@ -117,7 +114,7 @@ class Dispatcher:
                     spec_held(item),
                     item.shape,
                     item.dtype,
-                    item.requires_grad,
+                    item.requires_grad and (hooks_of(item) or True),
                     traced_strides(item, True),
                 )
             tensors.append(item)
@@ -152,9 +149,8 @@ class Dispatcher:
         try:
             new = known or self._build(comm, self._traces.scheduled(items, structure), lines, tensors)
             scheduled = new.entry.scheduled
-            report = agreement.Report(
-                None, new.plan, agreement.checksums(scheduled, self._options, tensors) if checking else ()
-            )
+            sums = agreement.checksums(scheduled, self._options, tensors) if checking else ()
+            report = agreement.Report(None, new.plan, (*sums, (LateScalars.NAME, self._late.take())))
         except BaseException as error:
             if checking:
                 agreement.compare(
@@ -188,11 +184,7 @@ class Dispatcher:
             self._built[scheduled] = executable, agreement.plan_code(scheduled)
         executable, plan = self._built[scheduled]
         incoming = [spec_held(x) for x in tensors]
-        watched = tuple(
-            i
-            for i, (x, layout) in enumerate(zip(tensors, scheduled.assignment.inputs, strict=True))
-            if incoming[i] is None and layout.split_axes and not layout.slot and x.nbytes <= _WATCHED_BATCH
-        )
+        watched = Watched(scheduled, tensors)
         entry = Entry(scheduled, executable, incoming, self._options, comm)
         return _AgreedCall(entry, lines, digest("\n".join((self._what, *lines))), plan, watched)
 
@@ -215,7 +207,3 @@ def _unusable(x: Tensor) -> str | None:
 def _draw(known: _AgreedCall) -> int:
     random = known.entry.scheduled.traced.trace.random
     return int(torch.randint((1 << 63) - 1, (), device="cpu")) if random else 0
-
-
-def _watch(batch: Sequence[Tensor]) -> int:
-    return zlib.crc32(str([checksum(x) for x in batch if x.is_cpu]).encode())

@@ -11,14 +11,17 @@ in the constructors.
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from fshard.compat.hooks import share_hooks
 from fshard.compat.tensors import storage_id
 from fshard.ir import Layout
+from fshard.ir.effects import Effect
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
 from fshard.passes.schedule.bundles import Bundle
@@ -27,6 +30,7 @@ from fshard.passes.schedule.instructions import LocalValue
 from fshard.runtime.calls.checks import InputChecks, MemoryRanges
 from fshard.runtime.calls.donation import Donation, spoil
 from fshard.runtime.calls.executable import Executable
+from fshard.runtime.calls.generators import drawing_alike
 from fshard.runtime.calls.recovery import Reshards
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.tensors.buffers import BufferFinder, BufferSplitter, as_buffer, packed_buffer, pieces_of
@@ -83,22 +87,32 @@ class Entry:
         written = set(self._trace.written)
         self._returned_as_given = [(p, i) for p, i in returned.items() if i is not None and i not in written]
         self._returned_written = [(p, i) for p, i in returned.items() if i is not None and i in written]
+        leaves, same = traced.signature.leaves, zip(traced.positions, traced.same, strict=True)
+        self._returned_with_hooks = [(p, i) for p, i in same if i is not None and leaves[i].hooks]
+        graph = self._trace.graph
+        finals = zip(self._trace.written, graph.outputs[len(traced.same) :], strict=True)
+        self._resized = {i for i, final in finals if final.shape != graph.inputs[i].shape}  # all closed over
+        self._may_draw = comm.control.size > 1 and any(op.effect is Effect.UNKNOWN for op in graph.ops)
 
     def __call__(self, arguments: list[Tensor], seed: int) -> list[Any]:
         """Returns the leaves of the step's result, given the tensors among its arguments."""
         closed_over: list[Any] = [captured.read() for captured in self._trace.captured]
         tensors = [*arguments, *closed_over, *self._literals]
         self._checked = self._executable.has_written = False
+        generators = drawing_alike(self._comm) if self._may_draw else nullcontext()
         try:
-            results, writes = self._executable.all_or_none(
-                lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
-            )
+            with generators:
+                results, writes = self._executable.all_or_none(
+                    lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
+                )
         except BaseException as error:
             if self._donation.inputs or self._executable.overwrites:
                 self._abandon(tensors, error)
             raise
         if writes:  # only now that no rank has failed
             self._write_back(tensors, writes, results)
+        for position, i in self._returned_with_hooks:
+            share_hooks(results[position], tensors[i])
         return results
 
     def _abandon(self, tensors: Sequence[Tensor], error: BaseException) -> None:
@@ -138,6 +152,8 @@ class Entry:
     def _write_back(self, tensors: Sequence[Tensor], writes: dict[int, _Write], results: list[Any]) -> None:
         """Leaves the inputs that the step changes in place as an eager call would leave them."""
         for i, write in writes.items():
+            if i in self._resized:
+                tensors[i].resize_(write.output.shape)
             old = local_held(tensors[i])
             if old.data_ptr() != write.local.data_ptr():
                 old.copy_(write.local)

@@ -25,7 +25,7 @@ _METADATA = frozenset(
         *("dtype", "itemsize", "element_size", "is_floating_point", "is_complex"),
         *("device", "is_cpu", "is_cuda", "is_meta", "layout", "is_nested", "is_quantized", "is_sparse"),
         *("stride", "storage_offset", "is_contiguous", "untyped_storage"),
-        *("requires_grad", "is_leaf", "grad_fn", "grad"),
+        *("requires_grad", "is_leaf", "grad_fn", "grad", "_backward_hooks", "_post_accumulate_grad_hooks"),
         *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros"),
     }
 )

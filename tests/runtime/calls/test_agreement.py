@@ -58,6 +58,31 @@ def test_a_first_call_compares_values_and_plans():
 
 
 @on_ranks(3)
+def test_small_tensors_are_compared_on_every_call():
+    (p, x), one, scale = data(), torch.tensor(1.0), torch.ones(2)
+    step = sharded(lambda p, x, lr: (x @ p["w"] * scale).sum() * lr)
+    assert step(p, x, one) == 48
+    with pytest.raises(RankMismatchError, match="argument lr differs between rank 0 and rank 2"):
+        step(p, x, one + odd())
+    scale[1] += odd()
+    with pytest.raises(RankMismatchError, match=r"closed-over tensor.*scale"):
+        step(p, x, one)
+    scale.fill_(2)
+    assert step(p, x, one) == 96
+
+
+@on_ranks(3)
+def test_one_rank_may_reset_a_running_total():
+    (p, x), total = data(), torch.zeros(())
+    step = sharded(lambda p, x: total.add_(x.sum()).new_zeros(()))
+    for _ in range(2):
+        step(p, x)
+        if dist.get_rank() == 0:
+            assert total == 24
+            total.zero_()
+
+
+@on_ranks(3)
 def test_a_mode_that_differs_is_found_although_both_traces_are_cached():
     model, x = torch.nn.BatchNorm1d(4), torch.randn(6, 4)
     step = sharded(lambda p, x: torch.func.functional_call(model, {k: v.clone() for k, v in p.items()}, x))

@@ -38,6 +38,47 @@ def test_a_channels_last_batch_takes_the_views_that_it_does_on_one_device():
     torch.testing.assert_close(fshard.gather(sharded(fn)(*arguments)), fn(*arguments))
 
 
+@on_ranks(2)
+def test_channels_last_survives_being_sharded():
+    def fn(p, x):
+        def loss(p):
+            y = nn.functional.conv2d(x, p["w"]).permute(0, 2, 3, 1).view(len(x), -1).relu_()
+            return y.cumsum(1).mean() + p["w"].permute(0, 2, 3, 1).view(-1).cumsum(0).square().mean()
+
+        return torch.func.grad_and_value(loss)(p)
+
+    p = {"w": torch.randn(2, 3, 2, 2).double().to(memory_format=torch.channels_last)}
+    x, shards = torch.randn(5, 3, 4, 4).double(), fshard.distribute(p, mesh(dp=2), lambda node: None)
+    torch.testing.assert_close(fshard.gather(sharded(fn)(shards, x)), fn(p, x))
+
+
+@pytest.mark.parametrize("kind", ["PerChannelMinMaxObserver", "MovingAveragePerChannelMinMaxObserver"])
+@on_ranks(2)
+def test_an_observer_sizes_its_buffers_on_the_first_call(kind):
+    ours, theirs = (getattr(torch.ao.quantization, kind)(ch_axis=1) for _ in range(2))
+    step, empty = sharded(lambda p, x: ours(x) / ours.max_val), ours.min_val.shape
+    step.plan({}, torch.ones(5, 3))
+    assert ours.min_val.shape == empty
+    for x in torch.randn(3, 5, 3):
+        torch.testing.assert_close(fshard.gather(step({}, x)), theirs(x) / theirs.max_val)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@on_ranks(2)
+def test_a_closed_over_tensor_grows_and_shrinks():
+    def appending_to(history):
+        def fn(p, x):
+            history.resize_(len(history) % 3 + 1)[-1] = x.sum()
+            return history.sum()
+
+        return fn
+
+    ours, theirs = torch.ones(1), torch.ones(1)
+    step = sharded(appending_to(ours))
+    for x in torch.randn(4, 2):
+        torch.testing.assert_close((step({}, x), ours), (appending_to(theirs)({}, x), theirs))
+
+
 class Scaled(dict):
     def __init__(self, items):
         super().__init__(items)
