@@ -28,6 +28,7 @@ from fshard.compat.assertions import ASSERT, TRUTH_TESTS, failure_message
 from fshard.compat.attention import enabled_kernels
 from fshard.compat.fakes import geometry_of, is_fake
 from fshard.compat.frames import Unwatched, called_from
+from fshard.compat.ops import schema_of
 from fshard.compat.tensors import innermost, storage_id
 from fshard.compat.tracing import (
     active_transforms,
@@ -98,6 +99,7 @@ class FunctionMode(TorchFunctionMode):
             (self._attention, _DROPOUT_POSITIONS),
             (self._norm, (F.rms_norm, torch.rms_norm, F.group_norm, torch.group_norm)),
             (_without_vendor_kernels, (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)),
+            (_fake_quantize, (torch.fused_moving_avg_obs_fake_quant,)),
             (_ctc_loss, (F.ctc_loss, torch.ctc_loss)),
         ]
         self._replacements |= {func: partial(wrapper, func) for wrapper, funcs in wrappers for func in funcs}
@@ -289,6 +291,18 @@ def _without_vendor_kernels(func: Function, /, *args: Any, **kwargs: Any) -> Any
 def _ctc_loss(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     given, named = with_tensor_lengths(args, kwargs)
     return _without_vendor_kernels(func, *given, **named)
+
+
+def _fake_quantize(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Sizes the statistics of each channel on their first use, which the kernel would do out of sight."""
+    named = schema_of(torch.ops.aten.fused_moving_avg_obs_fake_quant.default).bind(args, kwargs)
+    if named["per_row_fake_quant"] and not named["running_min"].numel():
+        channels = (args[0] if args else kwargs["input"]).shape[named["ch_axis"]]
+        named["running_min"].resize_(channels).fill_(torch.inf)
+        named["running_max"].resize_(channels).fill_(-torch.inf)
+        named["scale"].resize_(channels)
+        named["zero_point"].resize_(channels)
+    return func(*args, **kwargs)
 
 
 def _device_argument(func: Function) -> int | None:

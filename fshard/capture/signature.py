@@ -156,7 +156,8 @@ class Signature:
         `written` are the leaves that the step is known to change in place.
         """
         leaves: list[Leaf] = []
-        positions, statics, facts = [], [], {}
+        statics: list[Hashable] = []
+        positions, facts = [], {}
         for position, (item, (side, key, *keys)) in enumerate(zip(items, structure.paths(), strict=True)):
             argument: Argument = int(key) if side == "0" else function.argument(key)
             name = function.name(argument, tuple(keys))

@@ -65,6 +65,20 @@ def test_an_observer_sizes_its_buffers_on_the_first_call(kind):
 
 
 @on_ranks(2)
+def test_weights_are_fake_quantized_by_channel():
+    def job():
+        quantize = torch.ao.quantization.default_fused_per_channel_wt_fake_quant()
+        return quantize, lambda p, x: torch.autograd.grad((x @ quantize(p["w"])).square().sum(), p["w"])
+
+    (ours, fn), (theirs, eager) = job(), job()
+    step = sharded(fn)
+    for w, x in torch.randn(2, 2, 3, 3):
+        p = {"w": w.requires_grad_()}
+        torch.testing.assert_close(fshard.gather(step(p, x)), eager(p, x))
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@on_ranks(2)
 def test_a_closed_over_tensor_grows_and_shrinks():
     def appending_to(history):
         def fn(p, x):
