@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
 
 
 class FshardError(Exception):
@@ -46,3 +47,9 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("fshard", "contextlib"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FshardWarning, stacklevel=level)
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    """Join the first few names for a message, and count the rest."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + f", and {rest} more" * (rest > 0)

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.compat.hooks import share_hooks
-from fshard.errors import ArgumentError, CheckpointError
+from fshard.errors import ArgumentError, CheckpointError, listed
+from fshard.hf.adapters import restore_constants
+from fshard.hf.lookup import remember
 from fshard.hf.private import Init
+from fshard.hf.weights import kept_dtypes
 from fshard.io.init.expressions import InitExpr
 from fshard.io.init.initialise import Workspace, assign, has_unset, initialise
 from fshard.io.init.sharing import SharedWork, scatter
-from fshard.io.matching import ModelLeaf, listed, match
+from fshard.io.matching import Leniency, ModelLeaf, match
 from fshard.io.safetensors import StoredTensor, ranges_of, read
 from fshard.ir import Layout, Run, Segment
 from fshard.ir.layout import piece_of
@@ -32,7 +35,7 @@ from fshard.runtime.tensors.values import local_held, local_in, spec_held, wrap,
 from fshard.trees import flatten, refuse_opaque
 
 T = TypeVar("T")
-
+_Path = str | os.PathLike[str]
 
 _WHAT = "distribute()"
 
@@ -53,7 +56,7 @@ def distribute(
     policy: Policy,
     *,
     data_axes: str | tuple[str, ...] | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    weights: _Path | Sequence[_Path] | None = None,
     init: Callable[[nn.Module], object] | None = None,
     seed: int = 0,
     strict: bool = True,
@@ -65,7 +68,7 @@ def distribute(
     policy: Policy,
     *,
     data_axes: str | tuple[str, ...] | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    weights: _Path | Sequence[_Path] | None = None,
     strict: bool = True,
 ) -> T: ...
 def distribute(
@@ -74,7 +77,7 @@ def distribute(
     policy: Policy,
     *,
     data_axes: str | tuple[str, ...] | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    weights: _Path | Sequence[_Path] | None = None,
     init: Callable[[nn.Module], object] | None = None,
     seed: int = 0,
     strict: bool = True,
@@ -86,12 +89,13 @@ def distribute(
     Every rank must call it.
 
     Args:
-        weights: A safetensors file or a Hugging Face folder. Each rank reads only its own pieces. They
-            may lack adapters, the head of another architecture, and whatever a given `init` writes.
+        weights: A file or a folder as transformers or PEFT saves it, or a list of them in which a later one
+            wins. Each rank reads only its own pieces. They may lack adapters, the head of another
+            architecture, and whatever a given `init` writes.
         init: Fills a module's leaves in place. It is called on each module, children first, as by
             `model.apply`. By default, the model's own initialisation.
         seed: Decides the values that `init` draws, which are the same on every mesh and policy.
-        strict: Whether missing and extra weights are errors.
+        strict: Whether missing and extra weights are errors. The rows of added tokens count as missing.
 
     >>> import fshard
     >>> model, mesh = nn.LayerNorm(2, device="meta"), fshard.make_mesh("cpu", dp=-1)
@@ -104,55 +108,70 @@ def distribute(
     with all_or_none(comm.control, _WHAT):
         if init is not None and (model is None or not callable(init)):
             raise ArgumentError("distribute's init is a function of one module, and needs the model itself.")
-        if not isinstance(weights, str | os.PathLike | None):
-            raise ArgumentError("distribute's weights is a path. Load a state dict into the model instead.")
+        files = _paths_in(weights)
         items, structure = flatten(model_or_tree if model is None else dict(model.named_parameters()))
         paths = _tensor_paths(items, structure.paths())
-        leaves = [
-            Leaf(0, path, tuple(items[i].shape), items[i].dtype, items[i].requires_grad)
-            for i, path in paths.items()
-        ]
         modules = Modules() if model is None else modules_of(model)[1]
+        wanted = [
+            ModelLeaf((".".join(path), *modules.aliases.get(k, ())), items[i])
+            for k, (i, path) in enumerate(paths.items())
+        ]
+        if model is not None:
+            wanted += _buffers(model)
+            restore_constants(model)
+        leniency = Leniency(missing=init is not None or not strict, extra=not strict, base=init is not None)
+        stored = match(files, wanted, model, leniency, comm.control.index, comm.control.size) if files else {}
+        kept = {} if model is None else kept_dtypes(model, {k: wanted[k].names[0] for k in stored})
+        dtypes = [kept.get(k, leaf.tensor.dtype) for k, leaf in enumerate(wanted)]
+        leaves = [
+            Leaf(0, path, tuple(items[i].shape), dtypes[k], items[i].requires_grad)
+            for k, (i, path) in enumerate(paths.items())
+        ]
         assignment = assign_parameters(leaves, modules, comm.shape, policy, data_axes)
+        layouts = [*assignment.inputs, *[Layout.whole(comm.shape)] * (len(wanted) - len(leaves))]
         specs = [
-            make_spec(x.shape, x.dtype, layout, comm)
-            for x, layout in zip(leaves, assignment.inputs, strict=True)
+            make_spec(tuple(leaf.tensor.shape), dtype, layout, comm)
+            for leaf, dtype, layout in zip(wanted, dtypes, layouts, strict=True)
         ]
-        results = _allocate(specs, assignment.roles, leaves)
-        parameters = [
-            _Destination(
-                ModelLeaf((leaf.path, *modules.aliases.get(k, ())), items[i]), spec, local_held(new).view(-1)
-            )
-            for k, (i, leaf, spec, new) in enumerate(zip(paths, leaves, specs, results, strict=True))
-        ]
-        buffers = [] if model is None else _buffers(model, comm)
-        targets = [*parameters, *buffers]
-        stored = {}
-        if weights is not None:
-            wanted, lenient = [target.leaf for target in targets], init is not None or not strict
-            stored = match(
-                Path(weights).expanduser(), wanted, model, allow_missing=lenient, allow_extra=not strict
-            )
+        results = _allocate(specs[: len(leaves)], assignment.roles, leaves)
+        memory = [*map(local_held, results)]
+        memory += [torch.empty(x.shape, dtype=x.dtype, device=comm.device) for x in specs[len(leaves) :]]
+        targets = [*map(_Destination, wanted, specs, (x.view(-1) for x in memory))]
 
     lines = [_describe(target, index in stored) for index, target in enumerate(targets)]
     comm.control.agree(_WHAT, [*lines, f"seed={seed}", f"{'no' if init is None else 'an'} init"])
     absent = {index for index, target in enumerate(targets) if target.leaf.tensor.is_meta}
-    unset = comm.control.share(absent, _WHAT)[0] - stored.keys()
-    _fill_from_files(targets, stored, comm)
-    for index, target in enumerate(targets):
-        if index not in stored and index not in unset:
-            _fill_from_memory(target)
-    _fill_from_init(
-        targets, {index for index in unset if targets[index].leaf.tensor.numel()}, model, init, seed, comm
-    )
+    unset = comm.control.share(absent, _WHAT)[0]
+    grown = {index for index in stored if stored[index].shape != specs[index].shape}
+    lacking = {index for index in range(len(targets)) if index not in stored or index in grown}
+    for index in sorted(lacking - unset):
+        _fill_from_memory(targets[index])
+    _fill_from_files(targets, {index: stored[index] for index in stored if index not in grown}, comm)
+    if grown:  # a table's stored rows go over its initial values, before `init` reads them for another leaf
+        _fill_from_init(targets, grown & unset, model, init, seed, comm)
+        _fill_from_files(targets, {index: stored[index] for index in sorted(grown)}, comm)
+    unset = {index for index in unset - stored.keys() if wanted[index].tensor.numel()}
+    _fill_from_init(targets, unset, model, init, seed, comm)
 
     if model is not None:
-        for buffer in buffers:
+        for buffer in targets[len(leaves) :]:
             assign(model, buffer.leaf.names, buffer.local.view(buffer.spec.shape))
+        remember(model)
     for i, result in zip(paths, results, strict=True):
         share_hooks(result, items[i])
         items[i] = result
     return structure.unflatten(items)
+
+
+def _paths_in(weights: object) -> list[Path]:
+    if weights is None:
+        return []
+    paths: Sequence[Any] = weights if isinstance(weights, list | tuple) else [weights]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise ArgumentError(
+            "distribute's weights is a path, or a list of them. Load a state dict into the model instead."
+        )
+    return [Path(path).expanduser() for path in paths]
 
 
 def _tensor_paths(items: Sequence[object], paths: Sequence[tuple[str, ...]]) -> dict[int, tuple[str, ...]]:
@@ -184,19 +203,12 @@ def _allocate(
     return [made[k] for k in range(len(specs))]
 
 
-def _buffers(model: nn.Module, comm: Communicator) -> list[_Destination]:
+def _buffers(model: nn.Module) -> list[ModelLeaf]:
     names: dict[Tensor, list[str]] = {}
     for name, x in model.named_buffers(remove_duplicate=False):
         names.setdefault(x, []).append(name)
     saved = model.state_dict(keep_vars=True).keys() if names else ()
-    return [
-        _Destination(
-            ModelLeaf(tuple(aliases), x, any(name in saved for name in aliases)),
-            make_spec(tuple(x.shape), x.dtype, Layout.whole(comm.shape), comm),
-            torch.empty(x.numel(), dtype=x.dtype, device=comm.device),
-        )
-        for x, aliases in names.items()
-    ]
+    return [ModelLeaf(tuple(each), x, any(name in saved for name in each)) for x, each in names.items()]
 
 
 def _describe(target: _Destination, from_file: bool) -> str:
@@ -215,14 +227,20 @@ def _fill_from_files(
 ) -> None:
     with all_or_none(comm.control, _WHAT):
         for index, source in stored.items():
-            spec = targets[index].spec
-            read(targets[index].local, source, ranges_of(spec.shape, spec.layout, comm.coords))
+            spec, local = targets[index].spec, targets[index].local
+            ranges = ranges_of(spec.shape, spec.layout, comm.coords)
+            if source.shape != spec.shape:  # the first rows of a table that has grown
+                ranges = [(start, min(stop, source.numel)) for start, stop in ranges if start < source.numel]
+                local = local[: sum(stop - start for start, stop in ranges)]
+            read(local, source, ranges)
 
 
 def _fill_from_memory(target: _Destination) -> None:
     x = target.leaf.tensor
     if spec_held(x) is None:
-        scatter(target.local, x, target.spec, f"{_WHAT} of {target.leaf.names[0]}")
+        scatter(
+            target.local, x.detach().to(target.spec.dtype), target.spec, f"{_WHAT} of {target.leaf.names[0]}"
+        )
     else:
         target.local.copy_(local_in(x, target.spec).reshape(-1))
 
@@ -252,7 +270,7 @@ def _fill_from_init(
             check()
             comm.control.agree(_WHAT, [reading])
             whole = relayout(local, spec.shape, spec.layout, Layout.whole(comm.shape), comm)
-            return whole.to("cpu", copy=True).view(spec.shape)
+            return whole.to("cpu", leaves[index].tensor.dtype, copy=True).view(spec.shape)
 
         def unwritten_after(indices: Collection[int], function: Init | None) -> set[int]:
             if model is None or not indices:

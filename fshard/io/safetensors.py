@@ -3,22 +3,26 @@
 A file is eight bytes of length, then a JSON header, then the tensors' raw bytes.
 """
 
+import bisect
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from io import FileIO
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fshard.errors import CheckpointError
+from fshard.hf.adapters import ADAPTER_FILES
 from fshard.hf.weights import ENTRY_FILES
 from fshard.ir import Coords, Layout, Shape, Spans
+from fshard.runtime.tensors.checksums import memory_of
 
 Ranges = Iterable[tuple[int, int]]
 
@@ -44,72 +48,138 @@ DTYPES = {
 }
 _LONGEST_HEADER = 100_000_000
 _BUFFER_BYTES = 1 << 22
-_ZIP = b"PK\x03\x04"
+_PICKLES = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # how `torch.save` starts a file, and did before torch 1.6
+_LFS_POINTER = b"version https://git-lfs"
+
+Source = Path | Callable[[], Tensor]
+"""A file, or what returns a contiguous CPU tensor."""
+
+
+class Extent(NamedTuple):
+    """A run of bytes."""
+
+    source: Source
+    offset: int
+    nbytes: int
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor on disk. Its bytes are those at each `(file, offset)` in turn, an equal number from each."""
+    """A tensor that has not been read. Its row-major bytes are those of its extents, laid end to end."""
 
     shape: Shape
     dtype: torch.dtype
-    extents: tuple[tuple[Path, int], ...]
+    extents: tuple[Extent, ...]
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self], shape: Shape) -> Self:
-        """Returns the tensor whose bytes are those of these equal parts, laid end to end."""
-        return cls(shape, parts[0].dtype, tuple(extent for part in parts for extent in part.extents))
+    @staticmethod
+    def lazy(like: Tensor, compute: Callable[[], Tensor]) -> "StoredTensor":
+        """Returns the tensor that `compute` makes each time that it is read."""
+        return StoredTensor(tuple(like.shape), like.dtype, (Extent(compute, 0, like.nbytes),))
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(extent.nbytes for extent in self.extents)]
+
+    def extents_of(self, ranges: Ranges) -> Iterator[Extent]:
+        """Yields where these ranges of elements are."""
+        for start, stop in ranges:
+            position, end = start * self.dtype.itemsize, stop * self.dtype.itemsize
+            while position < end:
+                index = bisect.bisect_right(self._starts, position) - 1
+                source, offset, _ = self.extents[index]
+                count = min(end, self._starts[index + 1]) - position
+                yield Extent(source, offset + position - self._starts[index], count)
+                position += count
+
+    def whole(self) -> Tensor:
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        read(out.view(-1), self, [(0, self.numel)])
+        return out
 
 
-def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    """Returns the tensors of a safetensors file, of an index of such files, or of a Hugging Face folder."""
+def list_tensors(
+    path: Path, read_file: Callable[[Path], dict[str, StoredTensor]] | None = None
+) -> dict[str, StoredTensor]:
+    """Returns the tensors of a file, of an index of files, or of a Hugging Face folder.
+
+    `read_file` lists one file. By default that must be a safetensors file.
+    """
+    read_file = read_file or read_header
     if path.is_dir():
         path = _entry_of(path)
     if not path.exists():
         raise CheckpointError(
-            f"weights={str(path)!r} doesn't exist. Give a safetensors file or a folder that every rank can "
+            f"weights={str(path)!r} doesn't exist. Give a file or a folder that every rank can "
             "read. For a model on the Hugging Face hub, pass huggingface_hub.snapshot_download(name)."
         )
     if path.suffix != ".json":
-        return _header(path)
+        return read_file(path)
     try:
-        homes = {
-            name: path.parent / file for name, file in json.loads(path.read_bytes())["weight_map"].items()
-        }
+        text = path.read_bytes()
+        _refuse_pointer(path, text)
+        homes = {name: path.parent / file for name, file in json.loads(text)["weight_map"].items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"{path} is not an index of safetensors files: {error!r}.") from error
-    headers = {file: _header(file) for file in dict.fromkeys(homes.values())}
+        raise CheckpointError(f"{path} is not an index of files of weights: {error!r}.") from error
+    headers = {file: read_file(file) for file in dict.fromkeys(homes.values())}
     return {name: headers[file][name] for name, file in homes.items() if name in headers[file]}
 
 
-def _entry_of(folder: Path) -> Path:
+def find_entry(folder: Path) -> Path | None:
+    """Returns the file from which a folder's weights are found, leaving aside an adapter's."""
     for pattern in ENTRY_FILES:
-        found = sorted(folder.glob(pattern))
+        found = sorted(
+            file
+            for file in folder.glob(pattern)
+            if file.name not in ADAPTER_FILES and not file.name.startswith("._")  # macOS's metadata
+        )
         if len(found) > 1:
             names = ", ".join(file.name for file in found)
             raise CheckpointError(f"{folder} holds {names}, and no one index of them. Name the file to load.")
         if found:
             return found[0]
+    return None
+
+
+def _entry_of(folder: Path) -> Path:
+    if entry := find_entry(folder):
+        return entry
     if any(folder.glob("*.distcp")):
         raise CheckpointError(f"{folder} holds a checkpoint, not safetensors. Read it with fshard.load.")
-    raise CheckpointError(f"{folder} holds no safetensors file. Convert the weights to that format first.")
+    raise CheckpointError(f"{folder} holds no safetensors file or pytorch_model.bin. Name the file to load.")
 
 
-def _header(file: Path) -> dict[str, StoredTensor]:
+def is_pickle(file: Path) -> bool:
+    """Returns whether `torch.save` wrote the file."""
+    with suppress(OSError), file.open("rb") as stream:
+        return stream.read(4) in _PICKLES
+    return False
+
+
+def _refuse_pointer(file: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise CheckpointError(
+            f"{file} is a Git LFS pointer: it has no header and no weights. Run `git lfs pull` in its "
+            "repository, or fetch the model with huggingface_hub.snapshot_download."
+        )
+
+
+def read_header(file: Path) -> dict[str, StoredTensor]:
+    """Returns the tensors of one safetensors file."""
     try:
         size = file.stat().st_size
         with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if length.to_bytes(8, "little").startswith(_ZIP):
-                raise CheckpointError(
-                    f"{file} was written by torch.save. Convert it to safetensors, or load it into the model."
-                )
+            start = stream.read(len(_LFS_POINTER))
+            _refuse_pointer(file, start)
+            if start.startswith(_PICKLES):
+                raise CheckpointError(f"{file} is not a safetensors file: torch.save wrote it.")
+            length = int.from_bytes(start[:8], "little")
             if length > min(size - 8, _LONGEST_HEADER):
                 raise ValueError("it has no header")
+            stream.seek(8)
             entries = json.loads(stream.read(length))
         entries.pop("__metadata__", None)
         return {name: _stored(name, entry, file, 8 + length, size) for name, entry in entries.items()}
@@ -123,8 +193,9 @@ def _stored(name: str, entry: dict[str, Any], file: Path, base: int, size: int) 
     if entry["dtype"] not in DTYPES:
         raise CheckpointError(f"{name} in {file} has the dtype {entry['dtype']}, which fshard can't load.")
     start, stop = entry["data_offsets"]
-    stored = StoredTensor(tuple(entry["shape"]), DTYPES[entry["dtype"]], ((file, base + start),))
-    if start < 0 or stop - start != stored.nbytes:
+    extent = Extent(file, base + start, stop - start)
+    stored = StoredTensor(tuple(entry["shape"]), DTYPES[entry["dtype"]], (extent,))
+    if start < 0 or extent.nbytes != stored.numel * stored.dtype.itemsize:
         raise ValueError(f"the bytes of {name} don't fit its shape")
     if base + stop > size:
         raise ValueError(f"it ends before {name} does")
@@ -138,17 +209,15 @@ def read(out: Tensor, stored: StoredTensor, ranges: Ranges) -> None:
     itemsize = stored.dtype.itemsize
     buffer = memoryview(bytearray(min(_BUFFER_BYTES, len(out) * itemsize)))
     elements = torch.frombuffer(buffer, dtype=stored.dtype)
-    extent_bytes = stored.nbytes // len(stored.extents)
     filled = done = 0
+    opened: dict[Source, FileIO | Tensor] = {}
     with ExitStack() as stack:
-        streams = {file: stack.enter_context(FileIO(file)) for file in {file for file, _ in stored.extents}}
-        for start, stop in ranges:
-            position, end = start * itemsize, stop * itemsize
+        for source, start, nbytes in stored.extents_of(ranges):
+            if source not in opened:
+                opened[source] = stack.enter_context(FileIO(source)) if isinstance(source, Path) else source()
+            position, end = start, start + nbytes
             while position < end:
-                extent, within = divmod(position, extent_bytes)
-                file, offset = stored.extents[extent]
-                count = min(end - position, extent_bytes - within, len(buffer) - filled)
-                count = _read_at(streams[file], file, offset + within, buffer[filled : filled + count])
+                count = _read_at(opened[source], position, buffer[filled : filled + end - position])
                 position, filled = position + count, filled + count
                 if filled == len(buffer):
                     out[done : done + len(elements)].copy_(elements)
@@ -156,11 +225,16 @@ def read(out: Tensor, stored: StoredTensor, ranges: Ranges) -> None:
     out[done:].copy_(elements[: filled // itemsize])
 
 
-def _read_at(stream: FileIO, file: Path, offset: int, into: memoryview) -> int:
-    stream.seek(offset)
-    count = stream.readinto(into)
+def _read_at(source: FileIO | Tensor, offset: int, into: memoryview) -> int:
+    if isinstance(source, Tensor):
+        into[:] = memory_of(source)[offset : offset + len(into)]
+        return len(into)
+    source.seek(offset)
+    count = source.readinto(into)
     if not count:
-        raise CheckpointError(f"{file} became shorter while it was being read. Load it once it is complete.")
+        raise CheckpointError(
+            f"{source.name} became shorter while it was being read. Load it once it is complete."
+        )
     return count
 
 
