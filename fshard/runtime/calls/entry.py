@@ -249,12 +249,13 @@ class _Packer:
         """Returns the bundles in `viewed` whose memory the user may hold through other tensors too."""
         if not viewed:
             return []
-        ours = Counter([storage_id(buffer.data) for buffer in buffers])
-        pieces = {k: pieces_of([tensors[i] for i in self._bundles[k].inputs]) for k in viewed}
+        members = {k: [tensors[i] for i in self._bundles[k].inputs] for k in viewed}
+        held = {x.buffer for k in viewed for x in members[k] if type(x) is FlatShard and x.buffer}
+        ours = Counter([storage_id(data) for data in {buffer.data for buffer in (*buffers, *held)}])
         return [
             k
             for k in viewed
-            if has_other_readers(buffers[k].data, pieces[k], ours[storage_id(buffers[k].data)])
+            if has_other_readers(buffers[k].data, pieces_of(members[k]), ours[storage_id(buffers[k].data)])
         ]
 
     def overwritten(self, tensors: Sequence[Tensor]) -> list[int]:

@@ -106,8 +106,7 @@ def has_other_readers(buffer: Tensor, pieces: Sequence[Tensor], buffers: int) ->
         note_views(buffer, pieces)
     start, stop = buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes
     for key in known.keys() - ids if others else ():
-        if (x := known[key]()) is not None and storage_id(x) == storage_id(
-            buffer
-        ):  # `.data` may have been set
+        x = known[key]()
+        if x is not None and storage_id(x) == storage_id(buffer):  # or else its `.data` has been set
             others -= isinstance(x, DonatedTensor) or not (x.numel() and start <= x.data_ptr() < stop)
     return others > 0

@@ -211,6 +211,14 @@ def test_results_never_share_the_buffers_of_a_later_call():
 
 
 @on_ranks(2)
+def test_rows_are_updated_in_place_beside_a_scalar():
+    policy = fshard.path_policy({"": fshard.Wrap(layout="rows")})
+    p = fshard.distribute({"w": torch.ones(4, 2), "gain": torch.ones(())}, mesh(dp=2), policy)
+    step, before = fshard.shard(doubled, mesh(dp=2), policy, donate_argnums=0), addresses(p)
+    assert addresses(step(step(p))) == before
+
+
+@on_ranks(2)
 def test_plain_arguments_are_never_overwritten():
     flat = torch.randn(16)
     before = flat.clone()
