@@ -6,12 +6,14 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 from fshard.errors import PolicyError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Place
 from fshard.policy.decisions import Policy
 from fshard.policy.paths import matches, split
 from fshard.policy.presets import path_policy
 
 
+@checks_arguments()
 def hf_tp_policy(model: nn.Module, axis: str = "tp") -> Policy:
     """Place on `axis` the weights that the model's `tp_plan` calls column-wise or row-wise.
 

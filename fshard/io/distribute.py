@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.compat.hooks import share_hooks
 from fshard.errors import ArgumentError, CheckpointError, listed
+from fshard.errors.arguments import checks_arguments
 from fshard.hf.adapters import restore_constants
 from fshard.hf.lookup import remember
 from fshard.hf.private import Init
@@ -71,6 +72,7 @@ def distribute(
     weights: _Path | Sequence[_Path] | None = None,
     strict: bool = True,
 ) -> T: ...
+@checks_arguments()
 def distribute(
     model_or_tree: object,
     mesh: DeviceMesh,

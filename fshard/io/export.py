@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from fshard.errors import ArgumentError, CheckpointError, MeshError, warn
+from fshard.errors.arguments import checks_arguments
 from fshard.hf.exports import Output, plan_export, with_buffers
-from fshard.io.checkpoint.folder import as_path, make_folder, sync_folder
+from fshard.io.checkpoint.folder import make_folder, sync_folder
 from fshard.io.checkpoint.index import NamedLeaf
 from fshard.io.checkpoint.ranks import RankGroup
 from fshard.io.checkpoint.saving import check_data
@@ -32,6 +33,7 @@ if sys.platform != "win32":
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
+@checks_arguments()
 @uninterrupted(CheckpointError, nests=False)
 def save_safetensors(path: str | os.PathLike[str], params: object, *, model: nn.Module | None = None) -> None:
     """Writes whole weights as `save_pretrained` would. Every rank must call it.
@@ -50,7 +52,7 @@ def save_safetensors(path: str | os.PathLike[str], params: object, *, model: nn.
     ...     os.listdir(folder)
     ['model.safetensors']
     """
-    target = as_path(path)
+    target = RankGroup.path(path)
     if not isinstance(model, nn.Module | None):
         raise ArgumentError(f"save_safetensors' model is an nn.Module, but got a {type(model).__name__}.")
     ranks = RankGroup.of(params, f"save_safetensors({os.fspath(path)!r})")
@@ -84,13 +86,13 @@ def _raise(failure: Exception | None) -> None:
 def _tensors(target: Path, leaves: Sequence[NamedLeaf], model: nn.Module | None) -> dict[str, Tensor]:
     leaves = [leaf for leaf in leaves if leaf.value is not None]
     if not leaves:
-        raise CheckpointError(f"There are no tensors to write to {target}. Pass the parameters by name.")
+        raise CheckpointError(f"There are no tensors to write to {target}. Pass the params by name.")
     tensors = {leaf.name: leaf.value for leaf in leaves}
     complete = tensors if model is None else with_buffers(tensors, model)
     leaves += [NamedLeaf((name,), x, None) for name, x in complete.items() if name not in tensors]
     for leaf in leaves:
         if not isinstance(leaf.value, Tensor) or leaf.value.dtype not in _CODES:
-            raise CheckpointError(f"safetensors can't hold {leaf}. Leave it out, or use fshard.save.")
+            raise CheckpointError(f"safetensors can't hold {leaf}. Drop it from params, or use save.")
         check_data(leaf)
     return complete
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from fshard.errors import PolicyError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir.cut import Cut, chunk_sizes
 from fshard.ir.layout import Layout, spell
 from fshard.ir.mesh import WHOLE, MeshShape, Pending, Shape, Split, State
@@ -19,6 +20,7 @@ Dims = tuple[int, ...]
 """For each of some mesh axes, the dimension that it splits, or -1."""
 
 
+@checks_arguments()
 class Place:
     """DTensor placements by mesh axis name. The axes that it doesn't name don't split the value.
 

@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard
 from fshard.capture import is_tracing
 from fshard.capture.decompositions.scalars import tie
 from fshard.errors import MeshError, PolicyError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Place, spell
 from fshard.ir.groups import Axis, find_axis
 from fshard.ir.place import Dims, split_dims, spread, under_batch
@@ -36,6 +37,7 @@ T = TypeVar("T")
 AxisName = str | tuple[str, ...]
 
 
+@checks_arguments()
 def psum(x: T, axis_name: AxisName) -> T:
     """Returns the sum of the ranks' values. Booleans are counted, and `psum(1, name)` is the axis's size.
 
@@ -54,6 +56,7 @@ def psum(x: T, axis_name: AxisName) -> T:
     return _each(x, total, lambda number: number * _size(axes))
 
 
+@checks_arguments()
 def pmean(x: T, axis_name: AxisName) -> T:
     """Returns the mean of the ranks' values.
 
@@ -65,6 +68,7 @@ def pmean(x: T, axis_name: AxisName) -> T:
     return _each(x, lambda x: psum(x, axis_name) / size, lambda number: number)
 
 
+@checks_arguments()
 def pmax(x: T, axis_name: AxisName) -> T:
     """Returns the elementwise maximum of the ranks' values. Ranks that tie share the gradient.
 
@@ -75,6 +79,7 @@ def pmax(x: T, axis_name: AxisName) -> T:
     return _each(x, AxisMax(_axes(axis_name)), lambda number: number)
 
 
+@checks_arguments()
 def all_gather(x: T, axis_name: AxisName, *, axis: int = 0, tiled: bool = False) -> T:
     """Returns the ranks' values, stacked on a new dimension `axis`, or joined along it if `tiled`.
 
@@ -93,6 +98,7 @@ def all_gather(x: T, axis_name: AxisName, *, axis: int = 0, tiled: bool = False)
     return _each(x, gather)
 
 
+@checks_arguments()
 def psum_scatter(x: T, axis_name: AxisName, *, scatter_dimension: int = 0, tiled: bool = False) -> T:
     """Returns this rank's part of the sum: one entry of `scatter_dimension`, or a chunk if `tiled`.
 
@@ -112,6 +118,7 @@ def psum_scatter(x: T, axis_name: AxisName, *, scatter_dimension: int = 0, tiled
     return _each(x, scatter)
 
 
+@checks_arguments()
 def all_to_all(x: T, axis_name: AxisName, split_axis: int, concat_axis: int, *, tiled: bool = False) -> T:
     """Sends each rank its entry of `split_axis`, and stacks what arrives at `concat_axis`.
 
@@ -133,6 +140,7 @@ def all_to_all(x: T, axis_name: AxisName, split_axis: int, concat_axis: int, *, 
     return _each(x, exchange)
 
 
+@checks_arguments()
 def ppermute(x: T, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> T:
     """Sends values along the `(source, destination)` pairs. A rank that is sent nothing gets zeros.
 
@@ -161,6 +169,7 @@ def ppermute(x: T, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> T:
     return _each(x, select)
 
 
+@checks_arguments()
 def axis_index(axis_name: AxisName) -> Tensor:
     """Returns this rank's position on the axis, as a 0-d int64 tensor.
 
@@ -200,7 +209,9 @@ def _each(tree: T, of_tensor: Callable[[Tensor], Tensor], of_number: Callable[[A
         if isinstance(leaf, Tensor):
             return of_tensor(body.localize(leaf) if body else leaf)
         if of_number is None or not isinstance(leaf, (int, float, complex)):
-            raise PolicyError(f"This collective takes tensors, but got {leaf!r}. Wrap it in torch.tensor.")
+            raise PolicyError(
+                f"This collective takes tensors, but x holds {leaf!r}. Wrap it in torch.tensor."
+            )
         return of_number(leaf)
 
     result: T = apply(tree) if isinstance(tree, Tensor) else tree_map(apply, tree)
@@ -232,6 +243,7 @@ def _join(stacked: Tensor, dim: int, tiled: bool) -> Tensor:
     return moved.flatten(dim, dim + 1) if tiled else moved
 
 
+@checks_arguments()
 def constrain(x: T, place: object) -> T:
     """Lays `x` and its gradient out as `place` says, inside `shard`. Elsewhere it returns `x`.
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.errors import ArgumentError
+from fshard.errors.arguments import checks_arguments
 from fshard.manual.linear import SETTLE, mark
 from fshard.optim.base import Scalar, is_float
 from fshard.trees import Path, flatten, leaves_like
@@ -16,6 +17,7 @@ Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
 
+@checks_arguments("fn", "weight")
 def accumulate(
     fn: Callable[[Params, Batch], Result], n: int, weight: Callable[[Batch], Tensor | float] | None = None
 ) -> Callable[[Params, Batch], Result]:

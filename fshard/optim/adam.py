@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fshard.errors.arguments import checks_arguments
 from fshard.optim.base import (
     Scalar,
     Transform,
@@ -28,6 +29,7 @@ class AdamState(NamedTuple):
     """The running mean of its square."""
 
 
+@checks_arguments()
 def scale_by_adam(betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> Transform[AdamState]:
     """Gives Adam's direction: the mean gradient over its root mean square, both corrected for bias.
 
@@ -48,6 +50,7 @@ def scale_by_adam(betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) 
             return torch.view_as_complex(second_moment(as_real(nu), as_real(grad)))
         return torch.addcmul(nu * b2, grad, grad, value=1 - b2)
 
+    @checks_arguments()
     def update(updates: T, state: AdamState, params: Any = None) -> tuple[T, AdamState]:
         step = state.step + 1
         # Both corrections are folded into two scalars, so that neither costs a pass over a moment.
@@ -67,6 +70,7 @@ def scale_by_adam(betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) 
     return Transform(init, update)
 
 
+@checks_arguments()
 def adamw(
     lr: LearningRate = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),

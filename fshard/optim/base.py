@@ -1,6 +1,7 @@
 """What a gradient transformation is, the ways to compose and apply them, and their per-leaf arithmetic."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeGuard, TypeVar
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from fshard.capture.replay import replayed
 from fshard.errors import ArgumentError
+from fshard.errors.arguments import checks_arguments
 from fshard.trees import Path, combine, flatten, leaves_like, partition, tree_leaves, tree_map
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ class Update(Protocol[S]):
     def __call__(self, updates: T, state: S, params: Any = None) -> tuple[T, S]: ...
 
 
+@checks_arguments("init?", "update")
 @dataclass(frozen=True)
 class Transform(Generic[S]):
     """Two pure functions: `init(params)` makes a state, and `update(grads, state, params)` advances it.
@@ -34,6 +37,7 @@ class Transform(Generic[S]):
     update: Update[S]
 
 
+@checks_arguments("fn")
 def stateless(fn: Callable[[Any, Any], Any]) -> Transform[tuple[()]]:
     """Makes a transformation from `fn(updates, params) -> updates`.
 
@@ -43,12 +47,14 @@ def stateless(fn: Callable[[Any, Any], Any]) -> Transform[tuple[()]]:
     ([tensor(-1.)], ())
     """
 
+    @checks_arguments()
     def update(updates: T, state: tuple[()], params: Any = None) -> tuple[T, tuple[()]]:
         return fn(updates, params), state
 
     return Transform(lambda params: (), update)
 
 
+@checks_arguments("transforms")
 def chain(*transforms: Transform[Any]) -> Transform[tuple[Any, ...]]:
     """Applies each transformation in turn. The state is a tuple of theirs.
 
@@ -60,7 +66,10 @@ def chain(*transforms: Transform[Any]) -> Transform[tuple[Any, ...]]:
     {'w': tensor([-0.0600, -0.0800])}
     """
 
+    @checks_arguments()
     def update(updates: T, state: tuple[Any, ...], params: Any = None) -> tuple[T, tuple[Any, ...]]:
+        if len(state) != len(transforms):
+            raise ArgumentError(f"update's state must be this chain's own, a tuple of {len(transforms)}.")
         states = []
         for transform, old in zip(transforms, state, strict=True):
             updates, new = transform.update(updates, old, params)
@@ -70,6 +79,7 @@ def chain(*transforms: Transform[Any]) -> Transform[tuple[Any, ...]]:
     return Transform(lambda params: tuple(transform.init(params) for transform in transforms), update)
 
 
+@checks_arguments("predicate", "matching", "other")
 def partitioned(
     predicate: Predicate, matching: Transform[S], other: Transform[S2]
 ) -> Transform[tuple[S, S2]]:
@@ -86,6 +96,7 @@ def partitioned(
         first, second = partition(params, predicate)
         return matching.init(first), other.init(second)
 
+    @checks_arguments()
     def update(updates: T, state: tuple[S, S2], params: Any = None) -> tuple[T, tuple[S, S2]]:
         if params is None:
             raise ArgumentError("partitioned needs the parameters: call update(grads, state, params).")
@@ -100,6 +111,7 @@ def partitioned(
     return Transform(init, update)
 
 
+@checks_arguments()
 def apply_updates(params: T, updates: Any) -> T:
     """Returns `params + updates`, leaf by leaf, in each parameter's own dtype.
 
@@ -107,7 +119,8 @@ def apply_updates(params: T, updates: Any) -> T:
     >>> apply_updates({"w": torch.ones(2), "b": torch.ones(1)}, {"w": torch.ones(2), "b": None})
     {'w': tensor([2., 2.]), 'b': tensor([1.])}
     """
-    return map_floats(lambda p, u: p if u is None else (p + u).to(p.dtype), params, updates)
+    with requiring("apply_updates's updates must be a tree of tensors like its params"):
+        return map_floats(lambda p, u: p if u is None else (p + u).to(p.dtype), params, updates)
 
 
 def _pick(by_path: dict[Path, Any], like: object) -> Any:
@@ -134,7 +147,17 @@ def map_floats(fn: Callable[..., Tensor], tree: T, *rest: object) -> T:
 
 def advance(fn: Callable[[Tensor, Tensor], Tensor], moments: T, grads: object) -> T:
     """Returns `fn(moment, grad)` in each moment's dtype. A moment without a gradient stays as it is."""
-    return map_floats(lambda m, g: m if g is None else fn(m, g.to(m.dtype)), moments, grads)
+    with requiring("update's updates must be a tree of gradients, like the params that init made state for"):
+        return map_floats(lambda m, g: m if g is None else fn(m, g.to(m.dtype)), moments, grads)
+
+
+@contextmanager
+def requiring(rule: str) -> Iterator[None]:
+    """States the rule that was broken if the block finds that two trees, or their leaves, are not alike."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        raise ArgumentError(f"{rule}. {error}") from error
 
 
 def zeros_like(params: object) -> Any:
@@ -147,7 +170,7 @@ def zero_count(params: object) -> Tensor:
     leaves = tree_leaves(params)
     if any(isinstance(leaf, torch.nn.Module | Iterator) for leaf in leaves):
         raise ArgumentError(
-            "An optimizer's init takes a tree of tensors, not a module or an iterator. "
+            "An optimizer's init takes a tree of tensors as params, not a module or an iterator. "
             "Pass what fshard.distribute returned, or dict(model.named_parameters())."
         )
     device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fshard.errors import ArgumentError
+from fshard.errors.arguments import checks_arguments
 from fshard.optim.base import Scalar, Transform, advance, map_floats, require_range, zero_count, zeros_like
 from fshard.optim.scaling import LearningRate, Mask, add_decayed_weights, descend
 
@@ -18,6 +19,7 @@ class MomentumState(NamedTuple):
     """The momentum of each parameter; `None` if the optimizer keeps none."""
 
 
+@checks_arguments("dampening?")
 def trace(momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Transform[MomentumState]:
     """Keeps momentum as `torch.optim.SGD` does: the first gradient is not dampened.
 
@@ -33,6 +35,7 @@ def trace(momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Tr
     def init(params: Any) -> MomentumState:
         return MomentumState(zero_count(params), zeros_like(params) if momentum else None)
 
+    @checks_arguments()
     def update(updates: T, state: MomentumState, params: Any = None) -> tuple[T, MomentumState]:
         if not momentum:
             return updates, MomentumState(state.step + 1, None)
@@ -47,6 +50,7 @@ def trace(momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Tr
     return Transform(init, update)
 
 
+@checks_arguments("dampening?")
 def sgd(
     lr: LearningRate = 1e-3,
     momentum: float = 0.0,
@@ -65,6 +69,7 @@ def sgd(
     decay = add_decayed_weights(weight_decay, mask)
     rest = descend(trace(momentum, dampening, nesterov), lr)
 
+    @checks_arguments()
     def update(updates: T, state: MomentumState, params: Any = None) -> tuple[T, MomentumState]:
         return rest.update(decay.update(updates, (), params)[0], state, params)
 

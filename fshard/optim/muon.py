@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fshard.errors import ArgumentError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import spell
 from fshard.manual.linear import SPREAD, mark
 from fshard.optim.base import Transform, advance, is_float, map_floats, require_range, zero_count, zeros_like
@@ -28,6 +29,7 @@ _GAINS: dict[str, Callable[[int, int], float]] = {
 }
 
 
+@checks_arguments()
 def orthogonalize(
     stack: Tensor, coefficients: Coefficients = _COEFFICIENTS, steps: int = 5, eps: float = 1e-7
 ) -> Tensor:
@@ -37,6 +39,10 @@ def orthogonalize(
     >>> bool(((values - 1).abs() < 0.4).all())
     True
     """
+    if stack.ndim != 3:
+        raise ArgumentError(
+            f"orthogonalize's stack needs three dimensions, not the shape {tuple(stack.shape)}."
+        )
     a, b, c = coefficients
     tall = stack.shape[1] > stack.shape[2]
     x = stack.mT if tall else stack
@@ -47,6 +53,7 @@ def orthogonalize(
     return x.mT if tall else x
 
 
+@checks_arguments("nesterov", "ns_coefficients", "eps", "ns_steps")
 def scale_by_muon(
     momentum: float = 0.95,
     nesterov: bool = True,
@@ -72,6 +79,7 @@ def scale_by_muon(
         _require_matrices(params)
         return MomentumState(zero_count(params), zeros_like(params))
 
+    @checks_arguments()
     def update(updates: T, state: MomentumState, params: Any = None) -> tuple[T, MomentumState]:
         mu = advance(lambda m, g: m.lerp(g, 1 - momentum), state.mu, updates)
         blended = map_floats(lambda g, m: g.to(m.dtype).lerp(m, momentum) if nesterov else m, updates, mu)
@@ -86,6 +94,7 @@ def scale_by_muon(
     return Transform(init, update)
 
 
+@checks_arguments()
 def muon(
     lr: LearningRate = 1e-3,
     weight_decay: float = 0.1,
@@ -123,6 +132,6 @@ def _require_matrices(params: object) -> None:
         if is_float(leaf) and (leaf.ndim != 2 or leaf.is_complex()):
             found = spell(tuple(leaf.shape), leaf.dtype)
             raise ArgumentError(
-                f"muon takes only real matrices, but {'.'.join(path)} is {found}. "
+                f"muon takes only real matrices, but {'.'.join(path) or 'params'} is {found}. "
                 "Use partitioned(lambda path, p: p.ndim == 2, muon(), adamw())."
             )

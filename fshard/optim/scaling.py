@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fshard.errors import ArgumentError
+from fshard.errors.arguments import checks_arguments
 from fshard.optim.base import (
     Predicate,
     Scalar,
@@ -14,6 +15,7 @@ from fshard.optim.base import (
     is_float,
     map_floats,
     require_range,
+    requiring,
     stateless,
     zero_count,
 )
@@ -39,6 +41,7 @@ class StepState(NamedTuple):
     step: Tensor
 
 
+@checks_arguments("factor")
 def scale(factor: float | Tensor) -> Transform[tuple[()]]:
     """Multiplies each update by `factor`.
 
@@ -54,6 +57,7 @@ def scale(factor: float | Tensor) -> Transform[tuple[()]]:
     return stateless(multiply)
 
 
+@checks_arguments()
 def add_decayed_weights(weight_decay: float, mask: Mask = None) -> Transform[tuple[()]]:
     """Adds `weight_decay * parameter` to the updates that `mask` picks; by default, to all.
 
@@ -70,11 +74,15 @@ def add_decayed_weights(weight_decay: float, mask: Mask = None) -> Transform[tup
         if params is None:
             raise ArgumentError("Weight decay needs the parameters: call update(grads, state, params).")
         chosen = _choose(mask, params)
-        return map_floats(lambda u, p, on: u.add(p, alpha=weight_decay) if on else u, updates, params, chosen)
+        with requiring("update's params must be a tree of tensors like its updates"):
+            return map_floats(
+                lambda u, p, on: u.add(p, alpha=weight_decay) if on else u, updates, params, chosen
+            )
 
     return stateless(decay)
 
 
+@checks_arguments("direction")
 def descend(
     direction: Transform[C], lr: LearningRate, weight_decay: float = 0.0, mask: Mask = None
 ) -> Transform[C]:
@@ -91,10 +99,11 @@ def descend(
     require_rate(lr)
     decay = add_decayed_weights(weight_decay, mask)
 
+    @checks_arguments()
     def update(updates: T, state: C, params: Any = None) -> tuple[T, C]:
         if isinstance(updates, Tensor) and not isinstance(params, Tensor | None):
             raise ArgumentError(
-                "update takes a gradient for each parameter, but got one tensor. Unlike JAX's "
+                "update takes a gradient for each parameter, but got one tensor as updates. Unlike JAX's "
                 "value_and_grad, torch.func.grad_and_value returns the gradients first, then the loss."
             )
         rate = _rate_at(lr, state.step)
@@ -105,6 +114,7 @@ def descend(
     return Transform(direction.init, update)
 
 
+@checks_arguments()
 def scale_by_learning_rate(lr: LearningRate) -> Transform[StepState]:
     """Multiplies each update by `-lr`: the last link of a chain.
 
@@ -138,11 +148,13 @@ def require_rate(lr: object) -> None:
 def _choose(mask: Mask, params: object) -> Any:
     leaves, structure = flatten(params)
     if not callable(mask):
-        return structure.unflatten(broadcast_prefix(True if mask is None else mask, params))
+        with requiring("mask must be a function, or a tree of booleans like the params"):
+            return structure.unflatten(broadcast_prefix(True if mask is None else mask, params))
     pairs = zip(structure.paths(), leaves, strict=True)
     return structure.unflatten([is_float(p) and mask(".".join(path), p) for path, p in pairs])
 
 
+@checks_arguments()
 def global_norm(tree: object) -> Tensor:
     """Returns the 2-norm of all floating-point leaves together, in float32 or wider.
 
@@ -155,6 +167,7 @@ def global_norm(tree: object) -> Tensor:
     return sum(squares[1:], squares[0]).sqrt() if squares else torch.zeros(())
 
 
+@checks_arguments()
 def clip_by_global_norm(max_norm: float) -> Transform[tuple[()]]:
     """Scales the updates down together, as `torch.nn.utils.clip_grad_norm_` does.
 

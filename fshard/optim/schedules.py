@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from fshard.errors import ArgumentError
+from fshard.errors.arguments import checks_arguments
 
 Schedule = Callable[[Tensor], Tensor]
 """The number of steps already taken, to a 0-d float64 tensor."""
 
 
+@checks_arguments("value")
 def constant_schedule(value: float) -> Schedule:
     """Returns a schedule that is always `value`.
 
@@ -22,6 +24,7 @@ def constant_schedule(value: float) -> Schedule:
     return lambda count: torch.full_like(_steps(count), value)
 
 
+@checks_arguments("init_value", "end_value")
 def linear_schedule(init_value: float, end_value: float, transition_steps: int) -> Schedule:
     """Returns a schedule that goes in a straight line to `end_value`, where it stays.
 
@@ -32,6 +35,7 @@ def linear_schedule(init_value: float, end_value: float, transition_steps: int) 
     return lambda count: init_value + (end_value - init_value) * _progress(count, transition_steps)
 
 
+@checks_arguments()
 def cosine_decay_schedule(init_value: float, decay_steps: int, end_value: float = 0.0) -> Schedule:
     """Returns a schedule that follows half a cosine down to `end_value`, where it stays.
 
@@ -43,6 +47,7 @@ def cosine_decay_schedule(init_value: float, decay_steps: int, end_value: float 
     return lambda count: end_value + half * (1 + torch.cos(math.pi * _progress(count, decay_steps)))
 
 
+@checks_arguments("init_value", "decay_rate", "staircase")
 def exponential_decay(
     init_value: float, transition_steps: int, decay_rate: float, staircase: bool = False
 ) -> Schedule:
@@ -60,6 +65,7 @@ def exponential_decay(
     return schedule
 
 
+@checks_arguments("schedules", "boundaries")
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
     """Follows each schedule in turn. One takes over at each boundary, counting from zero.
 
@@ -81,6 +87,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     return schedule
 
 
+@checks_arguments()
 def warmup_cosine_decay_schedule(
     init_value: float, peak_value: float, warmup_steps: int, decay_steps: int, end_value: float = 0.0
 ) -> Schedule:
@@ -97,7 +104,12 @@ def warmup_cosine_decay_schedule(
 
 
 def _steps(count: Tensor) -> Tensor:
-    return count.double() if isinstance(count, Tensor) else torch.tensor(count, dtype=torch.float64)
+    if isinstance(count, Tensor):
+        return count.double()
+    try:
+        return torch.tensor(count, dtype=torch.float64)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"A schedule's count is a number of steps, but it is {count!r}.") from None
 
 
 def _progress(count: Tensor, total: int) -> Tensor:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, fields
 import torch
 
 from fshard.errors import MeshError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import MeshShape
 
 
+@checks_arguments("shape")
 @dataclass(frozen=True)
 class AbstractMesh:
     shape: MeshShape
@@ -19,6 +21,7 @@ class AbstractMesh:
         return f"abstract_mesh{self.shape}"
 
 
+@checks_arguments()
 def abstract_mesh(device: str | torch.device = "cpu", **axes: int) -> AbstractMesh:
     """A mesh of any size for `.plan`, with no devices and no process group.
 
@@ -29,13 +32,17 @@ def abstract_mesh(device: str | torch.device = "cpu", **axes: int) -> AbstractMe
         raise MeshError(
             f"An abstract mesh needs a positive size for each axis, such as dp=8, but got {axes}."
         )
-    return AbstractMesh(MeshShape(tuple(axes), tuple(axes.values())), torch.device(device))
+    try:
+        return AbstractMesh(MeshShape(tuple(axes), tuple(axes.values())), torch.device(device))
+    except RuntimeError as error:
+        raise MeshError(f"{device!r} is not a device. Pass 'cpu' or 'cuda', and the axes by name.") from error
 
 
 _MATMUL_SHARE, _BANDWIDTH_SHARE = 0.7, 0.8  # of a data sheet's peak: assumed, not measured
 _BASE_LATENCY, _NVLINK_HOP, _NETWORK_HOP = 6.6e-6, 0.6e-6, 2.7e-6  # NCCL's tuning constants for a ring
 
 
+@checks_arguments()
 @dataclass(frozen=True)
 class Link:
     """A collective takes `latency`, `hop` for each step round the ring, and a rank's bytes at `bandwidth`."""
@@ -49,6 +56,7 @@ class Link:
             raise MeshError(f"{self} is not a link. Give seconds, zero or more, and positive bytes a second.")
 
 
+@checks_arguments("op_overhead", "within_node?", "between_nodes?", "axes", "queued", "capacity")
 @dataclass(frozen=True)
 class Hardware:
     """One rank's device and its links, as rates that are reached in practice, in seconds and bytes.

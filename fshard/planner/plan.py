@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from fshard.errors import MeshError
+from fshard.errors.arguments import checks_arguments
 from fshard.passes.lower import lower
 from fshard.passes.pipeline import Scheduled
 from fshard.planner.hardware import Hardware
@@ -19,6 +20,7 @@ from fshard.planner.tasks import tasks_of
 from fshard.policy import as_policy
 
 
+@checks_arguments()
 @dataclass(frozen=True, repr=False)
 class Plan(Prediction):
     """What one call does, as a table or a page. Every rank has the same plan, with the first rank's sizes."""

@@ -10,6 +10,7 @@ from typing import Literal, TypeGuard, get_args
 import torch
 
 from fshard.errors import PolicyError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import MeshShape, Place
 
 WrapStrategy = Literal["full_shard", "shard_grad_op", "no_shard"]
@@ -37,6 +38,7 @@ class Node:
     aliases: tuple[str, ...] = ()
 
 
+@checks_arguments()
 @dataclass(frozen=True, repr=False)
 class Wrap:
     """Makes a subtree a unit: parameters that are gathered together, and reduced together.

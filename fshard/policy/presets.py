@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
 from fshard.errors import PolicyError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Place
 from fshard.policy.decisions import DECISIONS, Decision, Node, Policy, Wrap, check_policy, is_decision
 from fshard.policy.paths import Sought, announce, first_match, split
@@ -11,6 +12,7 @@ from fshard.policy.paths import Sought, announce, first_match, split
 _WRAP = Wrap()
 
 
+@checks_arguments()
 class _Preset(ABC):
     sought: Sought = frozenset()
 
@@ -28,6 +30,7 @@ class _Preset(ABC):
         return hash((type(self), self.sought))
 
 
+@checks_arguments()
 class ModuleWrapPolicy(_Preset):
     """Wraps the instances of these classes, and of their subclasses.
 
@@ -68,6 +71,7 @@ class _SizePolicy(_Preset):
         return f"size_policy({self.min_numel}{_wrap_argument(self.wrap)})"
 
 
+@checks_arguments()
 def size_policy(min_numel: int, wrap: Wrap = _WRAP) -> Policy:
     """Wraps a subtree, never a leaf, once it has `min_numel` elements that are not yet in a unit.
 
@@ -109,6 +113,7 @@ class _PathPolicy(_Preset):
         return f"path_policy({self.decisions!r})"
 
 
+@checks_arguments()
 def path_policy(decisions: Mapping[str, Wrap | Place | bool | None]) -> Policy:
     """Decides by path. `*` is one segment or part of one, `**` any number, and the first match wins.
 
@@ -177,6 +182,7 @@ class _AndPolicy(_Combination):
         return f"and_policy({', '.join(map(repr, self.policies))})"
 
 
+@checks_arguments()
 def or_policy(*policies: Policy) -> Policy:
     """Returns a policy that gives the first truthy decision of these.
 
@@ -186,6 +192,7 @@ def or_policy(*policies: Policy) -> Policy:
     return _OrPolicy(policies)
 
 
+@checks_arguments()
 def and_policy(*policies: Policy) -> Policy:
     """Returns a policy that gives the last one's decision, where all the decisions are truthy.
 

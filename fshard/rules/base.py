@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fshard.compat.ops import Target, parameters, run_without_data
 from fshard.errors import RuleError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import MeshShape, Shape, Spans, from_placements, spell
 from fshard.ir.graph import Value, find_in_call, leaves_of, substitute
 
@@ -88,6 +89,7 @@ Lowering = Callable[[OpInfo], Call]
 _TENSORS = cast(type, (Value, Tensor, Spec))
 
 
+@checks_arguments()
 def describe(
     op: Target,
     args: Sequence[Any],
@@ -102,6 +104,7 @@ def describe(
     return OpInfo(op, spec_args, spec_kwargs, tuple(inputs), tuple(outputs), local_args, local_kwargs)
 
 
+@checks_arguments()
 def unwrap(op: Target, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> OpInfo:
     """Takes apart a call on plain tensors, `DTensor`s and `FlatShard`s, without running it.
 

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from fshard.errors import RuleError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import WHOLE, Cut, Pending, Split, State, spell
 from fshard.rules.base import Factor, Handler, OpInfo, Rule, Spec, Strategy, results, spell_call
 
@@ -47,6 +49,7 @@ class CheckedStrategy:
                         yield cut
 
 
+@checks_arguments()
 def options(
     info: OpInfo, rule: Rule, ranks: int, cuts: Sequence[Sequence[Split]], *, contiguous: bool
 ) -> list[Option]:
@@ -69,6 +72,7 @@ def options(
     return list(dict.fromkeys(found))
 
 
+@checks_arguments()
 def compatible(options: Sequence[Option]) -> bool:
     """Returns whether the op can run with these options at once, one on each axis.
 
@@ -145,6 +149,8 @@ def _entry(placement: object, spec: Spec) -> State | Factor:
         dim, outer, inner = placement.dim, 1, 1
     else:
         raise ValueError(f"{placement!r} is not an entry. Use Shard, Replicate, Partial or Factor.")
+    if not all(isinstance(number, Real) for number in (dim, outer, inner)):
+        raise ValueError(f"the dim, outer and inner of {placement!r} must be integers.")
     if not -spec.ndim <= dim < spec.ndim:
         raise ValueError(f"it has no dimension {dim}. Name one that it has, or use Replicate().")
     if outer < 1 or inner < 1 or spec.shape[dim] % (outer * inner):

@@ -10,6 +10,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 from fshard.compat.ops import Target, find_op, parameters
 from fshard.errors import RuleError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Shape
 from fshard.ir.graph import find
 from fshard.rules.base import (
@@ -181,6 +182,7 @@ def unstrided(info: OpInfo) -> Call:
     return contiguous(changed(info))
 
 
+@checks_arguments()
 def einsum_rule(formula: str) -> Rule:
     """Returns the rule of an op that computes this einsum of its tensors, so is linear in each of them.
 

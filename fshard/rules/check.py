@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fshard.compat.ops import Target
 from fshard.errors import RuleError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Coords, Cut, Pending, Shape, States, spell
 from fshard.ir.graph import map_call, substitute
 from fshard.ir.layout import take_spans
@@ -43,6 +44,7 @@ _MAX_PAIRS = 24
 _Trial = Sequence[tuple[CheckedStrategy, Cut]]  # one strategy and cut for each axis
 
 
+@checks_arguments()
 def check_rule(op: Target, rule: Rule, /, *args: Any, **kwargs: Any) -> None:
     """Raises `RuleError` unless every strategy that `rule` gives for this call reproduces `op`.
 
@@ -67,7 +69,10 @@ def _check(op: Target, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any
     tensors = tensors_of(args, kwargs)
     if any(x.is_meta or hasattr(x, "to_local") for x in tensors):
         raise RuleError("check_rule compares values, so it needs whole, plain tensors that hold data.")
-    result = op(*args, **kwargs)
+    try:
+        result = op(*args, **kwargs)
+    except (TypeError, RuntimeError) as error:
+        raise RuleError(f"check_rule's args and kwargs don't suit the op {op}: {error}") from error
     expected = [x for x in leaves(result) if x is not None]
     given = describe(op, args, kwargs, [spec_of(x) for x in tensors], output_specs(result))
     for info in (given, *_respellings(given, tensors, expected)):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from fshard.compat.ops import Target
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Pending, Split
 from fshard.rules.base import Call, OpInfo, Rule, results
 from fshard.rules.bind import Option
@@ -17,11 +18,13 @@ from fshard.rules.library.pointwise import is_elementwise, pointwise
 Fill = float | int | bool
 
 
+@checks_arguments()
 def rule_for(op: Target) -> Rule | None:
     """Returns the built-in rule. Any op that is tagged pointwise has one, custom ops included."""
     return RULES.get(op) or (pointwise if is_elementwise(op) else None)
 
 
+@checks_arguments()
 def own_decomposition(op: Target) -> Target | None:
     """Returns a function to trace in place of the op where its rule can't take the inputs' splits.
 
@@ -30,12 +33,14 @@ def own_decomposition(op: Target) -> Target | None:
     return DECOMPOSITIONS.get(op)
 
 
+@checks_arguments()
 def localize(info: OpInfo) -> Call:
     """Returns the call that computes this rank's piece, with the same specs standing for its tensors."""
     lowering = LOWERINGS.get(info.op)
     return lowering(info) if lowering else (info.op, info.args, dict(info.kwargs))
 
 
+@checks_arguments()
 def vacant(info: OpInfo, chosen: Sequence[Option]) -> list[Fill] | None:
     """Returns what to fill each result with if this rank has no share in the op; None if the op must run.
 

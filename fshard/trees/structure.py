@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import optree
 
 from fshard.errors import ArgumentError
+from fshard.errors.arguments import checks_arguments
 from fshard.trees.containers import NAMESPACE, adopt, with_items
 
 T = TypeVar("T")
@@ -179,6 +180,7 @@ def _where(path: Path) -> str:
     return ".".join(path) or "the root"
 
 
+@checks_arguments()
 def partition(tree: T, predicate: Callable[[str, Any], bool]) -> tuple[T, T]:
     """Splits a tree into the leaves for which `predicate(dotted_path, leaf)` holds, and the others.
 
@@ -209,6 +211,7 @@ def partition(tree: T, predicate: Callable[[str, Any], bool]) -> tuple[T, T]:
     return matching, other
 
 
+@checks_arguments()
 def combine(*trees: T) -> T:
     """Undoes `partition`. Where several trees have a leaf, the first that is not `None` wins.
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fshard.errors import CheckpointError
+from fshard.errors.arguments import checks_arguments
 from fshard.io.checkpoint.index import Index, files_of
 from fshard.io.checkpoint.metadata import METADATA, OUR_FILE, NewerFormatError, encode, read_index
 
@@ -27,6 +28,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
 
 
+@checks_arguments()
 def has_checkpoint(path: str | os.PathLike[str]) -> bool:
     """Returns whether a save to `path` has ever finished. A killed one may leave just the folder.
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -174,15 +174,6 @@ class NamedLeaf:
 def describe(item: Item) -> str:
     """Spells an item's dtype and shape, for errors."""
     return "a Python value" if item.dtype is None else spell(item.shape, item.dtype)
-
-
-def listing(names: Sequence[str]) -> str:
-    """Spells the first few names, for messages.
-
-    >>> listing("abcdefg")
-    'a, b, c, d, e and 2 more'
-    """
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def named_leaves(tree: object) -> tuple[list[NamedLeaf], Structure]:

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, TypeVar
 
 from torch import Tensor
 
-from fshard.errors import CheckpointError, warn
-from fshard.io.checkpoint.folder import as_path
+from fshard.errors import CheckpointError, listed, warn
+from fshard.errors.arguments import checks_arguments
 from fshard.io.checkpoint.index import (
     Box,
     Index,
@@ -23,7 +23,6 @@ from fshard.io.checkpoint.index import (
     boxes_held,
     describe,
     files_of,
-    listing,
 )
 from fshard.io.checkpoint.metadata import read_index
 from fshard.io.checkpoint.ranks import RankGroup, wait_for_background
@@ -46,6 +45,7 @@ class _RecordRead:
     targets: Sequence[tuple[Box, Tensor]] = ()
 
 
+@checks_arguments()
 @uninterrupted(CheckpointError)
 def load(path: str | os.PathLike[str], like: T) -> T:
     """Returns the checkpoint in `path` as a new tree, laid out as `like`. Every rank must call it.
@@ -61,7 +61,7 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     ...     load(folder, like={"step": 0})
     {'step': 7}
     """
-    folder = as_path(path)
+    folder = RankGroup.path(path)
     ranks = RankGroup.of(like, f"load({os.fspath(path)!r})")
     ranks.each(wait_for_background)
     leaves, structure = ranks.leaves(like)
@@ -139,7 +139,7 @@ def _report_left_out(
             above = (name[:end] for end, letter in enumerate(name) if letter == ".")
             left_out[next((prefix for prefix in above if prefix not in entered), name)] = None
     message = (
-        f"The checkpoint at {folder} also has {listing(list(left_out))}, which `like` lacks, so that was not "
+        f"The checkpoint at {folder} also has {listed(list(left_out))}, which `like` lacks, so that was not "
         "loaded. To resume a run, give `like` every key that was saved."
     )
     if structure.spec.num_children > 1 or any("." in name for name in left_out):
@@ -154,7 +154,7 @@ def _check_leaves(folder: Path, index: Index, leaves: Sequence[NamedLeaf]) -> No
         unused = sorted(index.keys() - {leaf.name for leaf in leaves})
         nearest = difflib.get_close_matches(missing[0], unused, cutoff=0)
         raise CheckpointError(
-            f"The checkpoint at {folder} lacks {listing(missing)}. "
+            f"The checkpoint at {folder} lacks {listed(missing)}. "
             + (f"Its nearest names are {', '.join(nearest)}. " if nearest else "")
             + "Give `like` the keys of the tree that was saved, or some of them."
         )

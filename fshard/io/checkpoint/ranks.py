@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -18,10 +19,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fshard.errors import CheckpointError, FshardError, MeshError
+from fshard.io.checkpoint.folder import as_path
 from fshard.io.checkpoint.index import NamedLeaf, named_leaves
 from fshard.runtime.calls.sharded import latest_call
 from fshard.runtime.ranks.comm import world_control
-from fshard.runtime.ranks.control import ControlPlane, digest, first_fault
+from fshard.runtime.ranks.control import ControlPlane, digest, first_fault, report_instead_of_agreeing
 from fshard.runtime.ranks.signals import HOW_TO_STOP, maybe_alone
 from fshard.runtime.ranks.world import UNFINISHED
 from fshard.runtime.tensors.flat_shard import FlatShard
@@ -39,6 +41,15 @@ class RankGroup:
     control: ControlPlane
     what: str
     """The call, for comparing and for errors: "save('run/latest')"."""
+
+    @staticmethod
+    def path(path: str | os.PathLike[str]) -> Path:
+        """Returns the absolute path. If this rank's is no path, the others raise too."""
+        try:
+            return as_path(path)
+        except CheckpointError as error:
+            report_instead_of_agreeing(world_control(None), f"a call with a bad path ({error})", error)
+            raise
 
     @staticmethod
     def of(tree: object, what: str) -> "RankGroup":

@@ -13,9 +13,10 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from fshard.errors import CheckpointError, MeshError, warn
-from fshard.io.checkpoint.folder import Transaction, as_path, data_file, make_folder
-from fshard.io.checkpoint.index import Box, Index, NamedLeaf, Record, boxes_held, listing
+from fshard.errors import CheckpointError, MeshError, listed, warn
+from fshard.errors.arguments import checks_arguments
+from fshard.io.checkpoint.folder import Transaction, data_file, make_folder
+from fshard.io.checkpoint.index import Box, Index, NamedLeaf, Record, boxes_held
 from fshard.io.checkpoint.ranks import RankGroup, start_in_background, wait_for_background
 from fshard.io.checkpoint.records import DamageError, Payload, pack, unpack, write_file
 from fshard.runtime.ranks.signals import HOW_TO_STOP, uninterrupted
@@ -36,6 +37,7 @@ def save(path: str | os.PathLike[str], tree: object, *, block: Literal[True] = T
 def save(path: str | os.PathLike[str], tree: object, *, block: Literal[False]) -> Future[None]: ...
 @overload
 def save(path: str | os.PathLike[str], tree: object, *, block: bool) -> Future[None] | None: ...
+@checks_arguments()
 @uninterrupted(CheckpointError, nests=False)
 def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> Future[None] | None:
     """Writes a tree of tensors and Python values to the folder `path`. Every rank must call it.
@@ -52,7 +54,7 @@ def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> F
     ...     fshard.load(folder, {"w": torch.empty(2), "step": 0})
     {'w': tensor([1., 1.]), 'step': 7}
     """
-    folder = as_path(path)
+    folder = RankGroup.path(path)
     ranks = RankGroup.of(tree, f"save({os.fspath(path)!r}{'' if block else ', block=False'})")
     ranks.each(wait_for_background)
     leaves, _ = ranks.leaves(tree)
@@ -67,7 +69,7 @@ def save(path: str | os.PathLike[str], tree: object, *, block: bool = True) -> F
         future = start_in_background(lambda: _write(aside, folder, index, share))
     if differing:  # last, since warnings may be errors
         warn(
-            f"The ranks differ in {listing([leaves[i].name or 'the value' for i in differing])}, but save "
+            f"The ranks differ in {listed([leaves[i].name or 'the value' for i in differing])}, but save "
             "keeps rank 0's, which every rank will load. To keep each rank's own, such as its position in "
             "the data, save fshard.from_local(torch.tensor([value]), mesh), or a list of all the ranks' "
             "values from torch.distributed.all_gather_object."
@@ -116,7 +118,7 @@ def _packed(leaf: NamedLeaf) -> bytes:
         unpack(io.BytesIO(data))
     except (DamageError, pickle.PicklingError, AttributeError, TypeError) as error:
         raise CheckpointError(
-            f"{leaf.name}, a {kind}, could not be loaded again: {error}. "
+            f"{leaf.name or 'The tree'}, a {kind}, could not be loaded again: {error}. "
             "Convert it to numbers, strings or tensors."
         ) from error
     return data

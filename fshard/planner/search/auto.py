@@ -10,6 +10,7 @@ import torch
 
 from fshard.capture.call import Traced
 from fshard.errors import PolicyError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Place
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled, schedule_call
@@ -27,6 +28,7 @@ from fshard.policy import Assignment, Node, Policy, Wrap
 _USABLE = 0.9  # of a device's memory: the rest is for its libraries and the allocator's slack
 
 
+@checks_arguments()
 @dataclass(frozen=True, repr=False)
 class Auto:
     """Stands in for a policy in `shard`. Make one with `auto`."""
@@ -52,6 +54,7 @@ class Auto:
         return f"auto({', '.join(given)})"
 
 
+@checks_arguments()
 def auto(memory: float | None = None, hardware: Hardware | None = None, *, time_limit: float = 60) -> Auto:
     """Search for the fastest policy whose peak fits in `memory` bytes a rank. `plan.policy` is its choice.
 

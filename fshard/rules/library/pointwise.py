@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import Shard
 
 from fshard.compat.ops import Target, aten_op, has_tag, is_op
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Spans
 from fshard.rules.base import Call, OpInfo, Rule, Strategy, changed, named, results
 from fshard.rules.build import (
@@ -80,6 +81,7 @@ POINTWISE = Family(
 )
 
 
+@checks_arguments()
 def is_elementwise(op: Target) -> bool:
     """Returns whether the op gives the same values when it runs on any range of its flattened inputs."""
     return is_op(op) and _is_elementwise(op)

@@ -13,6 +13,7 @@ from fshard.capture import is_tracing
 from fshard.capture.signature import spell_static
 from fshard.compat.tensors import innermost, make_dtensor, transform_level, untransformed
 from fshard.errors import MeshError, PolicyError, TraceError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import WHOLE, Layout, MeshShape, Pending, Shape, from_placements, spell
 from fshard.ir.groups import Axis
 from fshard.ir.place import Dims, global_shape
@@ -33,6 +34,7 @@ R = TypeVar("R")
 _ULPS = 8  # by which copies of one value may differ: not every GPU kernel is deterministic
 
 
+@checks_arguments("fn")
 def shard_map(
     fn: Callable[P, R], mesh: DeviceMesh | AbstractMesh, in_specs: object, out_specs: object
 ) -> Callable[P, R]:

@@ -16,6 +16,7 @@ from fshard.capture import is_tracing
 from fshard.capture.call import locate, replay
 from fshard.compat.tensors import in_transform
 from fshard.errors import MeshError, TraceError
+from fshard.errors.arguments import checks_arguments
 from fshard.passes.options import Options
 from fshard.passes.pipeline import paused_collector
 from fshard.planner import AbstractMesh, Hardware, Plan, plan_of
@@ -44,10 +45,10 @@ class LatestCall:
     results: Sequence[weakref.ref[Tensor]] = ()  # a sample of them
     unchecked: int = 0  # how many calls so far have had no check between the ranks
 
-    def note(self, results: list[Any], checked: bool) -> None:
+    def note(self, results: list[Any], agreed: bool) -> None:
         sample = results[:: len(results) // _SAMPLED + 1]
         self.results = [weakref.ref(x) for x in sample if isinstance(x, Tensor)]
-        self.unchecked += not checked
+        self.unchecked += not agreed
 
 
 @functools.lru_cache(maxsize=1)
@@ -56,6 +57,7 @@ def latest_call(world: dist.ProcessGroup | None) -> LatestCall:
     return LatestCall()
 
 
+@checks_arguments("check_ranks")
 def shard(
     fn: Callable[P, R],
     mesh: DeviceMesh | AbstractMesh,
@@ -104,6 +106,7 @@ def shard(
 class Sharded(Generic[P, R]):
     """A function that `shard` has wrapped. Every rank of its mesh calls it together."""
 
+    @checks_arguments()
     def __init__(
         self, options: Options, mesh: DeviceMesh | AbstractMesh, compile: bool, check_ranks: bool
     ) -> None:
@@ -119,6 +122,7 @@ class Sharded(Generic[P, R]):
         self._traces = TraceCache(options, self._device, chooser)
         self._dispatcher = Dispatcher(options, self._traces, compile, check_ranks)
 
+    @checks_arguments()
     @paused_collector()
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Returns what a call with these arguments would do. They and buffers may be meta tensors.

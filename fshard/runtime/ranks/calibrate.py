@@ -8,6 +8,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.compat.tensors import no_autocast
+from fshard.errors.arguments import checks_arguments
 from fshard.ir.groups import Group
 from fshard.planner import Hardware, Link
 from fshard.runtime.ranks.comm import Communicator, communicator
@@ -17,6 +18,7 @@ _REPEATS = 9
 _MEASURED: dict[DeviceMesh, Hardware] = {}
 
 
+@checks_arguments()
 def calibrate(mesh: DeviceMesh) -> Hardware:
     """Times the mesh's devices and each of its axes. Every rank calls it, and gets the same figures.
 

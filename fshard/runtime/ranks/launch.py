@@ -22,7 +22,8 @@ from typing import Any, NoReturn, TypeVar, TypeVarTuple
 import torch
 import torch.distributed as dist
 
-from fshard.errors import MeshError
+from fshard.errors import ArgumentError, MeshError
+from fshard.errors.arguments import checks_arguments
 from fshard.runtime.ranks.world import (
     DEFAULT_TIMEOUT,
     UNFINISHED,
@@ -40,6 +41,7 @@ _LINGER_SECONDS = 2.0
 _STOP_SECONDS = 30  # for the ranks to act on a signal, as under torchrun
 
 
+@checks_arguments()
 def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
     """Runs `fn(*args)` on `nprocs` new local ranks, and returns their results in rank order.
 
@@ -54,6 +56,8 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
     """
     if type(nprocs) is not int or nprocs < 1:
         raise MeshError(f"launch needs a positive number of ranks, not {nprocs!r}.")
+    if not callable(fn):
+        raise ArgumentError(f"launch's fn is the function that each rank calls, but it is {fn!r}.")
     if not dist.is_initialized():
         warn_of_separate_tasks()
     if under_torchrun():

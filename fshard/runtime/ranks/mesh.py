@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.compat.distributed import group_timeout
 from fshard.errors import MeshError, warn
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import MeshShape
 from fshard.runtime.ranks.world import (
     DEFAULT_TIMEOUT,
@@ -26,6 +27,7 @@ from fshard.runtime.ranks.world import (
 )
 
 
+@checks_arguments()
 def make_mesh(
     device: str | torch.device | None = None, timeout: float | timedelta | None = None, **axes: int
 ) -> DeviceMesh:

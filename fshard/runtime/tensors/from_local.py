@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
 from fshard.errors import MeshError, RankMismatchError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Coords, Layout, MeshShape, Shape, from_placements, spell
 from fshard.ir.cut import intersect
 from fshard.runtime.ranks.comm import Communicator, communicator
@@ -54,6 +55,7 @@ _UNEVEN: dict[tuple[Communicator, tuple[int, ...], tuple[int, ...]], list[_RowCo
 """By the joined axes and this rank's own row counts."""
 
 
+@checks_arguments()
 @uninterrupted()
 def from_local(tree: T, mesh: DeviceMesh, axes: str | Sequence[str] | None = None) -> T:
     """Joins the ranks' batches on dim 0, in rank order over `axes`.

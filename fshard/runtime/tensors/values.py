@@ -24,6 +24,7 @@ from fshard.compat.tensors import (
     strided_shard,
 )
 from fshard.errors import FshardError
+from fshard.errors.arguments import checks_arguments
 from fshard.ir import Cut, Layout, MeshShape, Segment, Shape, Split, from_placements, spell, to_placements
 from fshard.ir.cut import chunk_sizes
 from fshard.runtime.ranks.comm import communicator
@@ -217,6 +218,7 @@ def congruent(first: Segment, second: Segment) -> bool:
     return first == second
 
 
+@checks_arguments()
 def gather(tree: T) -> T:
     """Returns the tree with whole, plain tensors, on every rank. Every rank must call it.
 
@@ -243,6 +245,7 @@ def gather(tree: T) -> T:
     return _map_sharded(owned, "gather()", whole)
 
 
+@checks_arguments()
 def to_local(tree: T) -> T:
     """Returns this rank's pieces, as plain tensors that share their memory. A `FlatShard`'s is 1-D.
 
@@ -259,6 +262,7 @@ def to_local(tree: T) -> T:
     return result
 
 
+@checks_arguments()
 def as_dtensors(tree: T) -> T:
     """Returns the tree with each `FlatShard` as a `DTensor`, split on a dimension by the unit's axes.
 

@@ -1,4 +1,4 @@
-"""The errors and the warning that fshard raises."""
+"""The errors and the warning that fshard raises. `arguments` blames an argument of the wrong kind."""
 
 import inspect
 import warnings
@@ -34,7 +34,7 @@ class CheckpointError(FshardError):
 
 
 class ArgumentError(FshardError, ValueError, TypeError):
-    """A value doesn't suit the optimizer, tree function or loader that it was given to."""
+    """An argument is of the wrong kind, or doesn't suit the function that it was given to."""
 
 
 class FshardWarning(UserWarning):
