@@ -183,6 +183,22 @@ class _Writes(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def resized_tables(model: Any, adapter: str) -> list[Tensor]:
+    """Returns the base's tables of tokens, if its vocabulary is known to have changed since it was loaded."""
+    from transformers import AutoConfig
+
+    try:
+        if not (origin := model.peft_config[adapter].base_model_name_or_path):
+            return []
+        before = AutoConfig.from_pretrained(origin, local_files_only=True, trust_remote_code=False)
+        if before.get_text_config().vocab_size == model.config.get_text_config().vocab_size:
+            return []
+        layers = (model.get_input_embeddings(), model.get_output_embeddings())
+        return [layer.weight for layer in layers if layer is not None]
+    except (OSError, ValueError, AttributeError, TypeError, NotImplementedError):
+        return []
+
+
 def saved_adapter(model: Any, adapter: str, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns what `save_pretrained` would write for an adapter, if its leaves had the `given` values.
 

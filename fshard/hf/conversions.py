@@ -117,6 +117,7 @@ def _conversions(pretrained: Any, groups: _Groups, renamings: Sequence[Any]) -> 
         for (key, pattern), x in zip(groups[first][1], tensors, strict=True):
             converter.add_tensor(first, key, pattern, x)
         results = converter.convert(first, model=pretrained, config=pretrained.config)
+        results = results[0] if isinstance(results, tuple) else results  # transformers 5.0 adds its errors
         return {_renamed(renamings, key): x[0] if isinstance(x, list) else x for key, x in results.items()}
 
     return [

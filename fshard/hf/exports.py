@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fshard.errors import CheckpointError, listed
-from fshard.hf.adapter_files import CONFIG_FILE, loses_state, saved_adapter, saved_parameters
+from fshard.hf.adapter_files import CONFIG_FILE, loses_state, resized_tables, saved_adapter, saved_parameters
 from fshard.hf.adapters import (
     ADAPTER_FILE,
     adapter_of,
@@ -22,7 +22,7 @@ from fshard.hf.adapters import (
     unwrapped_name,
 )
 from fshard.hf.conversions import Conversion, Translation, from_file, to_file
-from fshard.hf.lookup import find_models, leaves_of
+from fshard.hf.lookup import described_by, find_models, leaves_of
 from fshard.hf.private import is_pretrained, unsaved_keys
 from fshard.hf.weights import MODEL_FILE, is_model_folder
 
@@ -57,9 +57,11 @@ def plan_export(target: Path, tensors: Mapping[str, Tensor], model: nn.Module | 
     folder = target.parent if is_file else target
     shapes = {name: tuple(x.shape) for name, x in tensors.items()}
     models = find_models(shapes, folder) if model is None else [model]
+    is_known = any(is_pretrained(each) or peft_model_in(each) for each in models)
+    warnings = [] if is_known or target.name not in (MODEL_FILE, folder.name) else _unrelated(folder, tensors)
     if not models:
-        return Export([_by_names(target, tensors)])
-    model, warnings = models[0], []
+        return Export([_by_names(target, tensors)], warnings)
+    model = models[0]
     if all(dropped := [_dropped_buffers(tensors, each) for each in models]):
         warnings.append(
             f"The export to {target} lacks buffers that are part of the model's state: {listed(dropped[0])}. "
@@ -77,6 +79,25 @@ def plan_export(target: Path, tensors: Mapping[str, Tensor], model: nn.Module | 
             model = _only_one(shapes, folder)
         outputs = _tuned(folder, tensors, model, warnings, adapter_only=is_file)
     return Export(outputs, warnings)
+
+
+def _unrelated(folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Returns a warning if `from_pretrained` would find none of these, as under a wrapper's prefix."""
+    model = None if any(map(_is_tuned, tensors)) else next(described_by(folder), None)
+    if model is None:
+        return []
+    names = leaves_of(model)
+    loading = from_file(model, tensors, names, note=False)
+    if loading.conversions or any(name in names for name in loading.renamed.values()):
+        return []
+    return [
+        f"from_pretrained will load nothing from {folder}. Its config's model has {listed([*names], 2)}, "
+        f"and the export has {listed([*tensors], 2)}. Pass that model's parameters, by its own names."
+    ]
+
+
+def _is_tuned(name: str) -> bool:
+    return is_adapter_name(name) or name.startswith("prompt_encoder.")
 
 
 def _dropped_buffers(tensors: Mapping[str, Tensor], model: nn.Module) -> list[str]:
@@ -109,7 +130,7 @@ def _output(file: Path, tensors: Mapping[str, Tensor], translation: Translation)
 
 def _by_names(target: Path, tensors: Mapping[str, Tensor]) -> Output:
     """Does what can be done without the model: the names tell PEFT's common methods from other weights."""
-    own = [name for name in tensors if is_adapter_name(name) or name.startswith("prompt_encoder.")]
+    own = [name for name in tensors if _is_tuned(name)]
     if target.suffix != ".safetensors":
         others = [name for name in tensors.keys() - set(own) if not name.endswith(".bias")]
         target /= ADAPTER_FILE if own and not others else MODEL_FILE
@@ -220,8 +241,13 @@ def _tuned(
         raise CheckpointError(f"The prompt can't be saved without {listed(lacking)}.")
     if lacking:
         warnings.append(f"The export to {folder} lacks {listed(lacking)}, which PEFT will initialise anew.")
-    state = model.state_dict(keep_vars=True)
-    trained = [name for name in base if name in state and (not whole or state[name].requires_grad)]
+    state, tables = model.state_dict(keep_vars=True), set(map(id, resized_tables(model, adapter)))
+    if left := [name for name, x in model.named_parameters() if id(x) in tables - given and not owners[name]]:
+        warnings.append(
+            f"The export to {folder} lacks {listed(left)}, whose added tokens' rows will be lost."
+        )
+    changed = {name for name, x in state.items() if not whole or x.requires_grad or id(x) in tables}
+    trained = [name for name in base if name in changed]
     sources = (*(name for name in tensors if name not in base), *trained)
 
     def run(values: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -37,7 +37,7 @@ def find_models(shapes: Mapping[str, Shape], folder: Path) -> list[nn.Module]:
     models = [model for model in models if kind in (None, _kind_of(model))]
     if models or kind is None:
         return models
-    return next(([model] for model in _described_by(folder) if _fits(model, shapes)), [])
+    return next(([model] for model in described_by(folder) if _fits(model, shapes)), [])
 
 
 def _fits(model: nn.Module, shapes: Mapping[str, Shape]) -> bool:
@@ -52,7 +52,7 @@ def _kind_of(model: nn.Module) -> object:
     return getattr(getattr(unwrapped_model(model)[1], "config", None), "model_type", None)
 
 
-def _described_by(folder: Path) -> Iterator[nn.Module]:
+def described_by(folder: Path) -> Iterator[nn.Module]:
     """Yields, on the meta device, each model that the folder's config may be of: first those it names."""
     transformers: Any = sys.modules.get("transformers")
     if transformers is None:

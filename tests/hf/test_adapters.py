@@ -153,3 +153,25 @@ def check_half_an_adapter(folder):
 
 def test_an_export_of_part_of_an_adapter_says_what_it_lacks(ranks, tmp_path):
     ranks(2).run(check_half_an_adapter, tmp_path)
+
+
+def export_with_added_tokens(folder):
+    base = build(device="meta", name_or_path=str(folder / "base"))
+    with torch.device("meta"):
+        base.resize_token_embeddings(25, mean_resizing=False)
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, trainable_token_indices=[22, 23, 24]))
+    params = distributed(model, folder / "base", strict=False)
+    trained = {name: x for name, x in params.items() if x.requires_grad}
+    if dist.get_rank() == 0:
+        model.peft_config["default"].save_pretrained(folder)
+    with pytest.warns(FshardWarning, match="lm_head.weight, whose added tokens"):
+        fshard.save_safetensors(folder, trained, model=model)
+    fshard.save_safetensors(folder, trained | {k: x for k, x in params.items() if len(x) == 25}, model=model)
+    return logits(model, fshard.gather(params))
+
+
+def test_the_frozen_rows_of_added_tokens_are_exported_or_named(ranks, tmp_path):
+    (base := build()).save_pretrained(tmp_path / "base")
+    expected = ranks(2).run(export_with_added_tokens, tmp_path)[0]
+    base.resize_token_embeddings(25, mean_resizing=False)
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(base, tmp_path)), expected)

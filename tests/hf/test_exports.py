@@ -70,3 +70,9 @@ def check_own_names(folder):
 
 def test_a_lone_file_a_part_and_a_tree_keep_the_names_in_memory(ranks, tmp_path):
     ranks(2).run(check_own_names, tmp_path)
+
+
+def test_an_export_that_the_folders_model_would_not_find_gets_a_warning(tmp_path):
+    (model := build()).config.save_pretrained(tmp_path)
+    with pytest.warns(FshardWarning, match=r"load nothing.*the export has params\.model"):
+        fshard.save_safetensors(tmp_path, {"params": dict(model.named_parameters())})
