@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fshard.capture.aliasing import Storages
 from fshard.capture.origins import refuse
@@ -15,6 +16,9 @@ from fshard.compat.tracing import is_wrapper_subclass, plain_dispatch
 from fshard.ir.builder import Builder, describe
 from fshard.ir.graph import Value
 from fshard.ir.mesh import Shape
+
+NUMBERS = WeakIdKeyDictionary()
+"""The 0-d tensors that a step has made from constants and kept as state. Later traces may read their values."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Inputs:
         self._device, self._fakes, self._builder, self._memory = device, fakes, builder, memory
         self.closed: dict[int, ClosedTensor] = {}
         self.literals: dict[Value, Tensor] = {}
+        self.numbers: dict[Value, Tensor] = {}  # closed over, and among `NUMBERS`
         # By id, an earlier run's fakes that count as closed over, and the contents of any constant.
         self.inherited: Mapping[int, Tensor | None] = {}
         self._before_resizing: dict[int, Tensor] = {}
@@ -62,6 +67,8 @@ class Inputs:
             )
             if (contents := self.inherited.get(id(tensor))) is not None:
                 self.literals[value] = contents
+            elif tensor in NUMBERS:
+                self.numbers[value] = tensor
         return self.closed[id(tensor)].fake
 
     def resize(self, tensor: Tensor, fake: Tensor) -> None:

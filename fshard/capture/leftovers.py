@@ -19,6 +19,8 @@ from fshard.compat.ops import is_op, schema_of
 from fshard.compat.tensors import innermost
 from fshard.errors import TraceError
 from fshard.ir.builder import draws, live_ops
+from fshard.ir.graph import Value
+from fshard.ir.trace import Change
 
 _AS_ARGUMENT = (
     "Pass the state as an argument and return its new value, or create it before the first call and "
@@ -42,23 +44,37 @@ class _Leftover(NamedTuple):
         return self.snapshot.spell(self.snapshot.name, self.key)
 
 
-def record_without_leftovers(run: Recording) -> None:
-    """Records the run, and leaves no fake tensor in what the step closes over."""
+def record_without_leftovers(run: Recording) -> Change | None:
+    """Records the run, and leaves no fake tensor in what the step closes over.
+
+    Returns Python state that the run has advanced, so that the next may differ, if there is any.
+    """
     try:
         run.record()
     except BaseException:
         _remove(run, _leftovers(run))
         raise
-    leftovers, emptied = _leftovers(run), _emptied_holders(run)
-    if not (leftovers or emptied or run.closure.optimizers.changed()):
-        return
-    try:
-        caches = _find_caches(run, leftovers, emptied)
-    except BaseException:
-        _remove(run, leftovers)
-        run.closure.undo()
-        raise
-    _remove(run, leftovers, caches)
+    closure, leftovers, emptied = run.closure, _leftovers(run), _emptied_holders(run)
+    advances = closure.reads.advances()
+    if any(x.is_number for x in advances):  # the trace serves one call, so the next may use other tensors
+        emptied = []
+    # A container that is only handed around may be a log. If so, its growth makes no difference.
+    may_be_logs = bool(advances) and not any(x.is_certain for x in advances) and closure.is_alone()
+    repeats = False
+    if leftovers or emptied or may_be_logs or closure.optimizers.changed():
+        try:
+            caches, repeats, counters = _run_again(run, leftovers, emptied)
+        except BaseException:
+            _remove(run, leftovers)
+            closure.undo()
+            raise
+        _remove(run, leftovers, caches)
+        for snapshot, key, number in counters:  # they go on, though their neighbours were undone
+            snapshot.assign(key, number)
+        advances = closure.reads.advances()
+    drawn = closure.generators.drawn() if closure.is_alone() else []
+    changes = [x.change for x in advances if x.is_certain or not repeats]
+    return next(iter([*changes, *map(Change, drawn)]), None)
 
 
 def _leftovers(run: Recording) -> list[_Leftover]:
@@ -105,13 +121,27 @@ def _remove(run: Recording, leftovers: Sequence[_Leftover], caches: Collection[s
             snapshot.enclosing.undo()
 
 
-def _find_caches(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequence[str]) -> set[str]:
-    """Returns the names of the leftovers that the step reads back. Raises if it carries any state."""
+class _Findings(NamedTuple):
+    caches: set[str]  # the names of the leftovers that the step reads back
+    repeats: bool  # the second run recorded what the first did
+    counters: list[tuple[Snapshot, Any, object]]  # the numbers that both runs changed, as the first left them
+
+
+def _run_again(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequence[str]) -> _Findings:
+    """Runs the step a second time, to see what it makes of what the first left. Raises if that is a tensor's state."""
+    if iterators := first.closure.reads.iterators():
+        raise TraceError(
+            f"The step takes items from {iterators[0]}, and also keeps tensors in objects that it closes over. "
+            "Call next() outside the step, and pass the item as an argument."
+        )
+    numbers = _changed_numbers(first)
     names = {id(fake): leftover.name for leftover in leftovers for fake in leftover.fakes}
     remedy = _FSHARD_OPTIM if first.closure.optimizers.stepped else _AS_ARGUMENT
     with _second_run(first, leftovers) as (second, error):
         closed, again = second.recorder.inputs.closed, _leftovers(second)
         advanced = second.closure.optimizers.changed()
+        repeats = error is None and _outline(first) == _outline(second)
+        counters = [numbers[place] for place in numbers.keys() & _changed_numbers(second).keys()]
         read = [item for key, item in closed.items() if key in names]
         if error is None:
             read = _that_matter(second, read, again)
@@ -138,7 +168,30 @@ def _find_caches(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequ
             f"The step takes a tensor out of {emptied[0]}, which it closes over, so its next call would use "
             f"other tensors. Calls replay the first trace. {_AS_ARGUMENT}"
         )
-    return {names[id(item.tensor)] for item in read}
+    return _Findings({names[id(item.tensor)] for item in read}, repeats, counters)
+
+
+def _changed_numbers(run: Recording) -> dict[tuple[int, Any], tuple[Snapshot, Any, object]]:
+    """Returns the modules' attributes to which the run has given a new number."""
+    return {
+        (id(seen.module), key): (seen.attributes, key, item)
+        for seen in run.closure.reach.modules
+        for key, item in seen.attributes.changes().items()
+        if isinstance(item, (int, float))
+    }
+
+
+def _outline(run: Recording) -> list[object]:
+    """Returns what is equal for two runs that compute the same."""
+    inputs = run.recorder.inputs
+    names: dict[Value, object] = {value: index for index, value in enumerate((*run.values, inputs.key))}
+    names |= {item.value: ("closed", key) for key, item in inputs.closed.items()}
+    names |= {value: data.tolist() for value, data in inputs.literals.items()}
+    outline: list[object] = []
+    for op in live_ops(run.recorder.builder.ops, run.outputs):
+        outline.append((op.signature, [names.get(value) for value in op.inputs]))
+        names |= {value: (len(outline), index) for index, value in enumerate(op.results)}
+    return [*outline, [names.get(value) for value in run.outputs]]
 
 
 @contextmanager

@@ -5,6 +5,7 @@ definition, as a functional op and a store, as a view, or as itself. This is the
 the way is chosen once for each op, and the last two walk a call's arguments only once.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -33,7 +34,7 @@ from fshard.compat.fakes import (
 )
 from fshard.compat.ops import Target, definition, functional_form, is_op, schema_of
 from fshard.compat.tracing import Interceptor, no_function_modes, plain_dispatch
-from fshard.ir.builder import Builder, describe
+from fshard.ir.builder import Builder, Turn, describe
 from fshard.ir.effects import Effect, effect_of
 from fshard.ir.graph import Value, find, freeze, leaves_of, map_arguments, map_call
 
@@ -54,14 +55,16 @@ class Recorder:
         device: torch.device,
         decomposer_for: Callable[[Target], Decomposer | None],
         origins: Origins | None = None,
-        salts: Callable[[], int] | None = None,
+        turns: Callable[[bool], Turn] | None = None,
     ) -> None:
         self.device = device
         self.fakes = Fakes()
-        self.builder = Builder(salts)
+        self.builder = Builder(turns)
         self.memory = Storages(self.builder)
         self.inputs = Inputs(device, self.fakes, self.builder, self.memory)
-        self.constants = Constants(self.builder.producers, self.inputs.literals)
+        self.constants = Constants(
+            self.builder.producers, ChainMap(self.inputs.literals, self.inputs.numbers)
+        )
         self.checks = Checks(self.builder, self.constants, self.inputs, self.memory)
         self.variance = Variance()
         self.attention_kernels = frozenset(SDPBackend.__members__.values())

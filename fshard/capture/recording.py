@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from fshard.capture.closure.gradients import Gradients
-from fshard.capture.closure.tensors import final_values
+from fshard.capture.closure.tensors import final_values, keep_constants
 from fshard.capture.closure.watcher import ClosureWatcher
 from fshard.capture.decompositions.table import decomposer_for
 from fshard.capture.functions import FunctionMode
 from fshard.capture.modules import ModuleWatcher
 from fshard.capture.origins import Origins
+from fshard.capture.randomness import Streams
 from fshard.capture.recorder import Recorder
 from fshard.compat import tracing
 from fshard.compat.tensors import innermost
@@ -24,28 +25,6 @@ from fshard.ir.trace import Leaf
 FlatFunction = Callable[[list[Tensor]], list[Tensor]]
 
 _state = threading.local()
-_MULTIPLIER, _INCREMENT = 6364136223846793005, 1442695040888963407  # Knuth's full-period generator
-
-
-@contextmanager
-def _counting_salts() -> Iterator[None]:
-    state = torch.get_rng_state()
-    torch.default_generator.manual_seed(_INCREMENT)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(state)
-
-
-def _next_salt() -> int:
-    """Returns the number that tells one random op's draws from another's.
-
-    Salts advance in the seed of torch's default generator, which is put back afterwards. So code that
-    rewinds the generator to repeat its draws, as `torch.utils.checkpoint` does, repeats its salts.
-    """
-    salt = (torch.default_generator.initial_seed() * _MULTIPLIER + _INCREMENT) % (1 << 62)
-    torch.default_generator.manual_seed(salt)
-    return salt
 
 
 def is_tracing() -> bool:
@@ -64,7 +43,7 @@ def _tracing(recorder: Recorder) -> Iterator[None]:
     before, _state.recorder = running_recorder(), recorder
     torch.clear_autocast_cache()
     try:
-        with _counting_salts(), tracing.compiling(), torch.autograd.set_multithreading_enabled(False):
+        with tracing.compiling(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         _state.recorder = before
@@ -96,8 +75,8 @@ class Recording:
     ) -> None:
         self.fn, self.leaves, self.device, self.roots = fn, leaves, device, roots
         device = _usable(device)
-        origins = Origins()
-        self.recorder = Recorder(device, decomposer_for, origins, _next_salt)
+        origins, self.streams = Origins(), Streams()
+        self.recorder = Recorder(device, decomposer_for, origins, self.streams.next_turn)
         self.recorder.inputs.inherited = inherited or {}
         self.values = [Value(tuple(leaf.shape), leaf.dtype, device, leaf.strides) for leaf in leaves]
         self._fakes = [self.recorder.inputs.fake_for(value, value.strides) for value in self.values]
@@ -120,6 +99,7 @@ class Recording:
         recorder, closure = self.recorder, self.closure
         try:
             with (
+                self.streams.counting(),
                 _tracing(recorder),
                 self.modules.watching(),
                 recorder.recording(),
@@ -131,6 +111,7 @@ class Recording:
             recorder.inputs.restore_sizes()
             self.gradients.restore()
         self.results = [recorder.value_of(innermost(tensor)) for tensor in returned]
+        keep_constants(recorder, closure.reach, closure.reads.advances())
         self.changes = final_values(recorder, closure.reach, self.gradients)
         for leaf, value, fake in zip(self.leaves, self.values, self._fakes, strict=True):
             final = recorder.value_of(fake)

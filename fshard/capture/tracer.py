@@ -26,15 +26,17 @@ def trace(
     The holders of closed-over tensors are looked for in `roots`, and in the modules and functions that run.
     If this machine has no such `device`, the graph is the one for the CPU.
     """
+    run = Recording(fn, leaves, device, roots)
     try:
-        return _trace(fn, leaves, device, roots)
+        return _trace(run)
     except RuntimeError as error:
         if advice := advice_for(error):
             raise TraceError(advice) from error
         if not _needs_math_attention(error):
             raise
+    run.closure.undo()
     with sdpa_kernel(SDPBackend.MATH):
-        return _trace(fn, leaves, device, roots)
+        return _trace(Recording(fn, leaves, device, roots))
 
 
 def _needs_math_attention(error: RuntimeError) -> bool:
@@ -43,16 +45,16 @@ def _needs_math_attention(error: RuntimeError) -> bool:
     return "_scaled_dot_product" in message and ("derivative" in message or "forward AD" in message)
 
 
-def _trace(fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots: Sequence[object]) -> Trace:
-    run = Recording(fn, leaves, device, roots)
-    record_without_leftovers(run)
-    run.gradients.refuse_dropped(leaves)
+def _trace(run: Recording) -> Trace:
+    advances = record_without_leftovers(run)
+    run.gradients.refuse_dropped(run.leaves)
     recorder, values, results, changes = run.recorder, run.values, run.results, run.changes
     outputs = run.outputs
     ops = live_ops(recorder.builder.ops, outputs)
     used = {value for op in ops for value in op.inputs}.union(outputs, changes)
-    captured, closure_valid = capture(recorder, run.closure.reach, run.gradients, used)
-    optimizers_valid = run.closure.optimizers.validity()
+    captured, tensors_change = capture(recorder, run.closure.reach, run.gradients, used)
+    reads = run.closure.reads
+    guards = reads.guards(recorder.inputs.closed.keys(), reads.advances(), is_spent=advances is not None)
     literals = {value: data for value, data in recorder.inputs.literals.items() if value in used}
     random = recorder.inputs.key in used or any(map(draws, ops))
     for op in ops:
@@ -73,7 +75,9 @@ def _trace(fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots
         random=random,
         written=tuple(position for position, _ in written),
         modules=run.modules.result(),
-        still_valid=lambda: closure_valid() and optimizers_valid(),
+        change=lambda: guards.change() or tensors_change(),
+        advances=advances,
+        generator=run.streams.left,
         reads_grad=tuple(run.gradients.inherited()),
         leaves_grad=tuple(run.gradients.left()),
         attention_kernels=recorder.attention_kernels,

@@ -1,8 +1,10 @@
 """Dispatch modes, and the state of autograd, functorch and modules, for the tracer."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
@@ -146,7 +148,21 @@ def module_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return tuple(getattr(module, name, {}) for name in MODULE_TABLES)
 
 
-def module_registries(module: nn.Module) -> list[dict[Any, Any]]:
-    """Returns the tables of its parameters, buffers, children and hooks."""
-    tables = (getattr(module, name, None) for name in (*MODULE_TABLES[1:], *_MODULE_HOOKS))
-    return [table for table in tables if isinstance(table, dict)]
+def is_layer_namespace(namespace: dict[str, Any]) -> bool:
+    """Returns whether these are the globals of torch's layers, which call functions that users may patch."""
+    return str(namespace.get("__name__")).startswith("torch.nn.modules.")
+
+
+def is_global_hooks(item: object) -> bool:
+    """Returns whether it is one of the tables of hooks that every module runs."""
+    return any(item is getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS)
+
+
+def environment_entry(frame: FrameType) -> tuple[dict[Any, Any], Any] | None:
+    """Returns the table behind `os.environ` and a key of it, if the frame is looking a variable up."""
+    environment: Any = os.environ
+    if frame.f_code is not type(environment).__getitem__.__code__ or not isinstance(
+        key := frame.f_locals["key"], str
+    ):
+        return None
+    return environment._data, environment.encodekey(key)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,11 +61,20 @@ def infer(target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Out
     return tuple(value and twin(value) for value in _INFERRED[key])
 
 
+class Turn(NamedTuple):
+    """What tells one random op's draws from another's."""
+
+    salt: int
+    key: int | None  # in place of the call's, after the step has seeded torch's generator
+
+
 class Builder:
     """Collects ops in order. It simplifies each, and merges it with an equal earlier one."""
 
-    def __init__(self, salts: Callable[[], int] | None = None) -> None:
-        self.next_salt = salts or count().__next__
+    def __init__(self, turns: Callable[[bool], Turn] | None = None) -> None:
+        """`turns` is asked for each random op's, and told whether that draws inside its own kernel."""
+        salts = count()
+        self.next_turn = turns or (lambda in_kernel: Turn(next(salts), None))
         self.ops: list[Op] = []
         self.producers: dict[Value, Op] = {}
         self.origin = Origin()
@@ -95,8 +104,8 @@ class Builder:
             if earlier is not outputs:
                 self.elided += 1
                 return earlier
-        elif draws(op):
-            self.next_salt()  # it takes its turn among the random ops
+        elif draws(op) and (turn := self.next_turn(True)).key is not None:
+            op = op.but(origin=op.origin._replace(seeded=(turn.key, turn.salt)))
         self.ops.append(op)
         for value in op.results:
             self.producers[value] = op

@@ -67,3 +67,8 @@ torch.library.register_fake("fshard::uniform", _fake_uniform)
 
 POSITIONS = torch.ops.fshard.positions.default
 UNIFORM = torch.ops.fshard.uniform.default
+
+
+def draw_key() -> int:
+    """Takes a call's key from torch's default generator."""
+    return int(torch.randint((1 << 63) - 1, (), device="cpu"))

@@ -37,6 +37,14 @@ class Captured:
 
 
 @dataclass(frozen=True)
+class Change:
+    """Python state that is no longer what a trace was made for."""
+
+    name: str
+    detail: str = ""  # "from 1 to 2"
+
+
+@dataclass(frozen=True)
 class Modules:
     """What the step's modules say about the arguments. Paths are those of the argument's own leaves."""
 
@@ -59,9 +67,12 @@ class Trace:
     random: bool  # the key is a 0-d int64 tensor
     written: tuple[int, ...]  # positions in `graph.inputs` that the step changes in place
     modules: Modules
-    still_valid: Callable[
-        [], bool
-    ]  # False once a module, an optimizer or a captured tensor's kind has changed
+    change: Callable[[], Change | None]  # names Python state that it read and that has changed since, if any
+    advances: Change | None = None  # Python state that the step read and changed: the trace serves one call
+    generator: torch.Tensor | None = None  # the state of torch's default generator, if the step seeds it
     reads_grad: tuple[int, ...] = ()  # leaves whose earlier `.grad` counts in eager torch, but not in `graph`
     leaves_grad: tuple[int, ...] = ()  # leaves whose `.grad` eager torch fills, but `graph` doesn't
     attention_kernels: frozenset[SDPBackend] = frozenset()  # those that every call of attention was allowed
+
+    def still_valid(self) -> bool:
+        return self.change() is None

@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 from fshard.capture.signature import MODES, Signature
 from fshard.errors import warn
 from fshard.ir import spell
+from fshard.ir.trace import Change
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
 from fshard.policy.dataflow import Dataflow
 
 _LARGE_CLOSURE = 1 << 22  # bytes
 _SHAPE_RETRACES, _VALUE_RETRACES = 8, 3  # caused by one argument, before a warning
-_AS_TENSOR = "Python values are fixed when the step is traced: pass a number that changes as a 0-d tensor."
+_AS_TENSOR = "Each Python value needs a trace of its own: pass a number that changes as a 0-d tensor."
 _IN_CLOSURE = (
-    "Look among the objects that it can reach for a list of its tensors that grows, a module that is "
-    "replaced, or a torch.optim object whose lr changes."
+    "Make a number that changes a 0-d tensor, and pass other values that change as tensor arguments."
 )
+_ADVANCED = "Keep a count in a tensor, and call next() outside the step: then one trace serves every call."
 
 
 def diagnose(scheduled: Scheduled) -> Iterator[str]:
@@ -76,8 +77,15 @@ class Retraces:
         self._options = options
         self._causes: Counter[str] = Counter()
 
-    def note(self, before: Signature, now: Signature) -> None:
-        """Counts a new trace, given the last one's signature. Warns once if one cause keeps recurring."""
+    def note(self, before: Signature, now: Signature, stale: Change | None) -> None:
+        """Counts a new trace, given the last one's signature. Warns once if one cause keeps recurring.
+
+        `stale` is what has changed since the last trace for the same signature, if there is one.
+        """
+        if stale:
+            change = f"something that it closes over changes: {_spell_change(stale)}"
+            self._count(stale.name, _SHAPE_RETRACES, change, _IN_CLOSURE)
+            return
         changed = [
             name for name, fact in now.facts.items() if before.facts.get(name) != fact and name != MODES
         ]
@@ -92,11 +100,16 @@ class Retraces:
         elif before.statics != now.statics:
             change = "an argument is a new object on each call"
             self._count(change, _VALUE_RETRACES, change, _AS_TENSOR)
-        elif before.modes == now.modes:
-            change = "something that it closes over changes"
-            self._count(change, _SHAPE_RETRACES, change, _IN_CLOSURE)
+
+    def note_advance(self, state: Change) -> None:
+        """Counts a trace that serves one call only."""
+        self._count(state.name, _VALUE_RETRACES, f"it reads and advances {_spell_change(state)}", _ADVANCED)
 
     def _count(self, cause: str, limit: int, change: str, remedy: str) -> None:
         self._causes[cause] += 1
         if self._causes[cause] == limit:
             warn(f"The step keeps retracing because {change}. {remedy}")
+
+
+def _spell_change(change: Change) -> str:
+    return f"{change.name}, this time {change.detail}" if change.detail else change.name

@@ -13,7 +13,9 @@ class Replayed:
         self.fn, self.traces = fn, []
 
     def __call__(self, *args):
-        result = next((result for result in self.traces if result.still_valid()), None)
+        result = next(
+            (result for result in self.traces if not result.advances and result.still_valid()), None
+        )
         if result is None:
             self.traces.append(result := traced(self.fn, *args))
         return run(result, *args)

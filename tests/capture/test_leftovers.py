@@ -180,9 +180,9 @@ def logging_step():
         return scaled(x).sum(), stats["calls"]
 
     step = fshard.shard(fn, mesh(dp=2), lambda _: None, params_argnums=())
-    for scale in (2.0, 3.0):
+    for calls, scale in enumerate((2.0, 3.0), 1):
         box.scale = torch.tensor(scale)
-        torch.testing.assert_close(step(X), (X.sum() * scale, 1))
+        torch.testing.assert_close(step(X), (X.sum() * scale, calls))
 
 
 def test_the_results_are_those_of_the_first_run(ranks):

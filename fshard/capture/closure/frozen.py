@@ -1,4 +1,4 @@
-"""Python state that a trace would freeze: random generators, and the numbers in `torch.optim` objects."""
+"""Python state that needs more than guards: random generators, and the numbers in `torch.optim` objects."""
 
 import pickle
 import random
@@ -74,13 +74,18 @@ class Generators:
 
 
 def warn_of_draws(names: list[str], alone: bool) -> None:
-    if names:
-        warn(
-            f"The step{'' if alone else ', or another thread,'} draws from {' and '.join(names)}. "
-            "Python values are fixed when the step is traced, "
-            "so every call will reuse these draws. Draw with torch (torch.rand, torch.randint), or draw "
-            "outside the step and pass the values in as tensors, such as Wav2Vec2's mask_time_indices."
-        )
+    if not names:
+        return
+    effect = (
+        "So it is traced anew on every call, which is slow."
+        if alone
+        else "If it is the step, every call will reuse these draws."
+    )
+    warn(
+        f"The step{'' if alone else ', or another thread,'} draws from {' and '.join(names)}. {effect} "
+        "Draw with torch (torch.rand, torch.randint), or draw outside the step and pass the values in as "
+        "tensors, such as Wav2Vec2's mask_time_indices."
+    )
 
 
 _Stateful = Optimizer | LRScheduler
@@ -122,10 +127,3 @@ class Optimizers:
     def changed(self) -> list[str]:
         """Returns the names of those whose numbers the step has changed."""
         return [name for item, (name, before) in self._before.items() if _numbers(item) != before]
-
-    def validity(self) -> Callable[[], bool]:
-        """Returns a check that those that were stepped have the numbers that the step found in them."""
-        found = [
-            (item, self._before[item][1] if item in self._before else _numbers(item)) for item in self.stepped
-        ]
-        return lambda: all(_numbers(item) == numbers for item, numbers in found)

@@ -14,7 +14,7 @@ from fshard.compat.tensors import innermost
 from fshard.errors import TraceError
 from fshard.ir.builder import twin
 from fshard.ir.graph import Value
-from fshard.ir.trace import Captured, Leaf
+from fshard.ir.trace import Captured, Change, Leaf
 
 
 @dataclass
@@ -33,8 +33,10 @@ class GradUpdates:
     captured: dict[Value, Captured] = field(default_factory=dict)
     found: list[tuple[Holder, bool]] = field(default_factory=list)  # each `.grad`, and whether it was None
 
-    def still_valid(self) -> bool:
-        return all((holder.read() is None) == absent for holder, absent in self.found)
+    def change(self) -> Change | None:
+        return next(
+            (Change(grad.name) for grad, absent in self.found if (grad.read() is None) != absent), None
+        )
 
 
 class Gradients:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from fshard.compat.attributes import HOOK
 from fshard.compat.fakes import is_fake
 from fshard.compat.tracing import MODULE_INTERNALS, MODULE_TABLES, module_tables
 from fshard.trees.opaque import slots_of
@@ -166,7 +167,7 @@ def _in_instance(holder: Holder, item: Any, data: list[str]) -> Iterator[Holder]
         yield fixed("", type(item))
 
 
-_ABSENT = object()
+ABSENT = object()
 
 
 @dataclass(eq=False, slots=True)
@@ -185,8 +186,14 @@ class Snapshot:
     def changes(self) -> dict[Any, object]:
         """Returns what each entry that was added, replaced or removed holds now."""
         now = _entries(self.owner)
-        added = {key: item for key, item in now.items() if self.before.get(key, _ABSENT) is not item}
-        return added | {key: _ABSENT for key in self.before if key not in now}
+        added = {key: item for key, item in now.items() if self.before.get(key, ABSENT) is not item}
+        return added | {key: ABSENT for key in self.before if key not in now}
+
+    def assign(self, key: Any, item: object) -> None:
+        if isinstance(self.owner, (list, deque)):
+            self.owner[key] = item
+        else:
+            _assign(self.owner, key, item)
 
     def undo(self, keys: Iterable[Any] | None = None) -> None:
         """Puts back these entries, or all. A sequence is put back whole, unless it has only grown."""
@@ -200,17 +207,17 @@ class Snapshot:
             (owner.update if isinstance(owner, set) else owner.extend)(self.before.values())
             return
         for key in changes if keys is None else filter(changes.__contains__, keys):
-            if not is_fake(old := self.before.get(key, _ABSENT)):
+            if not is_fake(old := self.before.get(key, ABSENT)):
                 _assign(owner, key, old)
 
 
 def _entries(owner: Any) -> dict[Any, Any]:
     if isinstance(owner, dict):
-        return dict(dict.items(owner))
+        return dict(OrderedDict.items(owner) if isinstance(owner, OrderedDict) else dict.items(owner))
     if isinstance(owner, (list, deque, set)):
         return dict(enumerate(owner))
     if isinstance(owner, type):
-        return dict(vars(owner))
+        return {key: member for key, member in vars(owner).items() if key != HOOK}
     entries = {}
     for key in ["cell_contents"] if isinstance(owner, types.CellType) else slots_of(type(owner)):
         try:
@@ -227,7 +234,7 @@ def _assign(owner: Any, key: Any, item: object) -> None:
         put, remove = base.__setitem__, base.__delitem__
     else:
         put, remove = base.__setattr__, base.__delattr__
-    if item is _ABSENT:
+    if item is ABSENT:
         remove(owner, key)
     else:
         put(owner, key, item)

@@ -34,7 +34,7 @@ from fshard.trees.opaque import slots_of
 _MAX_OBJECTS = 20_000  # for each walk
 _MAX_DEPTH = 8  # links through anything but a module's children
 _MAX_ITEMS = 2_000  # larger containers are mostly data sets: only `search` looks inside them
-_MAX_SEARCHED = 200_000  # objects, or items of one container
+MAX_SEARCHED = 200_000  # objects, or items of one container
 # Other threads or spies change these, and they hold no state of a step's.
 _OPAQUE = (
     *("logging.", "threading.", "queue.", "asyncio.", "concurrent.", "multiprocessing.", "tqdm."),
@@ -56,9 +56,13 @@ class SeenModule(NamedTuple):
     children: Snapshot
 
 
+def is_opaque(module_name: object) -> bool:
+    """Returns whether the objects of this Python module are left alone."""
+    return f"{module_name}.".startswith(_OPAQUE)
+
+
 def other_threads_run_users_code() -> bool:
-    names = (f"{name}." for name in modules_on_other_threads())
-    return any(is_users(name) and not name.startswith(_OPAQUE) for name in names)
+    return any(is_users(name) and not is_opaque(name) for name in modules_on_other_threads())
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -81,6 +85,7 @@ class Reach:
         self.namespaces: dict[int, Snapshot] = {}  # of globals, by the id of their dict
         self.in_functional_call: set[int] = set()  # ids of what was first seen while tensors were swapped
         self._on_object, self._presume_calls = on_object, presume_calls
+        self._earliest: dict[int, Snapshot] = {}  # by the id of its owner
         self._data_of = cache(class_data)
         self._queue: deque[_Visit] = deque()
         self._postponed: list[_Visit] = []
@@ -109,6 +114,17 @@ class Reach:
         """Returns the holders that had the item when they were found, and have it still."""
         return [holder for holder in self.holders.get(id(item), ()) if holder.read() is item]
 
+    def entries_before(self, owner: Any, name: str) -> dict[Any, Any] | None:
+        """Returns an object's entries when it was first seen, which may be now. None if it has none, or too many."""
+        if id(owner) not in self._earliest:
+            if isinstance(owner, (dict, list, deque, set)):
+                if len(owner) <= MAX_SEARCHED:
+                    self._snapshot(owner, name, indexed, None)
+            elif isinstance(owner, (type, types.CellType)) or slots_of(type(owner)):
+                self._snapshot(owner, name, dotted, None)
+        snapshot = self._earliest.get(id(owner))
+        return snapshot and snapshot.before
+
     def _mention(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Queues the globals, and the attributes of Python modules, whose names a function mentions."""
         if is_library(code.co_filename) or not is_users(namespace.get("__name__")):
@@ -131,7 +147,7 @@ class Reach:
 
     def _drain(self, thorough: bool = False, skip: Collection[int] = ()) -> None:
         """Visits the queued holders. Those beyond the limits are postponed, for `search`."""
-        budget = len(self.seen) + (_MAX_SEARCHED if thorough else _MAX_OBJECTS)
+        budget = len(self.seen) + (MAX_SEARCHED if thorough else _MAX_OBJECTS)
         swapped = bool(self._queue) and in_functional_call()
         while self._queue and len(self.seen) < budget:
             visit = holder, depth, enclosing = self._queue.popleft()
@@ -142,7 +158,7 @@ class Reach:
                 self.holders[id(item)].append(holder)
                 continue
             size = len(item) if type(item) in (*CONTAINERS, set) or isinstance(item, dict) else 0
-            if size > _MAX_SEARCHED:
+            if size > MAX_SEARCHED:
                 continue
             if not thorough and not isinstance(item, Tensor) and (depth > _MAX_DEPTH or size > _MAX_ITEMS):
                 self._postponed.append(visit)
@@ -165,7 +181,7 @@ class Reach:
                 self._add_variables(item.__name__, vars(item), self._names)
             return
         kind = item if isinstance(item, type) else type(item)
-        if f"{kind.__module__}.".startswith(_OPAQUE) or (kind is item and not is_users(kind.__module__)):
+        if is_opaque(kind.__module__) or (kind is item and not is_users(kind.__module__)):
             return
         self._on_object(holder.name, item)
         if self._presume_calls and isinstance(item, types.FunctionType):
@@ -201,4 +217,5 @@ class Reach:
         self, owner: object, name: str, spell: Callable[[str, Any], str], enclosing: Snapshot | None
     ) -> Snapshot:
         self.snapshots.append(Snapshot(owner, name, spell, enclosing))
+        self._earliest.setdefault(id(owner), self.snapshots[-1])
         return self.snapshots[-1]

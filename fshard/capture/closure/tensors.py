@@ -6,23 +6,44 @@ them they say what the step wrote (`final_values`), and how a later call finds e
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fshard.capture.closure.gradients import Gradients, grad_in
-from fshard.capture.closure.holders import ATOMS, CONTAINERS, Holder, fixed
+from fshard.capture.closure.holders import Holder, fixed
 from fshard.capture.closure.reach import Reach
-from fshard.capture.inputs import ClosedTensor, use_meta
+from fshard.capture.closure.reads import Advance
+from fshard.capture.inputs import NUMBERS, ClosedTensor, use_meta
 from fshard.capture.recorder import Recorder
 from fshard.compat.fakes import is_fake
 from fshard.compat.hooks import hooks_of
 from fshard.compat.tensors import innermost, storage_id
-from fshard.compat.tracing import is_wrapper_subclass, module_registries
+from fshard.compat.tracing import is_wrapper_subclass
 from fshard.errors import TraceError
 from fshard.ir.graph import Value
-from fshard.ir.trace import Captured
+from fshard.ir.trace import Captured, Change
+
+
+def keep_constants(recorder: Recorder, reach: Reach, advances: Sequence[Advance]) -> None:
+    """Makes real the constants that the step stored in an object whose numbers it also read and changed.
+
+    They are Python state as the numbers are, like the frequencies that dynamic RoPE keeps for the longest batch.
+    """
+    owners = {id(advance.owner) for advance in advances if advance.is_number}
+    for snapshot in reach.snapshots if owners else ():
+        if (
+            id(snapshot.owner) not in owners
+            and id(snapshot.enclosing and snapshot.enclosing.owner) not in owners
+        ):
+            continue
+        for key, item in snapshot.changes().items():
+            if not isinstance(item, Tensor) or not recorder.fakes.owns(fake := innermost(item)):
+                continue
+            if (real := recorder.known(fake)) is not None:
+                snapshot.assign(key, real := real.to(fake.device, copy=True))
+                if real.ndim == 0:
+                    NUMBERS[real] = None
 
 
 def final_values(recorder: Recorder, reach: Reach, gradients: Gradients) -> dict[Value, Value]:
@@ -94,8 +115,8 @@ class _Held(NamedTuple):
 
 def capture(
     recorder: Recorder, reach: Reach, gradients: Gradients, used: Collection[Value]
-) -> tuple[dict[Value, Captured], Callable[[], bool]]:
-    """Returns how a call reads each closed-over tensor in `used`, and a check that the trace is valid."""
+) -> tuple[dict[Value, Captured], Callable[[], Change | None]]:
+    """Returns how a call reads each closed-over tensor in `used`, and a check that it still can."""
     closed, owners = recorder.inputs.closed, gradients.owners()
 
     def holder_of(tensor: Tensor) -> Holder:
@@ -119,8 +140,8 @@ def capture(
             held[key] = _Held(item.tensor, holders)
     for owner, _ in owners:  # its shape and dtype are those of its `.grad`, even if the graph never reads it
         held.setdefault(id(owner), _Held(owner, [holder_of(owner)]))
-    unchanged = _validity(reach, list(held.values()))
-    return captured | grad_updates.captured, lambda: unchanged() and grad_updates.still_valid()
+    change = _validity(reach, list(held.values()))
+    return captured | grad_updates.captured, lambda: change() or grad_updates.change()
 
 
 def _check_has_data(item: ClosedTensor, holder: Holder) -> None:
@@ -132,57 +153,29 @@ def _check_has_data(item: ClosedTensor, holder: Holder) -> None:
         )
 
 
-def _validity(reach: Reach, held: Sequence[_Held]) -> Callable[[], bool]:
-    """Returns a check that the modules, the tensors' kinds and the containers on the way are as they are now.
-
-    It runs on every call, so all that can be is worked out here.
-    """
-    modules, training = [seen.module for seen in reach.modules], [seen.training for seen in reach.modules]
-    links = [(holder, module) for module in modules for holder in reach.holders_of(module)]
-    registries = [table for module in modules for table in module_registries(module)]
-    empty, filled = [table for table in registries if not table], [table for table in registries if table]
-    keys = list(chain.from_iterable(filled))
-
+def _validity(reach: Reach, held: Sequence[_Held]) -> Callable[[], Change | None]:
+    """Returns a check that each tensor's holders agree, and have one of the same kind."""
     kinds = [(holders[0], _kind(tensor), tensor.is_meta) for tensor, holders in held]
     # Pairs of holders of one object. If they part, there is no telling which of them the step reads.
     aliases = [(holders[0], other) for _, holders in held for other in holders[1:]]
-    sizes = []
-    for parent in _ancestors([*(holder for holder, _ in links), *(h for x in held for h in x.holders)]):
-        item = parent.read()
-        if (size := _size(item)) is not None:
-            sizes.append((parent, size))
-        if not isinstance(item, (type, nn.Module)):
+    for parent in _ancestors(holder for _, holders in held for holder in holders):
+        if not isinstance(item := parent.read(), (type, nn.Module)):
             aliases += [(parent, other) for other in reach.holders_of(item) if other is not parent]
 
-    def still_valid() -> bool:
-        if any(holder.read() is not module for holder, module in links):
-            return False
-        if [module.training for module in modules] != training:
-            return False
-        if any(empty) or list(chain.from_iterable(filled)) != keys:
-            return False
+    def change() -> Change | None:
         for holder, kind, was_meta in kinds:
             now = holder.read()
-            if not isinstance(now, Tensor) or is_wrapper_subclass(now) or _kind(now) != kind:
-                return False
-            if now.is_meta and not was_meta:  # a trace of a meta tensor is only for plans, and stays good
-                return False
-        if any(one.read() is not other.read() for one, other in aliases):
-            return False
-        return all(_size(holder.read()) == size for holder, size in sizes)
+            # A trace of a meta tensor is only for plans, and stays good.
+            is_usable = isinstance(now, Tensor) and not is_wrapper_subclass(now) and now.is_meta <= was_meta
+            if not is_usable or _kind(now) != kind:
+                return Change(holder.name)
+        return next((Change(other.name) for one, other in aliases if one.read() is not other.read()), None)
 
-    return still_valid
+    return change
 
 
-def _kind(x: Tensor) -> tuple[object, ...]:
+def _kind(x: Any) -> tuple[object, ...]:
     return x.shape, x.dtype, x.is_contiguous() or x.stride(), x.requires_grad, hooks_of(x)
-
-
-def _size(item: Any) -> int | None:
-    """Returns a container's length. A dict's numbers and strings don't count: adding one moves nothing."""
-    if isinstance(item, dict):
-        return sum(not isinstance(entry, ATOMS) for entry in dict.values(item))
-    return len(item) if isinstance(item, CONTAINERS) else None
 
 
 def _ancestors(holders: Iterable[Holder]) -> list[Holder]:

@@ -13,6 +13,8 @@ from torch import nn
 
 from fshard.capture.closure.frozen import Generators, Optimizers
 from fshard.capture.closure.reach import Reach, other_threads_run_users_code
+from fshard.capture.closure.reads import Reads
+from fshard.compat.attributes import Unheard
 from fshard.compat.frames import can_watch_calls, watching_calls
 
 
@@ -23,13 +25,23 @@ class ClosureWatcher:
         self._started_alone = not other_threads_run_users_code()
         self._called: set[nn.Module] = set()
         self._found_by_call: set[int] = set()  # ids of objects that were found only by calling a module
+        self._roots = roots
         for root in roots:
             self.reach.walk("", root)
+        self.reads = Reads(self.reach, presume_calls=not can_watch_calls())
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Watches the functions that run and the optimizers that step. An import's draws don't count."""
-        with self.optimizers.watching(), watching_calls(self._see_function, self.generators.excused):
+        with self.reads.watching():
+            for root in self._roots:
+                self.reads.see("", root)
+            with self.optimizers.watching(), watching_calls(self._see_function, self._importing):
+                yield
+
+    @contextmanager
+    def _importing(self) -> Iterator[None]:
+        with Unheard(), self.generators.excused():
             yield
 
     def see_module(self, module: nn.Module) -> None:
@@ -37,13 +49,17 @@ class ClosureWatcher:
         if module in self._called:
             return
         self._called.update(module.modules())
-        if id(module) not in self.reach.seen:
-            known = len(self.reach.seen)
-            self.reach.walk(type(module).__name__, module)
-            self._found_by_call.update(list(self.reach.seen)[known:])
+        with Unheard():
+            if id(module) not in self.reach.seen:
+                known = len(self.reach.seen)
+                self.reach.walk(type(module).__name__, module)
+                self._found_by_call.update(list(self.reach.seen)[known:])
+            self.reads.see(type(module).__name__, module)
 
     def _see_function(self, frame: FrameType) -> None:
-        self.reach.enter(frame.f_code, frame.f_globals)
+        with Unheard():
+            self.reach.enter(frame.f_code, frame.f_globals)
+            self.reads.see_call(frame)
 
     def _see_object(self, name: str, item: object) -> None:
         self.optimizers.see(name, item)

@@ -12,6 +12,7 @@ from fshard.capture.origins import refuse
 from fshard.capture.recorder import Recorder
 from fshard.capture.variance import Axes
 from fshard.compat.ops import Schema, Target, definition, schema_of
+from fshard.ir.builder import twin
 from fshard.ir.random import POSITIONS, UNIFORM
 
 Named = dict[str, Any]
@@ -63,8 +64,9 @@ class _Draw:
     axes: Axes  # of a shard_map, along which the ranks draw different values
 
     def uniform(self, dtype: torch.dtype | None = None) -> Tensor:
-        key = self.recorder.inputs.fake_for(self.recorder.inputs.key)
-        salt = self.recorder.builder.next_salt()
+        inputs, builder = self.recorder.inputs, self.recorder.builder
+        salt, seeded = builder.next_turn(False)
+        key = inputs.fake_for(inputs.key if seeded is None else builder.full(twin(inputs.key), seeded))
         dtype = dtype or torch.promote_types(self.dtype.to_real(), torch.float32)
         positions, span = POSITIONS(list(self.shape), self.device), math.prod(self.shape)
         for name, size in sorted(self.axes):

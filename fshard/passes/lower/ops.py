@@ -124,7 +124,13 @@ def lower_op(state: RankState, reductions: Reductions, instr: Instruction, compu
             fn, args, kwargs = call
             call = (
                 seeded,
-                (state.seed, instr.origin.salt, shard, op.results[0].device, fn, *args),
+                (
+                    *(instr.origin.seeded or (state.seed, instr.origin.salt)),
+                    shard,
+                    op.results[0].device,
+                    fn,
+                    *args,
+                ),
                 kwargs,
             )
         _emit(state, reductions, instr, op, inputs, call)

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fshard.capture.call import Traced
 from fshard.capture.inputs import allowing_meta
 from fshard.capture.signature import Signature
-from fshard.errors import warn
+from fshard.errors import TraceError, warn
 from fshard.passes.diagnostics import Retraces
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled, assign_call, capture_call, schedule_call
@@ -76,7 +76,7 @@ _LIMIT = 32
 
 @dataclass(eq=False)
 class _Variant:
-    """A trace. One signature has several if modules have been in several modes."""
+    """A trace. One signature has several if the Python state that the step reads has changed."""
 
     traced: Traced
     schedules: dict[Assignment, Scheduled] = field(default_factory=dict)
@@ -94,7 +94,10 @@ class TraceCache:
         return any(variant.traced is scheduled.traced for variant in self._variants)
 
     def touch(self, scheduled: Scheduled) -> None:
-        if self._variants[-1].traced is not scheduled.traced:
+        """Notes that a call uses the schedule. That spends a trace in which the step advanced Python state."""
+        if scheduled.traced.trace.advances:
+            self._variants = [variant for variant in self._variants if variant.traced is not scheduled.traced]
+        elif self._variants[-1].traced is not scheduled.traced:
             self._variants.sort(key=lambda variant: variant.traced is scheduled.traced)
 
     def signature(self, items: Sequence[Any], structure: Structure) -> Signature:
@@ -110,6 +113,11 @@ class TraceCache:
         variant = self._variant(signature, items, planning)
         if written := variant.traced.trace.written:
             exact = Signature.of(items, structure, self._options, self._device.type, written)
+            if exact != signature and (state := variant.traced.trace.advances):
+                raise TraceError(
+                    f"The step advances {state.name}, and writes to an argument that is a slice of another "
+                    "tensor. Pass a contiguous one."
+                )
             variant = variant if exact == signature else self._variant(exact, items, planning)
         options = replace(self._options, policy=variant.chosen.policy) if variant.chosen else self._options
         assignment = assign_call(options, variant.traced, incoming)
@@ -123,13 +131,16 @@ class TraceCache:
     def _variant(self, signature: Signature, items: Sequence[Any], planning: bool) -> _Variant:
         real = [v for v in self._variants if not v.meta]
         usable = real + [v for v in self._variants if v.meta and planning]
-        matching = (v for v in usable if v.traced.signature == signature and v.traced.trace.still_valid())
-        variant = next(matching, None)
+        matching = [v for v in usable if v.traced.signature == signature]
+        variant = next((v for v in matching if v.traced.trace.still_valid()), None)
         if variant is None:
             if real:
-                self._retraces.note(real[-1].traced.signature, signature)
+                stale = matching[-1].traced.trace.change() if matching else None
+                self._retraces.note(real[-1].traced.signature, signature, stale)
             with allowing_meta(planning) as allowance:
                 variant = self._new_variant(signature, items)
+            if state := variant.traced.trace.advances:
+                self._retraces.note_advance(state)
             # Ranks must reuse a search's trace together, though only some may have a meta model.
             shared = planning and self._chooser
             variant.meta = shared.on_any_rank(allowance.used) if shared else allowance.used

@@ -12,6 +12,7 @@ from fshard.capture.signature import ambient_modes, snapshot, traced_strides
 from fshard.compat.hooks import hooks_of
 from fshard.compat.tensors import is_ordinary
 from fshard.errors import TraceError, warn
+from fshard.ir.random import draw_key
 from fshard.passes.diagnostics import diagnose
 from fshard.passes.lower import lower
 from fshard.passes.lower.inductor import Cache
@@ -60,9 +61,7 @@ class Dispatcher:
             items, structure = flatten(arguments)
             tensors, kinds = self._kinds(items, structure)
             key = (structure, kinds, ambient_modes(comm.device.type))
-            known = next(
-                (k for k in self._known.get(key, ()) if k.entry.scheduled.traced.trace.still_valid()), None
-            )
+            known = self._find(key)
             lines = known.lines if known else self._lines(items, structure)
             watching = self._check_ranks and comm.control.size > 1
             detail = known.plan ^ known.watched.code(tensors) ^ self._late.code() if known and watching else 0
@@ -86,7 +85,18 @@ class Dispatcher:
         if watching:
             self._late.start(known.watched.on_gpu(tensors))
         self._traces.touch(known.entry.scheduled)
+        if (state := known.entry.scheduled.traced.trace.generator) is not None:
+            _reseed(state, comm.device)
         return known.entry, items, tensors, seed
+
+    def _find(self, key: Hashable) -> _AgreedCall | None:
+        """Returns the call whose trace's guards hold, and puts it first for the next search."""
+        calls = self._known.get(key, [])
+        for index, call in enumerate(calls):
+            if call.entry.scheduled.traced.trace.still_valid():
+                calls.insert(0, calls.pop(index))
+                return call
+        return None
 
     def _kinds(self, items: Sequence[Any], structure: Structure) -> tuple[list[Tensor], tuple[Hashable, ...]]:
         """Returns the tensors, and all that tells this call from another. It runs on every call."""
@@ -161,7 +171,8 @@ class Dispatcher:
         if checking:
             agreement.compare(comm.control, self._what, report, scheduled)
         if known is None:
-            self._known.setdefault(key, []).append(new)
+            if not scheduled.traced.trace.advances:
+                self._known.setdefault(key, []).insert(0, new)
             self._built = {old: built for old, built in self._built.items() if self._traces.holds(old)}
             alive = (
                 (old, [k for k in entries if k.entry.scheduled in self._built])
@@ -205,5 +216,11 @@ def _unusable(x: Tensor) -> str | None:
 
 
 def _draw(known: _AgreedCall) -> int:
-    random = known.entry.scheduled.traced.trace.random
-    return int(torch.randint((1 << 63) - 1, (), device="cpu")) if random else 0
+    return draw_key() if known.entry.scheduled.traced.trace.random else 0
+
+
+def _reseed(state: Tensor, device: torch.device) -> None:
+    """Leaves the generators as the step's own `torch.manual_seed` would."""
+    torch.set_rng_state(state)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(torch.initial_seed())
