@@ -18,7 +18,7 @@ from fshard.ir.graph import Value
 from fshard.ir.mesh import Shape
 
 NUMBERS = WeakIdKeyDictionary()
-"""The 0-d tensors that a step has made from constants and kept as state. Later traces may read their values."""
+"""The 0-d tensors that steps have made from constants and kept as state. A trace may read their values."""
 
 
 @dataclass(frozen=True)

@@ -128,10 +128,10 @@ class _Findings(NamedTuple):
 
 
 def _run_again(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequence[str]) -> _Findings:
-    """Runs the step a second time, to see what it makes of what the first left. Raises if that is a tensor's state."""
+    """Runs the step again, to see what it makes of what it left. Raises if it carries a tensor's state."""
     if iterators := first.closure.reads.iterators():
         raise TraceError(
-            f"The step takes items from {iterators[0]}, and also keeps tensors in objects that it closes over. "
+            f"The step takes items from {iterators[0]}, and also leaves tensors in what it closes over. "
             "Call next() outside the step, and pass the item as an argument."
         )
     numbers = _changed_numbers(first)

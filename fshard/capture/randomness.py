@@ -27,7 +27,7 @@ class Streams:
     """Gives each random op its turn.
 
     The position in the stream is kept as the seed of torch's default generator, which is put back afterwards.
-    So code that rewinds the generator to repeat its draws, as `torch.utils.checkpoint` does, repeats its turns.
+    So code that rewinds the generator to draw again, as `torch.utils.checkpoint` does, repeats its turns.
     Any other seed is the step's own, and gives a key as it would have if it had been set before the call.
     """
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from types import FrameType, WrapperDescriptorType
 from typing import Any
@@ -21,15 +21,15 @@ _lock = threading.Lock()
 _borrowers: Counter[type] = Counter()  # how many watches, on any thread, need each class's hook
 
 
-def _hook_for(kind: type) -> Callable[[Any, str], Any]:
+def _hook_for(kind: type, ignored: Container[str]) -> Callable[[Any, str], Any]:
     def hook(self: Any, name: str) -> Any:
-        if (listener := _active.listener) is not None:
+        if name not in ignored and (listener := _active.listener) is not None:
             _active.listener = None  # its own reads don't count
             try:
                 listener(self, name, sys._getframe(1))
             finally:
                 _active.listener = listener
-        parent: Any = super(kind, self)  # type: ignore[arg-type]
+        parent: Any = super(kind, self)
         return parent.__getattribute__(name)
 
     return hook
@@ -47,7 +47,7 @@ class AttributeWatch:
     def __init__(self, listener: Listener) -> None:
         self._listener, self._kinds = listener, set[type]()
 
-    def add(self, kind: type) -> bool:
+    def add(self, kind: type, ignored: Container[str] = ()) -> bool:
         """Returns False if the class can't be watched, as one that is written in C can't."""
         if not self._kinds.isdisjoint(kind.__mro__):
             return True
@@ -56,7 +56,7 @@ class AttributeWatch:
                 if kind not in _borrowers:
                     if HOOK in vars(kind):
                         return False
-                    type.__setattr__(kind, HOOK, _hook_for(kind))
+                    type.__setattr__(kind, HOOK, _hook_for(kind, ignored))
             except TypeError:
                 return False
             _borrowers[kind] += 1

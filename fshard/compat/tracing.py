@@ -24,6 +24,15 @@ _compiler: Any = torch.compiler
 MODULE_TABLES = ("__dict__", "_parameters", "_buffers", "_modules")
 MODULE_INTERNALS = frozenset(vars(nn.Module()))  # the attributes that every module has
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_REGISTRIES = (*MODULE_TABLES[1:], *_MODULE_HOOKS)
+# What torch reads to call a module or walk it, and which matters only as far as the registries do.
+MODULE_PLUMBING = MODULE_INTERNALS - {"training"} | {
+    "_compiled_call_impl",
+    "_call_impl",
+    "named_modules",
+    "__class__",
+}
+_MODULE_GLOBALS = vars(nn.modules.module)
 
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
@@ -151,6 +160,11 @@ def module_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 def is_layer_namespace(namespace: dict[str, Any]) -> bool:
     """Returns whether these are the globals of torch's layers, which call functions that users may patch."""
     return str(namespace.get("__name__")).startswith("torch.nn.modules.")
+
+
+def is_module_plumbing(frame: FrameType) -> bool:
+    """Returns whether it is one of `nn.Module`'s own methods, which look in `__dict__` for the registries."""
+    return frame.f_globals is _MODULE_GLOBALS
 
 
 def is_global_hooks(item: object) -> bool:

@@ -6,20 +6,22 @@ Only a value that is a new object is then compared in Python, by the facts of th
 may be replaced by one that reads alike.
 """
 
+import gc
 import operator
 import reprlib
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import compress, repeat
+from functools import cache, partial
+from itertools import compress
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fshard.capture.closure.holders import ABSENT, dotted, indexed
+from fshard.capture.closure.holders import ABSENT, CONTAINERS, dotted, indexed
 from fshard.capture.inputs import NUMBERS
+from fshard.compat.attributes import has_own_lookup
 from fshard.ir.trace import Change
 
 # The holders of closed-over tensors lead into the very object, so an equal one can't take its place.
@@ -46,6 +48,10 @@ def _slot(owner: object, name: str) -> object:
         return ABSENT
 
 
+def _is_empty(table: dict[Any, Any], key: Any) -> object:
+    return not dict.get(table, key)
+
+
 def _call(owner: object, getter: Callable[[Any], object]) -> object:
     return getter(owner)
 
@@ -62,6 +68,7 @@ Reader = Callable[[Any, Any], object]
 ENTRY: Reader = _entry
 ELEMENT: Reader = _element
 MEMBER: Reader = _member  # of a class
+EMPTY: Reader = _is_empty  # whether an entry has nothing in it
 SLOT: Reader = _slot
 GOT: Reader = _call  # its key is a function of the owner that returns an object
 MEASURE: Reader = _measure  # its key is a function of the owner that returns a value, compared by `==`
@@ -88,6 +95,9 @@ class AnyTensor(NamedTuple):
         return self.number is None or self.number == item.item()
 
 
+ANY_TENSOR = AnyTensor()
+
+
 @dataclass(eq=False, slots=True)
 class Facts:
     """What the step read of one object."""
@@ -105,16 +115,18 @@ class Facts:
 
 
 def describe(facts: Facts, probe: Probe, old: object, new: object) -> Change:
-    if probe.read is not MEASURE and all(isinstance(x, (*_NUMBERS, str, type(None))) for x in (old, new)):
+    if probe.read not in (MEASURE, EMPTY) and all(
+        isinstance(x, (*_NUMBERS, str, type(None))) for x in (old, new)
+    ):
         return Change(facts.spell(probe), f"from {reprlib.repr(old)} to {reprlib.repr(new)}")
     return Change(facts.spell(probe))
 
 
 class Comparison:
-    """Says whether a new object reads as an old one did."""
+    """Says whether a new object reads as an old one did. `shared` ones were read in several places."""
 
-    def __init__(self, known: Mapping[int, Facts]) -> None:
-        self._known, self._assumed = known, set[tuple[int, int]]()
+    def __init__(self, known: Mapping[int, Facts], shared: Container[int] = ()) -> None:
+        self._known, self._shared, self._assumed = known, shared, set[tuple[int, int]]()
 
     def holds(self, probe: Probe, old: Any, new: Any) -> bool:
         """Returns whether what a probe gives now is as good as what it gave."""
@@ -129,64 +141,88 @@ class Comparison:
             return False
         facts = self._known.get(id(old))
         if facts is None or not facts.values:
-            return _equal(old, new) and (not isinstance(old, (float, complex)) or repr(old) == repr(new))
+            # NaN is like itself, and -0.0 is unlike 0.0.
+            return repr(old) == repr(new) if isinstance(old, (float, complex)) else _equal(old, new)
+        if not isinstance(old, CONTAINERS) and (id(old) in self._shared or id(new) in self._known):
+            return False  # the step may ask whether it `is` the one in the other place
         self._assumed.add((id(old), id(new)))  # it may contain itself
         return all(self.holds(p, value, p.read(new, p.key)) for p, value in facts.values.items())
 
 
 def _equal(old: object, new: object) -> bool:
     try:
-        return (
-            (old == new) is True
-            or (isinstance(old, float) and repr(old) == repr(new))
-            or _is_true(old == new)
-        )
+        answer: Any = old == new
+        return answer is True or (getattr(answer, "shape", None) == () and bool(answer))  # NumPy's scalars
     except Exception:  # such as tensors among a dict's keys
         return False
 
 
-def _is_true(answer: Any) -> bool:
-    return getattr(answer, "shape", None) == () and bool(answer)  # NumPy's scalars
+class _Look(NamedTuple):
+    """A quick look at many facts at once: one C function reads each, and another judges what that gives."""
+
+    read: Callable[..., object]
+    judge: Callable[[Any, Any], object] = operator.is_
+    has_keys: bool = True
+
+
+_PRESENT, _MISSING = _Look(operator.getitem), _Look(operator.contains)
+_EMPTY = _Look(operator.getitem, operator.is_not)
+_TENSORS = _Look(operator.getitem, isinstance)
+_DOUBTED = _Look(_call)  # for the facts that no look could confirm
+
+
+@cache
+def _look_at(attribute: str) -> _Look:
+    return _Look(operator.attrgetter(attribute), has_keys=False)
+
+
+def _quick_look(owner: Any, probe: Probe, value: object) -> tuple[_Look, object, object]:
+    """Returns how to look at a fact, what to read it from, and what to expect."""
+    read, key = probe
+    if read is MEASURE:
+        is_plain = key is keys_of and type(owner) in (dict, OrderedDict)
+        return _Look(tuple if is_plain else key, operator.eq, False), owner, value
+    if read is EMPTY and value and type(owner) is dict:
+        return _EMPTY, owner, None
+    if read is MEMBER:
+        read, owner = ENTRY, gc.get_referents(vars(owner))[0]  # the dict behind the view
+    if read is ENTRY and type(owner) in (dict, OrderedDict):
+        if value is ABSENT:
+            return _MISSING, owner, False
+        return (_TENSORS, owner, Tensor) if value is ANY_TENSOR else (_PRESENT, owner, value)
+    if read is ELEMENT and type(owner) in (list, tuple):
+        return _PRESENT, owner, value
+    if read is SLOT and not has_own_lookup(type(owner)):
+        return _look_at(key), owner, value
+    return _Look(read), owner, value
 
 
 class _Batch:
-    """Facts that one C function reads, with a call of `map`."""
+    """The facts that share a look."""
 
     def __init__(self) -> None:
         self.owners: list[Any] = []
         self.keys: list[Any] = []
-        self.values: list[Any] = []
+        self.expected: list[Any] = []
         self.sources: list[tuple[Facts, Probe]] = []
 
-    def suspects(self, way: Hashable) -> Iterable[tuple[Facts, Probe]]:
-        """Returns the facts that a quick look doesn't confirm."""
+    def doubts(self, look: _Look) -> Iterable[tuple[Facts, Probe]]:
+        """Returns the facts that the look doesn't confirm."""
         try:
-            now = self._read(way)
-            if way is Tensor:
-                return compress(self.sources, list(map(operator.not_, map(isinstance, now, repeat(Tensor)))))
-            if isinstance(way, Probe):
-                return () if list(now) == self.values else self.sources
-            return list(compress(self.sources, map(operator.is_not, now, self.values)))
-        except Exception:  # such as an index beyond a list's new end
+            if look is _MISSING or look is _EMPTY:
+                return self.sources if any(map(look.read, self.owners, self.keys)) else ()
+            now = list(
+                map(look.read, self.owners, self.keys) if look.has_keys else map(look.read, self.owners)
+            )
+            if (
+                now == self.expected
+                if look.judge is operator.eq
+                else all(map(look.judge, now, self.expected))
+            ):
+                return ()
+            return list(compress(self.sources, map(operator.not_, map(look.judge, now, self.expected))))
+        except Exception:  # such as a key that is gone
             return self.sources
-
-    def _read(self, way: Any) -> Iterator[object]:
-        if way is ENTRY or way is Tensor:
-            return map(dict.get, self.owners, self.keys, repeat(ABSENT))
-        if isinstance(way, Probe):
-            return map(way.key, self.owners)
-        return map(way, self.owners, self.keys)
-
-
-def _quick_way(owner: object, probe: Probe, value: object) -> Hashable:
-    """Returns what names the batch that a fact belongs to."""
-    if probe.read is MEASURE:
-        return Probe(MEASURE, tuple) if probe.key is keys_of and type(owner) in (dict, OrderedDict) else probe
-    if probe.read is ENTRY and type(value) is AnyTensor and value.kind is None:
-        return Tensor
-    if value is not ABSENT and probe.read in (ELEMENT, SLOT):
-        return operator.getitem if probe.read is ELEMENT else object.__getattribute__
-    return probe.read
 
 
 class Guards:
@@ -194,23 +230,28 @@ class Guards:
 
     def __init__(self, known: Mapping[int, Facts]) -> None:
         self._known = known
-        self._batches: dict[Hashable, _Batch] = defaultdict(_Batch)
+        self._batches: dict[_Look, _Batch] = defaultdict(_Batch)
+        holders: Counter[int] = Counter()
         for facts in known.values():
+            holders.update(map(id, facts.values.values()))
             for probe, value in facts.values.items():
-                batch = self._batches[_quick_way(facts.owner, probe, value)]
-                batch.owners.append(facts.owner)
+                look, owner, expected = _quick_look(facts.owner, probe, value)
+                batch = self._batches[
+                    _DOUBTED
+                    if type(expected) is AnyTensor or (value is ABSENT and look is not _MISSING)
+                    else look
+                ]
+                batch.owners.append(owner)
                 batch.keys.append(probe.key)
-                batch.values.append(value)
+                batch.expected.append(expected)
                 batch.sources.append((facts, probe))
-
-    def __len__(self) -> int:
-        return sum(len(batch.values) for batch in self._batches.values())
+        self._shared = {key for key in known if holders[key] > 1}
 
     def change(self) -> Change | None:
         """Returns a value that has changed, if any has."""
-        comparison = Comparison(self._known)
-        for way, batch in self._batches.items():
-            for facts, probe in batch.suspects(way):
+        comparison = Comparison(self._known, self._shared)
+        for look, batch in self._batches.items():
+            for facts, probe in batch.sources if look is _DOUBTED else batch.doubts(look):
                 old, new = facts.values[probe], probe.read(facts.owner, probe.key)
                 if not comparison.holds(probe, old, new):
                     return describe(facts, probe, old, new)

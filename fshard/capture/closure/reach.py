@@ -115,7 +115,7 @@ class Reach:
         return [holder for holder in self.holders.get(id(item), ()) if holder.read() is item]
 
     def entries_before(self, owner: Any, name: str) -> dict[Any, Any] | None:
-        """Returns an object's entries when it was first seen, which may be now. None if it has none, or too many."""
+        """Returns an object's entries when it was first seen, which may be now, unless it has too many."""
         if id(owner) not in self._earliest:
             if isinstance(owner, (dict, list, deque, set)):
                 if len(owner) <= MAX_SEARCHED:
@@ -123,7 +123,7 @@ class Reach:
             elif isinstance(owner, (type, types.CellType)) or slots_of(type(owner)):
                 self._snapshot(owner, name, dotted, None)
         snapshot = self._earliest.get(id(owner))
-        return snapshot and snapshot.before
+        return snapshot.before if snapshot else None
 
     def _mention(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Queues the globals, and the attributes of Python modules, whose names a function mentions."""

@@ -14,40 +14,42 @@ import threading
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from enum import Enum
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
 from fshard.capture.closure.guards import (
     ELEMENT,
+    EMPTY,
     ENTRY,
     GOT,
     MEASURE,
     MEMBER,
     SLOT,
-    AnyTensor,
-    Comparison,
-    Facts,
-    Guards,
     Probe,
-    describe,
-    keys_of,
 )
-from fshard.capture.closure.holders import ABSENT, ATOMS, CONTAINERS, is_users
+from fshard.capture.closure.holders import ABSENT, ATOMS, CONTAINERS, dotted, is_users
 from fshard.capture.closure.reach import MAX_SEARCHED, Reach, is_opaque
+from fshard.capture.closure.records import CONTENTS, KEYS, LENGTH, MEMBERS, TYPE, Advance, Record, Records
 from fshard.capture.closure.uses import LOOKUPS, WHOLE, Fate, Step, Use, nested_in, uses_in
-from fshard.capture.inputs import NUMBERS
 from fshard.capture.origins import is_library
 from fshard.compat.attributes import AttributeWatch, Unheard, has_own_lookup
 from fshard.compat.bytecode import Kind
 from fshard.compat.frames import Unwatched
-from fshard.compat.tracing import MODULE_TABLES, environment_entry, is_global_hooks, is_layer_namespace
+from fshard.compat.tracing import (
+    MODULE_PLUMBING,
+    MODULE_REGISTRIES,
+    MODULE_TABLES,
+    environment_entry,
+    is_global_hooks,
+    is_layer_namespace,
+    is_module_plumbing,
+)
 from fshard.errors import warn
 from fshard.ir.trace import Change
 from fshard.trees.opaque import slots_of
@@ -55,6 +57,8 @@ from fshard.trees.opaque import slots_of
 _HARMLESS = (Fate.UPDATED, Fate.PRINTED, Fate.LOGGED)
 _WRITERS = frozenset(("append", "appendleft", "extend", "insert", "add", "discard", "update", "clear"))
 _COPIERS = ("__reduce_ex__", "__reduce__", "__getstate__")  # they read every attribute, in C
+_BOOKKEEPING = {"__dataclass_fields__", "__annotations__"}  # large, and never changed
+_COLLECTIONS = (*CONTAINERS, set, frozenset)
 _NAMESPACES = (types.SimpleNamespace, threading.local)
 _BYTES_AN_ITEM = 64  # of an array, which cost as much to compare as one item of a list
 # The parts of the wrappers that are written in C.
@@ -67,12 +71,6 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 _ASSIGNED_TO = Use(fate=Fate.UPDATED)
-_TYPE, _LENGTH, _KEYS = Probe(MEASURE, type), Probe(MEASURE, len), Probe(MEASURE, keys_of)
-
-
-def _contents(data: Any) -> tuple[object, ...]:
-    flat = bytes(data) if isinstance(data, bytearray) else data.tobytes()
-    return getattr(data, "shape", None), getattr(data, "dtype", None), flat
 
 
 def _in_context(variable: ContextVar[Any]) -> object:
@@ -90,56 +88,32 @@ _GETTERS: dict[type, Callable[[Any], object]] = {
 }
 
 
-@cache
 def _is_plain(kind: type) -> bool:
     """Returns whether it is a container whose methods are the usual ones."""
-    return issubclass(kind, (*CONTAINERS, set, frozenset)) and not is_users(kind.__module__)
+    return issubclass(kind, _COLLECTIONS) and (kind in _COLLECTIONS or not is_users(kind.__module__))
 
 
 def _is_array(item: object) -> bool:
     return isinstance(item, (bytearray, array.array)) or hasattr(type(item), "__array_interface__")
 
 
-class Advance(NamedTuple):
-    """Python state that the step read, and then left changed."""
-
-    change: Change
-    owner: object = None  # the dict or other object that holds it
-    is_number: bool = False
-    is_certain: bool = True  # else it is in a container that was only passed around, as a log may be
-
-
-@dataclass(eq=False, slots=True)
-class _Record(Facts):
-    """The facts about an object, while they are being gathered."""
-
-    before: dict[Any, Any] | None = None  # its entries before the step
-    is_settled: bool = False  # what the step leaves in it counts, not what it found
-    is_whole: bool = False  # all of it is guarded, or else watched
-    is_watched: bool = False
-    is_inspected: bool = False
-    certain: set[Probe] = field(default_factory=set)
-    updated: set[Any] = field(default_factory=set)  # attributes that went into their own next value
-    done: set[tuple[str, Use]] = field(default_factory=set)
-
-
 class Reads:
     """Gathers facts while `watching`. If `presume_calls`, every function that is read is taken to run."""
 
     def __init__(self, reach: Reach, presume_calls: bool) -> None:
-        self._reach, self._presume_calls = reach, presume_calls
-        self._records: dict[int, _Record] = {}
+        self.records, self._presume_calls = Records(reach), presume_calls
         self._watch = AttributeWatch(self._see_attribute)
         self._work: deque[tuple[Any, str, Use]] = deque()  # a value, its name, and how it is used
         self._entered: set[tuple[types.CodeType, int]] = set()
         # The attributes of classes, Python modules and objects written in C are guarded by name.
-        self._unwatched: list[_Record] = []
+        self._unwatched: list[Record] = []
         self._by_name: dict[str, dict[Use, None]] = defaultdict(dict)
         self._reflects = False
         self._read: set[str] = set()
         self._logged: dict[str, list[Callable[[], None]]] = defaultdict(list)  # by the name of the list
         self._iterators: dict[int, tuple[Any, str]] = {}
         self._ran: set[types.CodeType] = set()
+        self._idle: dict[types.CodeType, list[Record]] = defaultdict(list)  # functions that have not yet run
         self._room = MAX_SEARCHED
 
     @contextmanager
@@ -158,25 +132,28 @@ class Reads:
         """Notes what a function that is about to run for the first time uses."""
         code = frame.f_code
         self._ran.add(code)
+        self._guard_code(code)
         if self._enter(code, frame.f_globals) and code.co_argcount:
             arguments, uses = frame.f_locals, uses_in(code).variables[Kind.LOCAL]
             if is_users((kind := type(arguments.get(code.co_varnames[0]))).__module__):
                 self._work.append((kind, kind.__name__, WHOLE))
             for name in uses.keys() & arguments.keys():
-                record = self._records.get(id(arguments[name]))
+                record = self.records.find(arguments[name])
                 if record and _is_plain(type(record.owner)):
                     self._work.extend((record.owner, record.name, use) for use in uses[name])
         self._drain()
 
     def _see_attribute(self, owner: Any, name: str, frame: types.FrameType) -> None:
-        record = self._records.get(id(owner))
+        record = self.records.find(owner)
         if record is None or not record.is_watched or (name, WHOLE) in record.done:
+            return
+        if name == "__dict__" and is_module_plumbing(frame):
             return
         with Unwatched():
             code, use = frame.f_code, WHOLE
             if owner is os.environ:
                 if entry := environment_entry(frame):
-                    self._follow(self._record(entry[0], "os.environ"), Probe(ENTRY, entry[1]), WHOLE)
+                    self._follow(self.records.of(entry[0], "os.environ"), Probe(ENTRY, entry[1]), WHOLE)
                 return
             if name == "__dict__" or not is_library(code.co_filename):
                 use = uses_in(code).sites.get((frame.f_lasti, name), WHOLE)
@@ -185,9 +162,9 @@ class Reads:
                 self._read_attribute(record, name, use)
                 self._drain()
 
-    def _read_attribute(self, record: _Record, name: str, use: Use) -> None:
+    def _read_attribute(self, record: Record, name: str, use: Use) -> None:
         owner = record.owner
-        table = self._table_of(record)
+        table = self.records.table_of(record)
         if name == "__dict__" or name in _COPIERS:
             if table:
                 self._work.append((table.owner, table.name, use if name == "__dict__" else WHOLE))
@@ -198,7 +175,7 @@ class Reads:
         if name in slots_of(type(owner)):
             places = [(record, Probe(SLOT, name))]
         for holder, probe in places:
-            old, now = self._before(holder, probe), probe.read(holder.owner, name)
+            old, now = self.records.before(holder, probe), probe.read(holder.owner, name)
             if old is not now and name not in record.updated:
                 return  # the step reads what it has just assigned
             if use.fate is Fate.UPDATED:
@@ -208,42 +185,11 @@ class Reads:
                 return
         for kind in type(owner).__mro__:
             if is_users(kind.__module__) or (kind is not object and name in vars(kind)):
-                self._follow(self._record(kind, kind.__name__), Probe(MEMBER, name), use)
+                self._follow(self.records.of(kind, kind.__name__), Probe(MEMBER, name), use)
 
-    def _table_of(self, record: _Record) -> _Record | None:
-        """Returns the record of an object's `__dict__`."""
-        probe = Probe(GOT, vars) if isinstance(record.owner, threading.local) else Probe(SLOT, "__dict__")
-        if (table := record.values.get(probe)) is None:
-            if not isinstance(table := probe.read(record.owner, probe.key), dict):
-                return None
-            record.values[probe] = table
-        found = self._record(table, record.name)
-        found.has_attributes = True
-        return found
-
-    def _record(self, owner: Any, name: str) -> _Record:
-        if (record := self._records.get(id(owner))) is None:
-            record = self._records[id(owner)] = _Record(owner, name or type(owner).__name__)
-            record.before = self._reach.entries_before(owner, record.name)
-            record.is_settled = isinstance(owner, type) and not is_users(owner.__module__)
-        return record
-
-    def _before(self, record: _Record, probe: Probe) -> Any:
-        """Returns what a probe would have given before the step."""
-        before, key = record.before, probe.key
-        if before is None or probe.read is GOT or probe is _TYPE or key is _contents:
-            return probe.read(record.owner, key)
-        if probe.read is MEASURE:
-            return (
-                len(before) if key is len else frozenset(before.values()) if key is frozenset else (*before,)
-            )
-        if probe.read is SLOT and key not in before and not isinstance(record.owner, types.CellType):
-            return ABSENT if key in slots_of(type(record.owner)) else probe.read(record.owner, key)
-        return before.get(key + len(before) if probe.read is ELEMENT and key < 0 else key, ABSENT)
-
-    def _follow(self, record: _Record, probe: Probe, use: Use, certain: bool = True) -> None:
+    def _follow(self, record: Record, probe: Probe, use: Use, certain: bool = True) -> None:
         """Guards a value in an object, and queues its use. One that is only logged or updated is skipped."""
-        value = self._before(record, probe)
+        value = self.records.before(record, probe)
         if self._is_unread(value, use):
             if use.fate is Fate.LOGGED:
                 self._unless_unread(use.log, partial(self._follow, record, probe, Use(use.path)))
@@ -256,8 +202,8 @@ class Reads:
         if not (record.is_settled and isinstance(value, (*CONTAINERS, set))):
             self._work.append((value, record.spell(probe), use))
         elif is_global_hooks(value):
-            hooks = self._record(value, record.spell(probe))
-            hooks.is_settled, hooks.values[_KEYS] = True, ()
+            hooks = self.records.of(value, record.spell(probe))
+            hooks.is_settled, hooks.values[KEYS] = True, ()
 
     def _is_unread(self, value: Any, use: Use) -> bool:
         """Returns whether the use neither runs the user's code, nor lets anything in the value matter."""
@@ -293,7 +239,7 @@ class Reads:
         self._entered.add((code, id(namespace)))
         if is_opaque(namespace.get("__name__")):
             return False
-        uses, record = uses_in(code), self._namespace(namespace, "")
+        uses, record = uses_in(code), self.records.namespace(namespace, "")
         for name, found in uses.variables[Kind.GLOBAL].items():
             for use in found:
                 self._follow(record, Probe(ENTRY, name), use)
@@ -318,24 +264,16 @@ class Reads:
             self._follow_names(unwatched, fresh, began_reflecting)
         return True
 
-    def _namespace(self, namespace: dict[str, Any], name: str) -> _Record:
-        """A library's variables are taken as the step leaves them, since tracing sets some for a while."""
-        record = self._record(namespace, name)
-        if not record.has_attributes:
-            record.name, record.has_attributes = name, True
-            record.is_settled = not is_users(namespace.get("__name__"))
-        return record
-
-    def _guard_by_name(self, record: _Record) -> None:
+    def _guard_by_name(self, record: Record) -> None:
         if record not in self._unwatched:
             self._unwatched.append(record)
             self._follow_names(record, self._by_name, self._reflects)
 
-    def _follow_names(self, record: _Record, uses: dict[str, dict[Use, None]], reflecting: bool) -> None:
+    def _follow_names(self, record: Record, uses: dict[str, dict[Use, None]], reflecting: bool) -> None:
         """Follows the attributes that running code names, whichever object it had in mind."""
         entries = record.before or {}
         reader = MEMBER if isinstance(record.owner, type) else ENTRY
-        for name in entries.keys() & uses.keys():
+        for name in entries.keys() & uses.keys() - _BOOKKEEPING:
             for use in list(uses[name]):
                 self._follow(record, Probe(reader, name), use)
         if not reflecting:
@@ -352,7 +290,7 @@ class Reads:
             item, name, use = self._work.popleft()
             kind = type(item)
             if _is_plain(kind):
-                self._use_container(self._record(item, name), use)
+                self._use_container(self.records.of(item, name), use)
             elif (
                 issubclass(kind, (*ATOMS, Tensor, Enum))
                 or (is_opaque(kind.__module__) and not _iterates(item))
@@ -360,47 +298,47 @@ class Reads:
                 or (use.path and use.path[0].attribute and self._use_attribute(item, name, use))
             ):
                 continue
-            elif not (record := self._record(item, name)).is_whole:
+            elif not (record := self.records.of(item, name)).is_whole:
                 record.is_whole = True
                 self._open(record)
 
-    def _use_container(self, record: _Record, use: Use) -> None:
+    def _use_container(self, record: Record, use: Use) -> None:
         owner, path = record.owner, use.path
         if isinstance(owner, dict) and len(path) > 1 and path[0] in LOOKUPS and not path[1].attribute:
             use, path = use.rest(), path[1:]
         if self._is_unread(owner, use):
             return
         if not path and use.fate is Fate.MEASURED:
-            self._follow(record, _LENGTH, WHOLE)
+            self._follow(record, LENGTH, WHOLE)
         elif path and not path[0].attribute and isinstance(owner, dict):
             self._follow(record, Probe(ENTRY, path[0].key), use.rest())
         elif path and isinstance(path[0].key, int) and isinstance(owner, (list, tuple, deque)):
             self._follow(record, Probe(ELEMENT, path[0].key), use.rest())
             if path[0].key < 0:  # a tensor's holder counts from the start
-                self._follow(record, _LENGTH, WHOLE)
+                self._follow(record, LENGTH, WHOLE)
         else:
             record.is_inspected |= use.fate is Fate.INSPECTED or (bool(path) and path[0].key != "setdefault")
             if not record.is_whole:
                 record.is_whole = True
                 self._use_all(record)
 
-    def _use_all(self, record: _Record) -> None:
+    def _use_all(self, record: Record) -> None:
         owner = record.owner
         size = len(owner if record.before is None else record.before)
-        self._follow(record, _LENGTH, WHOLE, certain=False)
+        self._follow(record, LENGTH, WHOLE, certain=False)
         if not size or not self._has_room(record, size):
             return
         if isinstance(owner, (set, frozenset)):
-            probes = [Probe(MEASURE, frozenset)]
+            probes = [MEMBERS]
             self._work.extend((member, record.name, WHOLE) for member in owner)
         elif isinstance(owner, dict):
-            probes = [_KEYS, *(Probe(ENTRY, key) for key in self._before(record, _KEYS))]
+            probes = [KEYS, *(Probe(ENTRY, key) for key in self.records.before(record, KEYS))]
         else:
             probes = [Probe(ELEMENT, index) for index in range(size)]
         for probe in probes:
             self._follow(record, probe, WHOLE, certain=False)
 
-    def _has_room(self, record: _Record, size: int) -> bool:
+    def _has_room(self, record: Record, size: int) -> bool:
         if size <= self._room:
             self._room -= size
             return True
@@ -417,19 +355,19 @@ class Reads:
         """Follows a path into an object that can't report its reads. Returns False for any other."""
         key = use.path[0].key
         if isinstance(item, types.ModuleType) and key in vars(item):
-            self._follow(self._namespace(vars(item), name), Probe(ENTRY, key), use.rest())
+            self._follow(self.records.namespace(vars(item), name), Probe(ENTRY, key), use.rest())
         elif type(item) in _NAMESPACES and key != "__dict__":
-            table = self._table_of(self._record(item, name))
+            table = self.records.table_of(self.records.of(item, name))
             assert table is not None
             self._follow(table, Probe(ENTRY, key), use.rest())
         else:
             if isinstance(item, type):  # calling a method may hand over the class, so it is opened too
                 for kind in filter(lambda kind: is_users(kind.__module__), item.__mro__):
-                    self._follow(self._record(kind, kind.__name__), Probe(MEMBER, key), use.rest())
+                    self._follow(self.records.of(kind, kind.__name__), Probe(MEMBER, key), use.rest())
             return False
         return True
 
-    def _open(self, record: _Record) -> None:
+    def _open(self, record: Record) -> None:
         """Prepares for any use of an object."""
         item, kind = record.owner, type(record.owner)
         if isinstance(item, types.FunctionType):
@@ -438,7 +376,7 @@ class Reads:
             self._open_class(record)
         elif isinstance(item, types.ModuleType):
             if is_users(vars(item).get("__name__", "builtins")):
-                self._guard_by_name(self._namespace(vars(item), record.name))
+                self._guard_by_name(self.records.namespace(vars(item), record.name))
         elif isinstance(item, types.BuiltinMethodType):
             if not isinstance(item.__self__, types.ModuleType):
                 self._work.append((item.__self__, record.name, Use((Step(True, item.__name__),))))
@@ -450,38 +388,49 @@ class Reads:
         elif _is_array(item):
             size = getattr(item, "nbytes", None) or len(item.tobytes() if hasattr(item, "tobytes") else item)
             if self._has_room(record, size // _BYTES_AN_ITEM):
-                self._follow(record, Probe(MEASURE, _contents), WHOLE)
+                self._follow(record, CONTENTS, WHOLE)
         elif _iterates(item):
             self._iterators[id(item)] = item, record.name
         elif not isinstance(item, io.IOBase):
             self._open_instance(record)
 
-    def _open_function(self, record: _Record) -> None:
+    def _open_function(self, record: Record) -> None:
         function: types.FunctionType = record.owner
         code = function.__code__
         if not is_library(code.co_filename) and is_users(function.__globals__.get("__name__")):
             record.name = function.__name__
-            for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                record.values[Probe(SLOT, name)] = getattr(function, name)
-            self._follow_defaults(function)
-            if vars(function).keys() - {"__wrapped__"} and (table := self._table_of(record)):
+            self._idle[code].append(record)
+            if code in self._ran or self._presume_calls:
+                self._guard_code(code)
+            if vars(function).keys() - {"__wrapped__"} and (table := self.records.table_of(record)):
                 self._guard_by_name(table)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             for use in _uses_of_cell(code, name):
-                self._follow(self._record(cell, name), Probe(SLOT, "cell_contents"), use)
+                self._follow(self.records.of(cell, name), Probe(SLOT, "cell_contents"), use)
         if self._presume_calls:
             for nested in nested_in(code):
                 self._enter(nested, function.__globals__)
 
+    def _guard_code(self, code: types.CodeType) -> None:
+        """Guards the code and the defaults of the functions that have it, which a reloader edits in place."""
+        for record in self._idle.pop(code, ()):
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                record.values[Probe(SLOT, name)] = getattr(record.owner, name)
+            self._follow_defaults(record.owner)
+
     def _follow_defaults(self, function: types.FunctionType) -> None:
-        code, defaults, keywords = function.__code__, function.__defaults__ or (), function.__kwdefaults__ or {}
+        code, defaults, keywords = (
+            function.__code__,
+            function.__defaults__ or (),
+            function.__kwdefaults__ or {},
+        )
         names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
         places = [(defaults, Probe(ELEMENT, index), name) for index, name in enumerate(names)]
         for owner, probe, name in (*places, *((keywords, Probe(ENTRY, name), name) for name in keywords)):
             for use in _uses_of_cell(code, name) | uses_in(code).variables[Kind.LOCAL].get(name, {}):
-                self._follow(self._record(owner, f"the defaults of {function.__name__}"), probe, use)
+                self._follow(self.records.of(owner, f"the defaults of {function.__name__}"), probe, use)
 
-    def _open_class(self, record: _Record) -> None:
+    def _open_class(self, record: Record) -> None:
         kind: type = record.owner
         if not is_users(kind.__module__) or is_opaque(kind.__module__):
             return
@@ -492,12 +441,12 @@ class Reads:
                 self._follow(record, Probe(MEMBER, name), WHOLE)
         self._work.extend((base, "", WHOLE) for base in kind.__bases__)
 
-    def _open_instance(self, record: _Record) -> None:
+    def _open_instance(self, record: Record) -> None:
         item, kind = record.owner, type(record.owner)
-        table = self._table_of(record)
+        table = self.records.table_of(record)
         if table is None and not slots_of(kind) and not is_users(kind.__module__):
             return
-        record.values[_TYPE] = kind
+        record.values[TYPE] = kind
         self._work.append((kind, "", WHOLE))
         if isinstance(item, (*CONTAINERS, set)):
             record.is_inspected = True
@@ -506,10 +455,26 @@ class Reads:
             self._work.extend([(table.owner, table.name, WHOLE)] if table else [])
             for name in slots_of(kind):
                 self._follow(record, Probe(SLOT, name), WHOLE)
-        elif self._watch.add(nn.Module if isinstance(item, nn.Module) else kind):
+        elif isinstance(item, nn.Module) and table:
+            record.is_watched = self._watch.add(nn.Module, MODULE_PLUMBING)
+            self._open_module(table)
+        elif self._watch.add(kind):
             record.is_watched = True
         elif table:
             self._guard_by_name(table)
+
+    def _open_module(self, table: Record) -> None:
+        """Guards a module's parameters, buffers, children and hooks, which are read too often to watch."""
+        for name in MODULE_REGISTRIES:
+            registry = ENTRY(table.owner, name)
+            if isinstance(registry, dict) and not registry:
+                table.values[Probe(EMPTY, name)] = True
+            elif isinstance(registry, dict):
+                table.values[Probe(ENTRY, name)] = registry
+                is_hooks = name not in MODULE_TABLES
+                record = self.records.of(registry, dotted(table.name, name) if is_hooks else table.name)
+                record.has_attributes, record.is_inspected, record.is_whole = not is_hooks, True, True
+                self._use_all(record)
 
     def iterators(self) -> list[str]:
         """Returns the names of the iterators that the step may have taken an item from."""
@@ -521,46 +486,7 @@ class Reads:
 
     def advances(self) -> list[Advance]:
         """Returns the state that the step read and has left changed, so that its next run may differ."""
-        found = [Advance(Change(name)) for name in self.iterators()]
-        comparison = Comparison(self._records)
-        for record in self._records.values():
-            for probe, old in record.values.items() if not record.is_settled else ():
-                new = probe.read(record.owner, probe.key)
-                if old is new or (isinstance(old, Tensor) and isinstance(new, Tensor) and old not in NUMBERS):
-                    continue
-                if not comparison.holds(probe, old, new):
-                    is_number = old in NUMBERS if isinstance(old, Tensor) else isinstance(old, (int, float))
-                    is_certain = record.is_inspected or probe in record.certain
-                    change = describe(record, probe, old, new)
-                    found.append(
-                        Advance(change, record.owner, is_number and probe.read is not MEASURE, is_certain)
-                    )
-        return found
-
-    def guards(self, used: Collection[int], advances: Sequence[Advance], is_spent: bool) -> Guards:
-        """Returns a check of what the step read. `used` are the ids of the closed-over tensors in its graph.
-
-        If `is_spent`, the trace serves one call, and the check is that nothing changes before that call.
-        """
-        known, logs = {}, {id(advance.owner) for advance in advances if not advance.is_certain}
-        tables = {
-            id(getattr(seen.module, name, None)) for seen in self._reach.modules for name in MODULE_TABLES[1:]
-        }
-        for key, record in self._records.items():
-            facts = Facts(record.owner, record.name, record.has_attributes)
-            for probe, old in record.values.items():
-                if key in logs and probe not in record.certain:
-                    continue
-                new = probe.read(record.owner, probe.key)
-                if not isinstance(new, Tensor):
-                    facts.values[probe] = new if is_spent or record.is_settled else old
-                elif id(new) in used and id(new) not in self._reach.holders:  # no call could find another
-                    facts.values[probe] = new
-                else:
-                    facts.values[probe] = AnyTensor() if key in tables else AnyTensor.like(new)
-            if facts.values:
-                known[key] = facts
-        return Guards(known)
+        return [*(Advance(Change(name)) for name in self.iterators()), *self.records.advances()]
 
 
 def _only_writes(use: Use) -> bool:

@@ -177,7 +177,7 @@ def _extend(chain: _Chain, tokens: Sequence[Token]) -> bool:
 
 
 def _narrow(chain: _Chain, tokens: Sequence[Token]) -> None:
-    """Looks at what takes the chain's value: `len`, a test, `in` or `.get` with a constant, or an assignment."""
+    """Looks at what takes the chain's value: `len`, a test, a lookup of a constant, or an assignment."""
     before, after = tokens[max(chain.start - 2, 0) : chain.start], chain.end
     if chain.path[-1:] == [_GET] and (
         _are(tokens, after, Kind.CONSTANT, Kind.CALL)

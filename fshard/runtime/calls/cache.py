@@ -90,11 +90,16 @@ class TraceCache:
         self._variants: list[_Variant] = []
         self._retraces = Retraces(options)
 
+    @property
+    def is_collective(self) -> bool:
+        """Whether all ranks must look a call up if one does."""
+        return self._chooser is not None
+
     def holds(self, scheduled: Scheduled) -> bool:
         return any(variant.traced is scheduled.traced for variant in self._variants)
 
     def touch(self, scheduled: Scheduled) -> None:
-        """Notes that a call uses the schedule. That spends a trace in which the step advanced Python state."""
+        """Notes that a call uses the schedule. That spends a trace that advanced Python state."""
         if scheduled.traced.trace.advances:
             self._variants = [variant for variant in self._variants if variant.traced is not scheduled.traced]
         elif self._variants[-1].traced is not scheduled.traced:
@@ -133,6 +138,9 @@ class TraceCache:
         usable = real + [v for v in self._variants if v.meta and planning]
         matching = [v for v in usable if v.traced.signature == signature]
         variant = next((v for v in matching if v.traced.trace.still_valid()), None)
+        if self._chooser and not planning and self._chooser.on_any_rank(variant is None):
+            self._variants = [v for v in self._variants if v is not variant]  # all ranks search, or none
+            variant = None
         if variant is None:
             if real:
                 stale = matching[-1].traced.trace.change() if matching else None

@@ -78,6 +78,7 @@ class Dispatcher:
             unsettled = bool(flag)
         if known is None or unsettled:
             drawn = known is not None
+            known = None if self._traces.is_collective else known
             known = self._first_call(comm, known, key, lines, items, structure, tensors)
             seed = seed if drawn else _draw(known)
         if known.entry.scheduled.traced.trace.random and (unsettled or not self._check_ranks):

@@ -1,5 +1,8 @@
 """A change to a Python value that the step read takes effect. No other change causes a trace."""
 
+# Steps reach their state in every way that users write, these included.
+# ruff: noqa: PLW0108, PLW0603
+
 import argparse
 import contextvars
 import copy
@@ -23,7 +26,7 @@ from torch.func import grad
 
 from fshard import FshardWarning, TraceError
 from tests.capture.interpreter import traced
-from tests.capture.replay import X, Replayed, follows_eager, notices
+from tests.capture.replay import Replayed, X, follows_eager, notices
 
 WEIGHT, COUNT, LOG = 2.0, 0, []
 LOGGER = logging.getLogger(__name__)
@@ -156,6 +159,13 @@ def test_a_container_may_be_replaced_by_one_that_reads_alike():
     assert len(step.traces) == 1
 
 
+def test_an_object_that_is_compared_by_identity():
+    fast, slow = Plain(), Plain()
+    owner = Plain(mode=fast)
+    notices(lambda x: x * 2 if owner.mode is fast else x, lambda: setattr(owner, "mode", slow))
+    notices(lambda x: x * 2 if owner.mode is fast else x, lambda: setattr(owner, "mode", fast))
+
+
 def test_the_shape_of_a_tensor_whose_values_are_unused():
     box = Plain(table=torch.ones(2))
     notices(lambda x: x * len(box.table), lambda: setattr(box, "table", torch.ones(3)))
@@ -276,7 +286,14 @@ def bump(counts, key):
 
 
 def tracing_counters():
-    n, log, counts, owner, module, space = 0, [], defaultdict(int), Plain(n=0), nn.Identity(), SimpleNamespace(n=0)
+    n, log, counts, owner, module, space = (
+        0,
+        [],
+        defaultdict(int),
+        Plain(n=0),
+        nn.Identity(),
+        SimpleNamespace(n=0),
+    )
     cell, ticks, logs, key, add = [0], itertools.count(), defaultdict(list), "n", log.append
     module.n, module.log = 0, []
 
@@ -492,7 +509,7 @@ WAYS = {
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_changes_to_random_state(seed):
-    """Builds nests of objects, a step that reads them in several styles, and then changes any level of them."""
+    """Builds nests of objects, a step that reads them in several styles, and changes any level of them."""
     rng = random.Random(seed)
     nests = [rng.choices(list(WAYS.values()), k=rng.randint(0, 10 if i else 3)) for i in range(4)]
 

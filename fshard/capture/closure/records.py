@@ -1,0 +1,158 @@
+"""What a step has read of each object, as it was before the step, and the guards that this comes to."""
+
+import threading
+import types
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fshard.capture.closure.guards import (
+    ANY_TENSOR,
+    ELEMENT,
+    EMPTY,
+    GOT,
+    MEASURE,
+    SLOT,
+    AnyTensor,
+    Comparison,
+    Facts,
+    Guards,
+    Probe,
+    describe,
+    keys_of,
+)
+from fshard.capture.closure.holders import ABSENT, is_users
+from fshard.capture.closure.reach import Reach
+from fshard.capture.closure.uses import Use
+from fshard.capture.inputs import NUMBERS
+from fshard.compat.tracing import MODULE_TABLES
+from fshard.ir.trace import Change
+from fshard.trees.opaque import slots_of
+
+
+def _contents(data: Any) -> tuple[object, ...]:
+    flat = bytes(data) if isinstance(data, bytearray) else data.tobytes()
+    return getattr(data, "shape", None), getattr(data, "dtype", None), flat
+
+
+TYPE, LENGTH, KEYS = Probe(MEASURE, type), Probe(MEASURE, len), Probe(MEASURE, keys_of)
+MEMBERS, CONTENTS = Probe(MEASURE, frozenset), Probe(MEASURE, _contents)  # of a set, and of an array
+
+
+class Advance(NamedTuple):
+    """Python state that the step read, and then left changed."""
+
+    change: Change
+    owner: object = None  # the dict or other object that holds it
+    is_number: bool = False
+    is_certain: bool = True  # else it is in a container that was only passed around, as a log may be
+
+
+@dataclass(eq=False, slots=True)
+class Record(Facts):
+    """The facts about an object, while they are being gathered."""
+
+    before: dict[Any, Any] | None = None  # its entries before the step
+    is_settled: bool = False  # what the step leaves in it counts, not what it found
+    is_whole: bool = False  # all of it is guarded, or else watched
+    is_watched: bool = False
+    is_inspected: bool = False
+    certain: set[Probe] = field(default_factory=set)
+    updated: set[Any] = field(default_factory=set)  # attributes that went into their own next value
+    done: set[tuple[str, Use]] = field(default_factory=set)
+
+
+class Records:
+    def __init__(self, reach: Reach) -> None:
+        self._reach = reach
+        self._records: dict[int, Record] = {}
+
+    def find(self, owner: object) -> Record | None:
+        return self._records.get(id(owner))
+
+    def table_of(self, record: Record) -> Record | None:
+        """Returns the record of an object's `__dict__`."""
+        probe = Probe(GOT, vars) if isinstance(record.owner, threading.local) else Probe(SLOT, "__dict__")
+        if (table := record.values.get(probe)) is None:
+            if not isinstance(table := probe.read(record.owner, probe.key), dict):
+                return None
+            record.values[probe] = table
+        found = self.of(table, record.name)
+        found.has_attributes = True
+        return found
+
+    def of(self, owner: Any, name: str) -> Record:
+        if (record := self._records.get(id(owner))) is None:
+            record = self._records[id(owner)] = Record(owner, name or type(owner).__name__)
+            record.before = self._reach.entries_before(owner, record.name)
+            record.is_settled = isinstance(owner, type) and not is_users(owner.__module__)
+        return record
+
+    def before(self, record: Record, probe: Probe) -> Any:
+        """Returns what a probe would have given before the step."""
+        before, key = record.before, probe.key
+        if before is None or probe.read is GOT or probe is TYPE or probe is CONTENTS:
+            return probe.read(record.owner, key)
+        if probe.read is MEASURE:
+            return (
+                len(before) if key is len else frozenset(before.values()) if key is frozenset else (*before,)
+            )
+        if probe.read is SLOT and key not in before and not isinstance(record.owner, types.CellType):
+            return ABSENT if key in slots_of(type(record.owner)) else probe.read(record.owner, key)
+        return before.get(key + len(before) if probe.read is ELEMENT and key < 0 else key, ABSENT)
+
+    def namespace(self, namespace: dict[str, Any], name: str) -> Record:
+        """A library's variables are taken as the step leaves them, since tracing sets some for a while."""
+        record = self.of(namespace, name)
+        if not record.has_attributes:
+            record.name, record.has_attributes = name, True
+            record.is_settled = not is_users(namespace.get("__name__"))
+        return record
+
+    def advances(self) -> list[Advance]:
+        """Returns the state that the step read and has left changed, so that its next run may differ."""
+        found, comparison = [], Comparison(self._records)
+        for record in self._records.values():
+            for probe, old in record.values.items() if not record.is_settled else ():
+                new = probe.read(record.owner, probe.key)
+                if old is new or (isinstance(old, Tensor) and isinstance(new, Tensor) and old not in NUMBERS):
+                    continue
+                if not comparison.holds(probe, old, new):
+                    is_number = (
+                        old in NUMBERS
+                        if isinstance(old, Tensor)
+                        else isinstance(old, (int, float)) and probe.read is not EMPTY
+                    )
+                    is_certain = record.is_inspected or probe.read is EMPTY or probe in record.certain
+                    change = describe(record, probe, old, new)
+                    found.append(
+                        Advance(change, record.owner, is_number and probe.read is not MEASURE, is_certain)
+                    )
+        return found
+
+    def guards(self, used: Collection[int], advances: Sequence[Advance], is_spent: bool) -> Guards:
+        """Returns a check of what the step read. `used` are the ids of the closed-over tensors in its graph.
+
+        If `is_spent`, the trace serves one call, and the check is that nothing changes before that call.
+        """
+        known, logs = {}, {id(advance.owner) for advance in advances if not advance.is_certain}
+        tables = {
+            id(getattr(seen.module, name, None)) for seen in self._reach.modules for name in MODULE_TABLES[1:]
+        }
+        for key, record in self._records.items():
+            facts = Facts(record.owner, record.name, record.has_attributes)
+            for probe, old in record.values.items():
+                if key in logs and probe not in record.certain:
+                    continue
+                new = probe.read(record.owner, probe.key)
+                if not isinstance(new, Tensor):
+                    facts.values[probe] = new if is_spent or record.is_settled else old
+                elif id(new) in used and id(new) not in self._reach.holders:  # no call could find another
+                    facts.values[probe] = new
+                else:
+                    facts.values[probe] = ANY_TENSOR if key in tables else AnyTensor.like(new)
+            if facts.values:
+                known[key] = facts
+        return Guards(known)
