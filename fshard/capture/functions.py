@@ -47,6 +47,7 @@ PLACEHOLDER = "<traced tensor>"  # what a number that has no value yet is format
 _GRAD, _DATA = (inspect.getattr_static(Tensor, name) for name in ("grad", "data"))
 # These run with the watch on calls left on: the first call back into the user's code, and the others are
 # quicker than pausing it.
+_REAL = (Tensor, torch.nn.Parameter)
 _WATCHED = frozenset(
     {
         *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
@@ -106,6 +107,8 @@ class FunctionMode(TorchFunctionMode):
         self._handlers: dict[object, Function] = {}
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and type(args[0]) in _REAL:
+            self._recorder.inputs.touched.add(id(args[0]))
         if func in _WATCHED:
             return func(*args, **kwargs) if kwargs else func(*args)
         with Unwatched():

@@ -39,6 +39,9 @@ class Inputs:
         self._device, self._fakes, self._builder, self._memory = device, fakes, builder, memory
         self.closed: dict[int, ClosedTensor] = {}
         self.literals: dict[Value, Tensor] = {}
+        self.touched: set[int] = (
+            set()
+        )  # ids of real tensors of which the step asked anything, such as a shape
         self.numbers: dict[Value, Tensor] = {}  # closed over, and among `NUMBERS`
         # By id, an earlier run's fakes that count as closed over, and the contents of any constant.
         self.inherited: Mapping[int, Tensor | None] = {}

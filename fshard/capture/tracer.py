@@ -54,9 +54,7 @@ def _trace(run: Recording) -> Trace:
     used = {value for op in ops for value in op.inputs}.union(outputs, changes)
     captured, tensors_change = capture(recorder, run.closure.reach, run.gradients, used)
     reads = run.closure.reads
-    guards = reads.records.guards(
-        recorder.inputs.closed.keys(), reads.advances(), is_spent=advances is not None
-    )
+    guards = reads.records.guards(recorder.inputs, reads.advances(), is_spent=advances is not None)
     literals = {value: data for value, data in recorder.inputs.literals.items() if value in used}
     random = recorder.inputs.key in used or any(map(draws, ops))
     for op in ops:

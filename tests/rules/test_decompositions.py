@@ -25,7 +25,9 @@ def assert_decomposed(sample: Sample, **tolerance) -> None:
         torch.testing.assert_close(got, want, equal_nan=True, **tolerance)
 
 
-@pytest.mark.parametrize("op", [op for op in DECOMPOSITIONS if "rms" not in str(op)], ids=str)
+@pytest.mark.parametrize(
+    "op", [op for op in sorted(DECOMPOSITIONS, key=str) if "rms" not in str(op)], ids=str
+)
 def test_decomposition_matches_its_op(op):
     applicable = [sample for sample in samples()[op] if sample.run(DECOMPOSITIONS[op]) is not NotImplemented]
     assert applicable

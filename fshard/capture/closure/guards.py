@@ -79,18 +79,22 @@ class Probe(NamedTuple):
     key: Any
 
 
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.requires_grad
+
+
 class AnyTensor(NamedTuple):
-    """Stands for a tensor, which each call reads afresh. `kind` is its shape and dtype, if those count."""
+    """Stands for a tensor, which each call reads afresh. `kind` is what it must be like, if anything."""
 
     kind: tuple[object, ...] | None = None
     number: object = None  # its value, if the trace took that as known
 
     @staticmethod
     def like(tensor: Tensor) -> "AnyTensor":
-        return AnyTensor((tensor.shape, tensor.dtype), tensor.item() if tensor in NUMBERS else None)
+        return AnyTensor(_kind(tensor), tensor.item() if tensor in NUMBERS else None)
 
     def admits(self, item: object) -> bool:
-        if not isinstance(item, Tensor) or self.kind not in (None, (item.shape, item.dtype)):
+        if not isinstance(item, Tensor) or self.kind not in (None, _kind(item)):
             return False
         return self.number is None or self.number == item.item()
 

@@ -85,6 +85,8 @@ _GETTERS: dict[type, Callable[[Any], object]] = {
     ContextVar: _in_context,
     types.MappingProxyType: _mapping,
     weakref.ref: weakref.ref.__call__,
+    threading.Event: threading.Event.is_set,
+    **{type(view): _mapping for view in ({}.keys(), {}.values(), {}.items())},
 }
 
 
@@ -106,14 +108,14 @@ class Reads:
         self._work: deque[tuple[Any, str, Use]] = deque()  # a value, its name, and how it is used
         self._entered: set[tuple[types.CodeType, int]] = set()
         # The attributes of classes, Python modules and objects written in C are guarded by name.
-        self._unwatched: list[Record] = []
+        self._unwatched: dict[Record, bool] = {}  # and whether reflection may reach them
         self._by_name: dict[str, dict[Use, None]] = defaultdict(dict)
         self._reflects = False
         self._read: set[str] = set()
         self._logged: dict[str, list[Callable[[], None]]] = defaultdict(list)  # by the name of the list
         self._iterators: dict[int, tuple[Any, str]] = {}
         self._ran: set[types.CodeType] = set()
-        self._idle: dict[types.CodeType, list[Record]] = defaultdict(list)  # functions that have not yet run
+        self._idle: dict[types.CodeType, list[Callable[[], None]]] = defaultdict(list)  # for when it runs
         self._room = MAX_SEARCHED
 
     @contextmanager
@@ -132,11 +134,12 @@ class Reads:
         """Notes what a function that is about to run for the first time uses."""
         code = frame.f_code
         self._ran.add(code)
-        self._guard_code(code)
+        for action in self._idle.pop(code, ()):
+            action()
         if self._enter(code, frame.f_globals) and code.co_argcount:
             arguments, uses = frame.f_locals, uses_in(code).variables[Kind.LOCAL]
             if is_users((kind := type(arguments.get(code.co_varnames[0]))).__module__):
-                self._work.append((kind, kind.__name__, WHOLE))
+                self._open_class(kind)
             for name in uses.keys() & arguments.keys():
                 record = self.records.find(arguments[name])
                 if record and _is_plain(type(record.owner)):
@@ -197,6 +200,10 @@ class Reads:
         record.values[probe] = value
         if certain:
             record.certain.add(probe)
+        if certain and type(value) in (Tensor, nn.Parameter) and vars(value):  # the user's attributes
+            attributes = self.records.of(vars(value), record.spell(probe))
+            attributes.has_attributes = True
+            self._guard_by_name(attributes)
         if probe.read is MEASURE or value is ABSENT or isinstance(value, (*ATOMS, Tensor)):
             return
         if not (record.is_settled and isinstance(value, (*CONTAINERS, set))):
@@ -260,14 +267,14 @@ class Reads:
             uses.reflects and not self._reflects,
             uses.reflects or self._reflects,
         )
-        for unwatched in list(self._unwatched):
-            self._follow_names(unwatched, fresh, began_reflecting)
+        for unwatched, is_exposed in list(self._unwatched.items()):
+            self._follow_names(unwatched, fresh, began_reflecting and is_exposed)
         return True
 
-    def _guard_by_name(self, record: Record) -> None:
-        if record not in self._unwatched:
-            self._unwatched.append(record)
-            self._follow_names(record, self._by_name, self._reflects)
+    def _guard_by_name(self, record: Record, is_exposed: bool = True) -> None:
+        if self._unwatched.get(record) not in (True, is_exposed):
+            self._unwatched[record] = is_exposed
+            self._follow_names(record, self._by_name, self._reflects and is_exposed)
 
     def _follow_names(self, record: Record, uses: dict[str, dict[Use, None]], reflecting: bool) -> None:
         """Follows the attributes that running code names, whichever object it had in mind."""
@@ -293,7 +300,7 @@ class Reads:
                 self._use_container(self.records.of(item, name), use)
             elif (
                 issubclass(kind, (*ATOMS, Tensor, Enum))
-                or (is_opaque(kind.__module__) and not _iterates(item))
+                or (is_opaque(kind.__module__) and not _iterates(item) and kind not in _GETTERS)
                 or (use == _ASSIGNED_TO and kind in (*_NAMESPACES, types.ModuleType))
                 or (use.path and use.path[0].attribute and self._use_attribute(item, name, use))
             ):
@@ -360,10 +367,12 @@ class Reads:
             table = self.records.table_of(self.records.of(item, name))
             assert table is not None
             self._follow(table, Probe(ENTRY, key), use.rest())
+        elif isinstance(item, type) and not key.startswith("__"):
+            for kind in filter(lambda kind: is_users(kind.__module__), item.__mro__):
+                self._follow(self.records.of(kind, kind.__name__), Probe(MEMBER, key), use.rest())
+            if any(isinstance(MEMBER(kind, key), classmethod) for kind in item.__mro__):
+                self._open_class(item)
         else:
-            if isinstance(item, type):  # calling a method may hand over the class, so it is opened too
-                for kind in filter(lambda kind: is_users(kind.__module__), item.__mro__):
-                    self._follow(self.records.of(kind, kind.__name__), Probe(MEMBER, key), use.rest())
             return False
         return True
 
@@ -373,7 +382,8 @@ class Reads:
         if isinstance(item, types.FunctionType):
             self._open_function(record)
         elif isinstance(item, type):
-            self._open_class(record)
+            for base in self._open_class(item):  # it is handed around, so anything may be read of it
+                self._guard_by_name(base)
         elif isinstance(item, types.ModuleType):
             if is_users(vars(item).get("__name__", "builtins")):
                 self._guard_by_name(self.records.namespace(vars(item), record.name))
@@ -399,9 +409,7 @@ class Reads:
         code = function.__code__
         if not is_library(code.co_filename) and is_users(function.__globals__.get("__name__")):
             record.name = function.__name__
-            self._idle[code].append(record)
-            if code in self._ran or self._presume_calls:
-                self._guard_code(code)
+            self._once_run(function, partial(self._guard_code, record))
             if vars(function).keys() - {"__wrapped__"} and (table := self.records.table_of(record)):
                 self._guard_by_name(table)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -411,35 +419,42 @@ class Reads:
             for nested in nested_in(code):
                 self._enter(nested, function.__globals__)
 
-    def _guard_code(self, code: types.CodeType) -> None:
-        """Guards the code and the defaults of the functions that have it, which a reloader edits in place."""
-        for record in self._idle.pop(code, ()):
-            for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                record.values[Probe(SLOT, name)] = getattr(record.owner, name)
-            self._follow_defaults(record.owner)
+    def _once_run(self, function: types.FunctionType, action: Callable[[], None]) -> None:
+        if function.__code__ in self._ran or self._presume_calls:
+            action()
+        else:
+            self._idle[function.__code__].append(action)
 
-    def _follow_defaults(self, function: types.FunctionType) -> None:
-        code, defaults, keywords = (
-            function.__code__,
-            function.__defaults__ or (),
-            function.__kwdefaults__ or {},
-        )
+    def _guard_code(self, record: Record) -> None:
+        """Guards a function's code and defaults, which a reloader edits in place."""
+        function = record.owner
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            record.values[Probe(SLOT, name)] = getattr(function, name)
+        code, defaults = function.__code__, function.__defaults__ or ()
+        keywords = function.__kwdefaults__ or {}
         names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
         places = [(defaults, Probe(ELEMENT, index), name) for index, name in enumerate(names)]
         for owner, probe, name in (*places, *((keywords, Probe(ENTRY, name), name) for name in keywords)):
             for use in _uses_of_cell(code, name) | uses_in(code).variables[Kind.LOCAL].get(name, {}):
                 self._follow(self.records.of(owner, f"the defaults of {function.__name__}"), probe, use)
 
-    def _open_class(self, record: Record) -> None:
-        kind: type = record.owner
-        if not is_users(kind.__module__) or is_opaque(kind.__module__):
-            return
-        record.name = kind.__name__
-        self._guard_by_name(record)
-        for name, member in (record.before or {}).items():  # Python calls these without naming them
-            if name.startswith("__") and isinstance(member, types.FunctionType):
-                self._follow(record, Probe(MEMBER, name), WHOLE)
-        self._work.extend((base, "", WHOLE) for base in kind.__bases__)
+    def _open_class(self, kind: type) -> list[Record]:
+        """Guards the members of a class and its bases that run or are named. Returns their records."""
+        bases = (
+            base for base in kind.__mro__ if is_users(base.__module__) and not is_opaque(base.__module__)
+        )
+        records = [self.records.of(base, base.__name__) for base in bases]
+        for record in records:
+            if record not in self._unwatched:
+                self._guard_by_name(record, is_exposed=False)
+                self._guard_methods(record)
+        return records
+
+    def _guard_methods(self, record: Record) -> None:
+        for name, member in (record.before or {}).items():  # Python and torch call some without naming them
+            function = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
+            if isinstance(function, types.FunctionType):
+                self._once_run(function, partial(self._follow, record, Probe(MEMBER, name), WHOLE))
 
     def _open_instance(self, record: Record) -> None:
         item, kind = record.owner, type(record.owner)
@@ -447,7 +462,7 @@ class Reads:
         if table is None and not slots_of(kind) and not is_users(kind.__module__):
             return
         record.values[TYPE] = kind
-        self._work.append((kind, "", WHOLE))
+        self._open_class(kind)
         if isinstance(item, (*CONTAINERS, set)):
             record.is_inspected = True
             self._use_all(record)

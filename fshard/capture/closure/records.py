@@ -2,7 +2,7 @@
 
 import threading
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from fshard.capture.closure.guards import (
 from fshard.capture.closure.holders import ABSENT, is_users
 from fshard.capture.closure.reach import Reach
 from fshard.capture.closure.uses import Use
-from fshard.capture.inputs import NUMBERS
+from fshard.capture.inputs import NUMBERS, Inputs
 from fshard.compat.tracing import MODULE_TABLES
 from fshard.ir.trace import Change
 from fshard.trees.opaque import slots_of
@@ -132,8 +132,8 @@ class Records:
                     )
         return found
 
-    def guards(self, used: Collection[int], advances: Sequence[Advance], is_spent: bool) -> Guards:
-        """Returns a check of what the step read. `used` are the ids of the closed-over tensors in its graph.
+    def guards(self, inputs: Inputs, advances: Sequence[Advance], is_spent: bool) -> Guards:
+        """Returns a check of what the step read.
 
         If `is_spent`, the trace serves one call, and the check is that nothing changes before that call.
         """
@@ -149,10 +149,14 @@ class Records:
                 new = probe.read(record.owner, probe.key)
                 if not isinstance(new, Tensor):
                     facts.values[probe] = new if is_spent or record.is_settled else old
-                elif id(new) in used and id(new) not in self._reach.holders:  # no call could find another
+                elif (
+                    id(new) in inputs.closed and id(new) not in self._reach.holders
+                ):  # no call could find another
                     facts.values[probe] = new
                 else:
-                    facts.values[probe] = ANY_TENSOR if key in tables else AnyTensor.like(new)
+                    facts.values[probe] = (
+                        ANY_TENSOR if key in tables and id(new) not in inputs.touched else AnyTensor.like(new)
+                    )
             if facts.values:
                 known[key] = facts
         return Guards(known)

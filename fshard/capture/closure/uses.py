@@ -147,6 +147,8 @@ def _chains(tokens: Sequence[Token]) -> Iterator[_Chain]:
             chain = _Chain(token, position, position + 1)
         elif token.kind is Kind.ATTRIBUTE:
             chain = _Chain(None, position, position + 1, [Step(True, token.value)], [token.offset])
+            if tokens[position - 1][:2] == (Kind.COPY, 1):
+                chain.fate = Fate.UPDATED
         else:
             position += 1
             continue
@@ -172,6 +174,8 @@ def _extend(chain: _Chain, tokens: Sequence[Token]) -> bool:
         chain.path.append(Step(token.kind is Kind.ATTRIBUTE, token.value))
         chain.offsets.append(token.offset)
         chain.end += len(kinds)
+        if Kind.COPY in kinds:
+            chain.fate = Fate.UPDATED
         return True
     return False
 
@@ -179,6 +183,8 @@ def _extend(chain: _Chain, tokens: Sequence[Token]) -> bool:
 def _narrow(chain: _Chain, tokens: Sequence[Token]) -> None:
     """Looks at what takes the chain's value: `len`, a test, a lookup of a constant, or an assignment."""
     before, after = tokens[max(chain.start - 2, 0) : chain.start], chain.end
+    if chain.fate is Fate.UPDATED:
+        return
     if chain.path[-1:] == [_GET] and (
         _are(tokens, after, Kind.CONSTANT, Kind.CALL)
         or _are(tokens, after, Kind.CONSTANT, Kind.CONSTANT, Kind.CALL)
@@ -223,8 +229,8 @@ def _settle(tokens: Sequence[Token], span: range, chains: Sequence[_Chain]) -> N
     # Any other call might do anything with its arguments.
     calls = kinds.count(Kind.CALL) - sum(chain.names[-1] in _CONVERSIONS for chain in chains)
     first, called = chains[0], calls == 1 and kinds[-2] is Kind.CALL
-    if last.kind in _STORES and calls == 0:
-        _mark_updates(chains, _target(tokens, span, chains))
+    if last.kind in _STORES:  # what is loaded first can't be the argument of a call
+        _mark_updates(chains if calls == 0 else chains[:1], _target(tokens, span, chains))
     elif not called or not first.root:
         return
     elif last.kind is Kind.RAISE or (last.kind is Kind.DISCARD and _prints(first.names)):

@@ -96,6 +96,21 @@ def test_an_attribute_that_is_not_read_may_change(make):
     assert result.still_valid()
 
 
+def test_an_unread_class_attribute_may_change():
+    class Settings:
+        rate, step = 2, 0
+
+    class Layer(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            return x * Settings.rate * getattr(slice(1, 2, 3), "step")  # noqa: B009
+
+    result = traced(Layer(), X)
+    Settings.step = Layer.calls = 1
+    assert result.still_valid()
+
+
 def test_an_unread_attribute_with_a_common_name_may_change():
     class Trainer:
         def __init__(self):
@@ -171,6 +186,36 @@ def test_the_shape_of_a_tensor_whose_values_are_unused():
     notices(lambda x: x * len(box.table), lambda: setattr(box, "table", torch.ones(3)))
 
 
+def test_what_a_closed_over_tensor_says_of_itself():
+    layer, scale = nn.Linear(3, 3), torch.ones(3)
+    scale.power = 2
+    notices(lambda x: (x * scale) ** scale.power, lambda: setattr(scale, "power", 3))
+    notices(lambda x: x * layer.weight.element_size(), layer.double)
+    notices(
+        lambda x: x * sum(p.requires_grad for p in layer.parameters()),
+        lambda: layer.bias.requires_grad_(False),
+    )
+
+
+def test_a_backward_function_that_only_torch_calls():
+    owner = Plain(strength=1)
+
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -owner.strength * gradient
+
+    def fn(x, reverse=Reversed.apply):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(reverse(x).sum(), x)[0]
+
+    notices(fn, lambda: setattr(owner, "strength", 3))
+
+
 def test_an_array():
     np = pytest.importorskip("numpy")
     weights, box = np.ones(3, dtype="float32"), Plain(rate=np.float32(2))
@@ -232,6 +277,9 @@ def test_wrappers():
     notices(torch.no_grad()(lambda x: x * target.a), lambda: setattr(target, "a", 5))
     notices(bound, lambda: bound.keywords.update(other=3))
     notices(lambda x: x * get("a"), lambda: table.update(a=3))
+    values, event = table.values(), threading.Event()
+    notices(lambda x: x * sum(values), lambda: table.update(a=4))
+    notices(lambda x: x * event.is_set(), event.set)
 
 
 @pytest.mark.parametrize("values", [(2, 3), (X, X + 1)])
@@ -295,7 +343,7 @@ def tracing_counters():
         SimpleNamespace(n=0),
     )
     cell, ticks, logs, key, add = [0], itertools.count(), defaultdict(list), "n", log.append
-    module.n, module.log = 0, []
+    module.n, module.log, tally = 0, [], type("Tally", (), {"n": 0})()
 
     def variable(x):
         nonlocal n
@@ -318,7 +366,7 @@ def tracing_counters():
         space.n += 1
         cell[0] += 1
         counts[key] += 1
-        Plain.__name__.title()
+        type(tally).n += round(1.0)
         next(ticks)
 
     def logged(x, by_default=log):
