@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from fshard.capture.functions import PLACEHOLDER
-from fshard.capture.signature import Argument, Signature, StepFunction, is_immutable, is_mutable_data
+from fshard.capture.signature import (
+    Argument,
+    Signature,
+    StepFunction,
+    is_immutable,
+    is_mutable_data,
+    snapshot,
+)
 from fshard.capture.tracer import trace
 from fshard.compat.fakes import geometry_of, is_fake
 from fshard.compat.tensors import innermost, storage_id
@@ -144,7 +151,9 @@ def trace_call(
 
     statics = [item for item in items if not isinstance(item, Tensor)]
     statics += [hook for leaf in signature.leaves if leaf.hooks for hook in leaf.hooks.functions]
-    traced = trace(flat, signature.leaves, device, [function.fn, *statics])
+    traced = trace(
+        flat, signature.leaves, device, [function.fn, *statics], lambda: snapshot(found["template"])
+    )
     return Traced(signature, traced, in_specs=in_specs, **found)
 
 

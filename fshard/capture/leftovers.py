@@ -2,7 +2,7 @@
 
 Such a leftover is a log, a cache, or state for the next call. A trace can't carry state, so a step that has
 left something behind is run again, to see whether it reads that back. Logs and caches are removed, and
-state is refused.
+state is refused. The same second run tells whether a change to Python state will matter to the next call.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fshard.capture.closure.holders import Snapshot
 from fshard.capture.closure.reach import Reach
+from fshard.capture.closure.records import Records, Sort
 from fshard.capture.inputs import ClosedTensor
 from fshard.capture.recording import Recording
 from fshard.compat.ops import is_op, schema_of
@@ -44,37 +45,45 @@ class _Leftover(NamedTuple):
         return self.snapshot.spell(self.snapshot.name, self.key)
 
 
-def record_without_leftovers(run: Recording) -> Change | None:
-    """Records the run, and leaves no fake tensor in what the step closes over.
+class Settled(NamedTuple):
+    """What a recorded step does to Python state."""
 
-    Returns Python state that the run has advanced, so that the next may differ, if there is any.
-    """
+    reads: Records  # the values that later calls must find unchanged
+    advances: Change | None  # state that it has read and changed, so that its next run may differ
+
+
+def record_without_leftovers(run: Recording) -> Settled:
+    """Records the run, and leaves no fake tensor in what the step closes over."""
     try:
         run.record()
     except BaseException:
         _remove(run, _leftovers(run))
         raise
     closure, leftovers, emptied = run.closure, _leftovers(run), _emptied_holders(run)
-    advances = closure.reads.advances()
-    if any(x.is_number for x in advances):  # the trace serves one call, so the next may use other tensors
+    advances, records = closure.reads.advances(), closure.reads.records
+    if any(
+        x.sort is Sort.NUMBER for x in advances
+    ):  # the trace serves one call: the next may use other tensors
         emptied = []
-    # A container that is only handed around may be a log. If so, its growth makes no difference.
-    may_be_logs = bool(advances) and not any(x.is_certain for x in advances) and closure.is_alone()
-    repeats = False
-    if leftovers or emptied or may_be_logs or closure.optimizers.changed():
+    # A container that is only handed around may be a log, and what was unset may now be set for good.
+    may_repeat = (
+        advances and all(x.sort is Sort.UNSET or not x.is_certain for x in advances) and closure.is_alone()
+    )
+    if leftovers or emptied or may_repeat or closure.optimizers.changed():
         try:
-            caches, repeats, counters = _run_again(run, leftovers, emptied)
+            found = _run_again(run, leftovers, emptied)
         except BaseException:
             _remove(run, leftovers)
             closure.undo()
             raise
-        _remove(run, leftovers, caches)
-        for snapshot, key, number in counters:  # they go on, though their neighbours were undone
+        _remove(run, leftovers, found.caches)
+        for snapshot, key, number in found.counters:  # they go on, though their neighbours were undone
             snapshot.assign(key, number)
-        advances = closure.reads.advances()
+        advances = [x for x in closure.reads.advances() if x.is_certain or not found.repeats]
+        if advances and found.repeats and found.steady and not leftovers:
+            advances, records = [], found.steady
     drawn = closure.generators.drawn() if closure.is_alone() else []
-    changes = [x.change for x in advances if x.is_certain or not repeats]
-    return next(iter([*changes, *map(Change, drawn)]), None)
+    return Settled(records, next(iter([*(x.change for x in advances), *map(Change, drawn)]), None))
 
 
 def _leftovers(run: Recording) -> list[_Leftover]:
@@ -124,6 +133,7 @@ def _remove(run: Recording, leftovers: Sequence[_Leftover], caches: Collection[s
 class _Findings(NamedTuple):
     caches: set[str]  # the names of the leftovers that the step reads back
     repeats: bool  # the second run recorded what the first did
+    steady: Records | None  # what the second run read, unless it changed any of that
     counters: list[tuple[Snapshot, Any, object]]  # the numbers that both runs changed, as the first left them
 
 
@@ -134,6 +144,15 @@ def _run_again(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequen
             f"The step takes items from {iterators[0]}, and also leaves tensors in what it closes over. "
             "Call next() outside the step, and pass the item as an argument."
         )
+    if not first.closure.is_alone() and (
+        state := next(
+            (x for x in first.closure.reads.advances() if x.is_certain and x.sort is Sort.NUMBER), None
+        )
+    ):
+        raise TraceError(
+            f"The step, or another thread, advances {state.change.name}, and the step also leaves tensors in what "
+            f"it closes over. {_AS_ARGUMENT}"
+        )
     numbers = _changed_numbers(first)
     names = {id(fake): leftover.name for leftover in leftovers for fake in leftover.fakes}
     remedy = _FSHARD_OPTIM if first.closure.optimizers.stepped else _AS_ARGUMENT
@@ -141,6 +160,8 @@ def _run_again(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequen
         closed, again = second.recorder.inputs.closed, _leftovers(second)
         advanced = second.closure.optimizers.changed()
         repeats = error is None and _outline(first) == _outline(second)
+        reads = second.closure.reads
+        steady = None if any(x.is_certain for x in reads.advances()) else reads.records
         counters = [numbers[place] for place in numbers.keys() & _changed_numbers(second).keys()]
         read = [item for key, item in closed.items() if key in names]
         if error is None:
@@ -168,7 +189,7 @@ def _run_again(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequen
             f"The step takes a tensor out of {emptied[0]}, which it closes over, so its next call would use "
             f"other tensors. Calls replay the first trace. {_AS_ARGUMENT}"
         )
-    return _Findings({names[id(item.tensor)] for item in read}, repeats, counters)
+    return _Findings({names[id(item.tensor)] for item in read}, repeats, steady, counters)
 
 
 def _changed_numbers(run: Recording) -> dict[tuple[int, Any], tuple[Snapshot, Any, object]]:
@@ -191,7 +212,7 @@ def _outline(run: Recording) -> list[object]:
     for op in live_ops(run.recorder.builder.ops, run.outputs):
         outline.append((op.signature, [names.get(value) for value in op.inputs]))
         names |= {value: (len(outline), index) for index, value in enumerate(op.results)}
-    return [*outline, [names.get(value) for value in run.outputs]]
+    return [*outline, run.static_results, [names.get(value) for value in run.outputs]]
 
 
 @contextmanager
@@ -199,9 +220,12 @@ def _second_run(
     first: Recording, leftovers: Sequence[_Leftover]
 ) -> Iterator[tuple[Recording, Exception | None]]:
     """Runs the step again, and afterwards undoes what that did to Python objects. Gives any error too."""
-    roots = [*first.roots, first.fn, *(seen.module for seen in first.closure.reach.modules)]
+    others = [first.fn, *(seen.module for seen in first.closure.reach.modules)]
     inherited = {id(fake): first.recorder.known(fake) for leftover in leftovers for fake in leftover.fakes}
-    second, failure = Recording(first.fn, first.leaves, first.device, roots, inherited), None
+    second, failure = (
+        Recording(first.fn, first.leaves, first.device, first.roots, first.statics, inherited, others),
+        None,
+    )
     try:
         try:
             second.record()

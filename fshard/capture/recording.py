@@ -62,7 +62,8 @@ def _usable(device: torch.device) -> torch.device:
 class Recording:
     """One run of a step. It may use the fakes of an earlier run that are in `inherited`, by id, as if real.
 
-    `device` is the mesh's, which this machine may lack.
+    `device` is the mesh's, which this machine may lack. `statics` says what else than tensors `fn` has just
+    returned. The step's writes to `others` are found too, though its reads of them are not followed.
     """
 
     def __init__(
@@ -71,7 +72,9 @@ class Recording:
         leaves: Sequence[Leaf],
         device: torch.device,
         roots: Sequence[object],
+        statics: Callable[[], object],
         inherited: Mapping[int, Tensor | None] | None = None,
+        others: Sequence[object] = (),
     ) -> None:
         self.fn, self.leaves, self.device, self.roots = fn, leaves, device, roots
         device = _usable(device)
@@ -85,9 +88,10 @@ class Recording:
             if leaf.hooks:
                 leaf.hooks.register(fake)
         self.gradients = Gradients(self.recorder, self._fakes)
-        self.closure = ClosureWatcher(roots)
+        self.closure = ClosureWatcher(roots, others)
         self.modules = ModuleWatcher(self.recorder, origins, leaves, self.values, self.closure.see_module)
         self.results: list[Value] = []
+        self.statics, self.static_results = statics, object()
         self.changes: dict[Value, Value] = {}  # the final value of each input that it writes to
 
     @property
@@ -110,6 +114,7 @@ class Recording:
         finally:
             recorder.inputs.restore_sizes()
             self.gradients.restore()
+        self.static_results = self.statics()
         self.results = [recorder.value_of(innermost(tensor)) for tensor in returned]
         keep_constants(recorder, closure.reach, closure.reads.advances())
         self.changes = final_values(recorder, closure.reach, self.gradients)

@@ -1,7 +1,7 @@
 """Traces a function of a list of tensors into a graph."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,14 +19,19 @@ from fshard.ir.trace import Leaf, Trace
 
 
 def trace(
-    fn: FlatFunction, leaves: Sequence[Leaf], device: torch.device, roots: Sequence[object] = ()
+    fn: FlatFunction,
+    leaves: Sequence[Leaf],
+    device: torch.device,
+    roots: Sequence[object] = (),
+    statics: Callable[[], object] = tuple,
 ) -> Trace:
     """Runs `fn` on one fake tensor for each leaf, and records what it does.
 
     The holders of closed-over tensors are looked for in `roots`, and in the modules and functions that run.
-    If this machine has no such `device`, the graph is the one for the CPU.
+    If this machine has no such `device`, the graph is the one for the CPU. After a run, `statics` returns a
+    key for the step's results that are not tensors.
     """
-    run = Recording(fn, leaves, device, roots)
+    run = Recording(fn, leaves, device, roots, statics)
     try:
         return _trace(run)
     except RuntimeError as error:
@@ -36,7 +41,7 @@ def trace(
             raise
     run.closure.undo()
     with sdpa_kernel(SDPBackend.MATH):
-        return _trace(Recording(fn, leaves, device, roots))
+        return _trace(Recording(fn, leaves, device, roots, statics))
 
 
 def _needs_math_attention(error: RuntimeError) -> bool:
@@ -46,15 +51,14 @@ def _needs_math_attention(error: RuntimeError) -> bool:
 
 
 def _trace(run: Recording) -> Trace:
-    advances = record_without_leftovers(run)
+    reads, advances = record_without_leftovers(run)
     run.gradients.refuse_dropped(run.leaves)
     recorder, values, results, changes = run.recorder, run.values, run.results, run.changes
     outputs = run.outputs
     ops = live_ops(recorder.builder.ops, outputs)
     used = {value for op in ops for value in op.inputs}.union(outputs, changes)
     captured, tensors_change = capture(recorder, run.closure.reach, run.gradients, used)
-    reads = run.closure.reads
-    guards = reads.records.guards(recorder.inputs, reads.advances(), is_spent=advances is not None)
+    guards = reads.guards(recorder.inputs, is_spent=advances is not None)
     literals = {value: data for value, data in recorder.inputs.literals.items() if value in used}
     random = recorder.inputs.key in used or any(map(draws, ops))
     for op in ops:

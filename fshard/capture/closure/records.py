@@ -1,8 +1,8 @@
 """What a step has read of each object, as it was before the step, and the guards that this comes to."""
 
+import enum
 import threading
 import types
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,12 +41,28 @@ TYPE, LENGTH, KEYS = Probe(MEASURE, type), Probe(MEASURE, len), Probe(MEASURE, k
 MEMBERS, CONTENTS = Probe(MEASURE, frozenset), Probe(MEASURE, _contents)  # of a set, and of an array
 
 
+class Sort(enum.Enum):
+    """What a piece of state was before the step changed it."""
+
+    UNSET = enum.auto()  # missing, None, False or empty: the step may set it once and for all
+    NUMBER = enum.auto()
+    OTHER = enum.auto()
+
+
+def _sort_of(probe: Probe, old: object) -> Sort:
+    if old is ABSENT or old is None or old is False or probe.read is EMPTY:
+        return Sort.UNSET
+    if isinstance(old, Tensor):
+        return Sort.NUMBER if old in NUMBERS else Sort.OTHER
+    return Sort.NUMBER if isinstance(old, (int, float)) and probe.read is not MEASURE else Sort.OTHER
+
+
 class Advance(NamedTuple):
     """Python state that the step read, and then left changed."""
 
     change: Change
     owner: object = None  # the dict or other object that holds it
-    is_number: bool = False
+    sort: Sort = Sort.OTHER
     is_certain: bool = True  # else it is in a container that was only passed around, as a log may be
 
 
@@ -120,24 +136,17 @@ class Records:
                 if old is new or (isinstance(old, Tensor) and isinstance(new, Tensor) and old not in NUMBERS):
                     continue
                 if not comparison.holds(probe, old, new):
-                    is_number = (
-                        old in NUMBERS
-                        if isinstance(old, Tensor)
-                        else isinstance(old, (int, float)) and probe.read is not EMPTY
-                    )
                     is_certain = record.is_inspected or probe.read is EMPTY or probe in record.certain
                     change = describe(record, probe, old, new)
-                    found.append(
-                        Advance(change, record.owner, is_number and probe.read is not MEASURE, is_certain)
-                    )
+                    found.append(Advance(change, record.owner, _sort_of(probe, old), is_certain))
         return found
 
-    def guards(self, inputs: Inputs, advances: Sequence[Advance], is_spent: bool) -> Guards:
+    def guards(self, inputs: Inputs, is_spent: bool) -> Guards:
         """Returns a check of what the step read.
 
         If `is_spent`, the trace serves one call, and the check is that nothing changes before that call.
         """
-        known, logs = {}, {id(advance.owner) for advance in advances if not advance.is_certain}
+        known, logs = {}, {id(advance.owner) for advance in self.advances() if not advance.is_certain}
         tables = {
             id(getattr(seen.module, name, None)) for seen in self._reach.modules for name in MODULE_TABLES[1:]
         }
@@ -149,14 +158,12 @@ class Records:
                 new = probe.read(record.owner, probe.key)
                 if not isinstance(new, Tensor):
                     facts.values[probe] = new if is_spent or record.is_settled else old
-                elif (
-                    id(new) in inputs.closed and id(new) not in self._reach.holders
-                ):  # no call could find another
-                    facts.values[probe] = new
+                elif id(new) in inputs.closed and id(new) not in self._reach.holders:
+                    facts.values[probe] = new  # no call could find another
+                elif key in tables and id(new) not in inputs.touched:
+                    facts.values[probe] = ANY_TENSOR
                 else:
-                    facts.values[probe] = (
-                        ANY_TENSOR if key in tables and id(new) not in inputs.touched else AnyTensor.like(new)
-                    )
+                    facts.values[probe] = AnyTensor.like(new)
             if facts.values:
                 known[key] = facts
         return Guards(known)

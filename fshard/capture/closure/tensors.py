@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fshard.capture.closure.gradients import Gradients, grad_in
 from fshard.capture.closure.holders import Holder, fixed
 from fshard.capture.closure.reach import Reach
-from fshard.capture.closure.records import Advance
+from fshard.capture.closure.records import Advance, Sort
 from fshard.capture.inputs import NUMBERS, ClosedTensor, use_meta
 from fshard.capture.recorder import Recorder
 from fshard.compat.fakes import is_fake
@@ -30,7 +30,7 @@ def keep_constants(recorder: Recorder, reach: Reach, advances: Sequence[Advance]
 
     They are Python state too, like the frequencies that dynamic RoPE keeps for the longest batch so far.
     """
-    owners = {id(advance.owner) for advance in advances if advance.is_number}
+    owners = {id(advance.owner) for advance in advances if advance.sort is Sort.NUMBER}
     for snapshot in reach.snapshots if owners else ():
         if (
             id(snapshot.owner) not in owners

@@ -19,14 +19,14 @@ from fshard.compat.frames import can_watch_calls, watching_calls
 
 
 class ClosureWatcher:
-    def __init__(self, roots: Sequence[object]) -> None:
+    def __init__(self, roots: Sequence[object], others: Sequence[object]) -> None:
         self.optimizers, self.generators = Optimizers(), Generators()
         self.reach = Reach(self._see_object, presume_calls=not can_watch_calls())
         self._started_alone = not other_threads_run_users_code()
         self._called: set[nn.Module] = set()
         self._found_by_call: set[int] = set()  # ids of objects that were found only by calling a module
         self._roots = roots
-        for root in roots:
+        for root in (*roots, *others):
             self.reach.walk("", root)
         self.reads = Reads(self.reach, presume_calls=not can_watch_calls())
 

@@ -481,6 +481,22 @@ def test_state_that_the_step_advances(make, fn):
     assert step.traces[0].advances.name and len(step.traces) == (2 if fn is initialised else 7)
 
 
+def test_what_is_set_once_and_for_all_costs_no_trace():
+    class Lazy:
+        base = 2
+
+        @functools.cached_property
+        def scale(self):
+            return self.base * 2
+
+    owner = Lazy()
+    step = Replayed(lambda x: x * owner.scale)
+    torch.testing.assert_close([step(X), step(X)], [[X * 4]] * 2)
+    assert len(step.traces) == 1
+    owner.scale = 5
+    torch.testing.assert_close(step(X), [X * 5])
+
+
 @pytest.mark.filterwarnings("ignore:The step draws")
 def test_python_draws_are_made_on_every_call():
     def build():

@@ -106,6 +106,18 @@ def test_advanced_state_is_named_and_a_plan_takes_no_turn():
 
 
 @on_ranks(2)
+def test_a_python_result_that_differs_on_the_first_call():
+    owner = SimpleNamespace(started=False)
+
+    def fn(p):
+        before, owner.started = owner.started, True
+        return p["w"].sum(), before
+
+    step = sharded(fn)
+    assert [step({"w": torch.ones(2)})[1] for _ in range(3)] == [False, True, True]
+
+
+@on_ranks(2)
 def test_a_setting_at_any_depth_of_an_argument():
     settings = inner = SimpleNamespace(rate=1.0)
     for _ in range(12):
