@@ -144,14 +144,11 @@ def _run_again(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequen
             f"The step takes items from {iterators[0]}, and also leaves tensors in what it closes over. "
             "Call next() outside the step, and pass the item as an argument."
         )
-    if not first.closure.is_alone() and (
-        state := next(
-            (x for x in first.closure.reads.advances() if x.is_certain and x.sort is Sort.NUMBER), None
-        )
-    ):
+    counted = [x.change.name for x in first.closure.reads.advances() if x.sort is Sort.NUMBER]
+    if counted and not first.closure.is_alone():  # a second run's count could not be undone
         raise TraceError(
-            f"The step, or another thread, advances {state.change.name}, and the step also leaves tensors in what "
-            f"it closes over. {_AS_ARGUMENT}"
+            f"The step, or another thread, advances {counted[0]}, and the step also leaves tensors in "
+            f"what it closes over. {_AS_ARGUMENT}"
         )
     numbers = _changed_numbers(first)
     names = {id(fake): leftover.name for leftover in leftovers for fake in leftover.fakes}
