@@ -41,6 +41,7 @@ from fshard.capture.origins import is_library
 from fshard.compat.attributes import AttributeWatch, Unheard, has_own_lookup
 from fshard.compat.bytecode import Kind
 from fshard.compat.frames import Unwatched
+from fshard.compat.hooks import hooks_of
 from fshard.compat.tracing import (
     MODULE_PLUMBING,
     MODULE_REGISTRIES,
@@ -49,6 +50,7 @@ from fshard.compat.tracing import (
     is_global_hooks,
     is_layer_namespace,
     is_module_plumbing,
+    no_function_modes,
 )
 from fshard.errors import warn
 from fshard.ir.trace import Change
@@ -200,10 +202,8 @@ class Reads:
         record.values[probe] = value
         if certain:
             record.certain.add(probe)
-        if certain and type(value) in (Tensor, nn.Parameter) and vars(value):  # the user's attributes
-            attributes = self.records.of(vars(value), record.spell(probe))
-            attributes.has_attributes = True
-            self._guard_by_name(attributes)
+        if type(value) in (Tensor, nn.Parameter):
+            self._open_tensor(value, record.spell(probe), certain)
         if probe.read is MEASURE or value is ABSENT or isinstance(value, (*ATOMS, Tensor)):
             return
         if not (record.is_settled and isinstance(value, (*CONTAINERS, set))):
@@ -403,6 +403,16 @@ class Reads:
             self._iterators[id(item)] = item, record.name
         elif not isinstance(item, io.IOBase):
             self._open_instance(record)
+
+    def _open_tensor(self, tensor: Tensor, name: str, is_named: bool) -> None:
+        """Follows a tensor's hooks and, if the step asks for it by name, the attributes that it was given."""
+        with no_function_modes():
+            hooks = hooks_of(tensor)
+        self._work.extend((hook, name, WHOLE) for hook in (hooks.functions if hooks else ()))
+        if is_named and vars(tensor):
+            attributes = self.records.of(vars(tensor), name)
+            attributes.has_attributes = True
+            self._guard_by_name(attributes)
 
     def _open_function(self, record: Record) -> None:
         function: types.FunctionType = record.owner

@@ -216,6 +216,12 @@ def test_a_backward_function_that_only_torch_calls():
     notices(fn, lambda: setattr(owner, "strength", 3))
 
 
+def test_the_hook_of_a_closed_over_tensor():
+    weight, scale = torch.ones(2, 3, requires_grad=True), [2]
+    weight.register_hook(lambda gradient: gradient * scale[0])
+    notices(lambda x: torch.autograd.grad((x * weight).sum(), weight)[0], lambda: scale.insert(0, 3))
+
+
 def test_an_array():
     np = pytest.importorskip("numpy")
     weights, box = np.ones(3, dtype="float32"), Plain(rate=np.float32(2))
