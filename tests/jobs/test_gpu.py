@@ -210,8 +210,23 @@ def fused_norm_backward(device):
     assert calls["_fused_rms_norm_backward"] == (device == "cuda"), calls
 
 
+def drifting_rate(device):
+    """On GPUs it is found by the next call, so that no call waits for its own arguments."""
+    mesh = fshard.make_mesh(device, dp=-1)
+    step = fshard.shard(lambda p, lr: lr.expand(2) + 0, mesh, lambda node: None)
+    same, own = (torch.tensor(float(value)).to(mesh_device(mesh)) for value in (1, 1 + dist.get_rank()))
+    step({}, same)
+    with no_syncs(device):
+        step({}, same)
+    if mesh.size() > 1:
+        with pytest.raises(fshard.RankMismatchError, match="differs between rank 0 and rank 1"):
+            step({}, own)
+            step({}, same)
+    step({}, same)
+
+
 CHECKS = [
-    *(cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host),
+    *(cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host, drifting_rate),
     *(fused_kernels, dropout_as_on_the_cpu, language_model, fused_norm_backward),
 ]
 

@@ -57,7 +57,7 @@ def test_one_rank_alone_gets_the_whole_value_or_an_error(ranks, size, rows):
 @on_ranks(3)
 def test_metrics_are_right_once_gathered(rows):
     def metrics(x, y):
-        extremes = x.max(), x.amin(0), x.argmax(), x.argmin(-2), x.norm(float("inf"))
+        extremes = x.max(), x.amin(0), x.argmax(0), x.argmin(-2), x.norm(float("inf"))
         losses = F.cross_entropy(x, y), F.mse_loss(x, x * 2)
         return x.mean(), x.mean(1), x.norm(), x.cumsum(-2), x / x.sum(), extremes, losses
 

@@ -111,7 +111,7 @@ def test_foreach_ops_and_the_optimizers_that_use_them(wrap):
         tensors = list(p.values())
         ema = torch._foreach_mul(tensors, [2.0, 3.0])
         torch._foreach_lerp_(ema, tensors, 0.1)
-        for x, grad_ in zip(tensors, torch._foreach_sin(ema), strict=True):
+        for x, grad_ in zip(tensors, torch._foreach_neg(ema), strict=True):
             x.grad = grad_
         torch.optim.AdamW(tensors, lr=0.1, foreach=True).step()
         return ema, tensors
