@@ -19,6 +19,7 @@ from fshard.ir.groups import Axis
 from fshard.ir.place import Dims, global_shape
 from fshard.manual.body import Boundary, TracedBoundary, current_body, run_body
 from fshard.planner import AbstractMesh
+from fshard.runtime.calls.watch import code_on_cpu
 from fshard.runtime.ranks.comm import Communicator, communicator
 from fshard.runtime.ranks.control import digest
 from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
@@ -122,7 +123,7 @@ class _RankBoundary(Boundary):
         return make_dtensor(moved, self.comm.mesh, _placements(dims), shape) if distributed else moved
 
     def check_arguments(self, arguments: Any, checked: set[tuple[str, ...]]) -> None:
-        """Compares the ranks' signatures and, the first time each is seen, their plain tensors."""
+        """Compares the ranks' signatures and 0-d tensors and, for a new signature, all plain tensors."""
         leaves, structure = flatten(arguments)
         paths = (".".join(path[1:]) for path in structure.paths())
         tensors = [
@@ -130,7 +131,9 @@ class _RankBoundary(Boundary):
         ]
         signature = tuple(f"argument {path} as {spec_held(x) or _spelled(x)}" for path, x in tensors)
         with untransformed():
-            new, _ = self.comm.control.agree("shard_map", signature, flag=int(signature not in checked))
+            scalars = code_on_cpu([x for _, x in tensors if x.ndim == 0 and spec_held(x) is None])
+            unseen = int(signature not in checked)
+            new, _ = self.comm.control.agree("shard_map", signature, flag=unseen, detail=scalars)
             if new and self.comm.control.size > 1:
                 plain = ((path, x) for path, x in tensors if spec_held(x) is None)
                 self.comm.control.agree(

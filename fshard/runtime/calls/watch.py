@@ -38,7 +38,7 @@ class Watched:
     def code(self, arguments: Sequence[Tensor]) -> int:
         """Returns a checksum of those that are on the CPU."""
         closed_over: list[Any] = [captured.read() for captured in self._closed_over]
-        return _code([*[arguments[i] for i in self._arguments], *closed_over])
+        return code_on_cpu([*[arguments[i] for i in self._arguments], *closed_over])
 
     def on_gpu(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         return [arguments[i] for i in self._scalars if arguments[i].is_cuda]
@@ -62,7 +62,7 @@ class LateScalars:
         if self._copied is None:
             return 0
         self._copied.synchronize()
-        return _code(self._copies)
+        return code_on_cpu(self._copies)
 
     def take(self) -> int:
         """Returns `code` for the last time, so that a difference is reported once."""
@@ -71,7 +71,8 @@ class LateScalars:
         return code
 
 
-def _code(tensors: Sequence[Tensor]) -> int:
+def code_on_cpu(tensors: Sequence[Tensor]) -> int:
+    """Returns one checksum of those that are on the CPU."""
     crc = 0
     for x in tensors:
         if x.is_cpu and x.numel():

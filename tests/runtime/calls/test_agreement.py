@@ -72,6 +72,14 @@ def test_small_tensors_are_compared_on_every_call():
 
 
 @on_ranks(3)
+def test_shard_map_compares_scalars_on_every_call():
+    mapped = fshard.shard_map(lambda lr: fshard.psum(lr, "dp"), mesh(dp=3), fshard.Place(), fshard.Place())
+    assert mapped(torch.tensor(1.0)) == 3
+    with pytest.raises(RankMismatchError, match="checksum"):
+        mapped(torch.tensor(1.0 + odd()))
+
+
+@on_ranks(3)
 def test_one_rank_may_reset_a_running_total():
     (p, x), total = data(), torch.zeros(())
     step = sharded(lambda p, x: total.add_(x.sum()).new_zeros(()))
