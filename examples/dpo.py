@@ -33,7 +33,7 @@ Batch = dict[str, Tensor]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "From the manual:"
 LENGTH, PAIRS, BETA = 20, 4, 0.1
-LORA = {"r": 8, "lora_alpha": 16, "target_modules": ["q_proj", "v_proj"]}
+LORA: dict[str, Any] = {"r": 8, "lora_alpha": 16, "target_modules": ["q_proj", "v_proj"]}
 
 
 def preferences(folder: str, steps: int) -> Iterator[Batch]:

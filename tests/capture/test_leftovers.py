@@ -189,6 +189,12 @@ def test_the_results_are_those_of_the_first_run(ranks):
     ranks(2).run(logging_step)
 
 
+def test_a_second_run_leaves_none_of_the_tracers_settings_behind():
+    log, layer = [], nn.Tanh()
+    traced(lambda x: log.append(layer(x) * torch.compiler.is_compiling()), X)
+    assert not torch.compiler.is_compiling() and not nn.modules.module._global_forward_hooks
+
+
 def test_an_ordinary_step_runs_once(capsys):
     model, teacher = nn.BatchNorm1d(3), {"weight": torch.ones(3)}
     traced(lambda x: (print("ran"), functional_call(model, teacher, x))[1], X)

@@ -181,11 +181,11 @@ class Snapshot:
     before: dict[Any, Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.before = _entries(self.owner)
+        self.before = entries_of(self.owner)
 
     def changes(self) -> dict[Any, object]:
         """Returns what each entry that was added, replaced or removed holds now."""
-        now = _entries(self.owner)
+        now = entries_of(self.owner)
         added = {key: item for key, item in now.items() if self.before.get(key, ABSENT) is not item}
         return added | {key: ABSENT for key in self.before if key not in now}
 
@@ -211,7 +211,7 @@ class Snapshot:
                 _assign(owner, key, old)
 
 
-def _entries(owner: Any) -> dict[Any, Any]:
+def entries_of(owner: Any) -> dict[Any, Any]:
     if isinstance(owner, dict):
         return dict(OrderedDict.items(owner) if isinstance(owner, OrderedDict) else dict.items(owner))
     if isinstance(owner, (list, deque, set)):

@@ -21,6 +21,7 @@ from fshard.capture.closure.holders import (
     children,
     class_data,
     dotted,
+    entries_of,
     fixed,
     indexed,
     is_users,
@@ -114,16 +115,18 @@ class Reach:
         """Returns the holders that had the item when they were found, and have it still."""
         return [holder for holder in self.holders.get(id(item), ()) if holder.read() is item]
 
-    def entries_before(self, owner: Any, name: str) -> dict[Any, Any] | None:
-        """Returns an object's entries when it was first seen, which may be now, unless it has too many."""
-        if id(owner) not in self._earliest:
-            if isinstance(owner, (dict, list, deque, set)):
-                if len(owner) <= MAX_SEARCHED:
-                    self._snapshot(owner, name, indexed, None)
-            elif isinstance(owner, (type, types.CellType)) or slots_of(type(owner)):
-                self._snapshot(owner, name, dotted, None)
-        snapshot = self._earliest.get(id(owner))
-        return snapshot.before if snapshot else None
+    def entries_before(self, owner: Any) -> dict[Any, Any] | None:
+        """Returns an object's entries when it was first seen, unless it has none or too many.
+
+        One that no walk has found is seen now. It is never undone: it may be torch's, and set for the trace.
+        """
+        if snapshot := self._earliest.get(id(owner)):
+            return snapshot.before
+        if isinstance(owner, (dict, list, deque, set)):
+            return entries_of(owner) if len(owner) <= MAX_SEARCHED else None
+        return (
+            entries_of(owner) if isinstance(owner, (type, types.CellType)) or slots_of(type(owner)) else None
+        )
 
     def _mention(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Queues the globals, and the attributes of Python modules, whose names a function mentions."""

@@ -88,7 +88,7 @@ _GETTERS: dict[type, Callable[[Any], object]] = {
     types.MappingProxyType: _mapping,
     weakref.ref: weakref.ref.__call__,
     threading.Event: threading.Event.is_set,
-    **{type(view): _mapping for view in ({}.keys(), {}.values(), {}.items())},
+    **{type(view(_PARTS)): _mapping for view in (dict.keys, dict.values, dict.items)},
 }
 
 

@@ -102,7 +102,7 @@ class Records:
     def of(self, owner: Any, name: str) -> Record:
         if (record := self._records.get(id(owner))) is None:
             record = self._records[id(owner)] = Record(owner, name or type(owner).__name__)
-            record.before = self._reach.entries_before(owner, record.name)
+            record.before = self._reach.entries_before(owner)
             record.is_settled = isinstance(owner, type) and not is_users(owner.__module__)
         return record
 
