@@ -65,10 +65,8 @@ def record_without_leftovers(run: Recording) -> Settled:
         x.sort is Sort.NUMBER for x in advances
     ):  # the trace serves one call: the next may use other tensors
         emptied = []
-    # A container that is only handed around may be a log, and what was unset may now be set for good.
-    may_repeat = (
-        advances and all(x.sort is Sort.UNSET or not x.is_certain for x in advances) and closure.is_alone()
-    )
+    # What was unset may now be set for good.
+    may_repeat = advances and all(x.sort is Sort.UNSET for x in advances) and closure.is_alone()
     if leftovers or emptied or may_repeat or closure.optimizers.changed():
         try:
             found = _run_again(run, leftovers, emptied)
@@ -79,11 +77,10 @@ def record_without_leftovers(run: Recording) -> Settled:
         _remove(run, leftovers, found.caches)
         for snapshot, key, number in found.counters:  # they go on, though their neighbours were undone
             snapshot.assign(key, number)
-        advances = [x for x in closure.reads.advances() if x.is_certain or not found.repeats]
+        advances = closure.reads.advances()
         if advances and found.repeats and found.steady and not leftovers:
             advances, records = [], found.steady
-    drawn = closure.generators.drawn() if closure.is_alone() else []
-    return Settled(records, next(iter([*(x.change for x in advances), *map(Change, drawn)]), None))
+    return Settled(records, next(iter([*(x.change for x in advances), *map(Change, closure.drawn())]), None))
 
 
 def _leftovers(run: Recording) -> list[_Leftover]:
@@ -158,7 +155,7 @@ def _run_again(first: Recording, leftovers: Sequence[_Leftover], emptied: Sequen
         advanced = second.closure.optimizers.changed()
         repeats = error is None and _outline(first) == _outline(second)
         reads = second.closure.reads
-        steady = None if any(x.is_certain for x in reads.advances()) else reads.records
+        steady = None if reads.advances() else reads.records
         counters = [numbers[place] for place in numbers.keys() & _changed_numbers(second).keys()]
         read = [item for key, item in closed.items() if key in names]
         if error is None:

@@ -67,7 +67,7 @@ def _trace(run: Recording) -> Trace:
                 f"The step makes a tensor on the meta device, which has no data, at {op.origin.source}. "
                 "Take the device from one of the step's arguments."
             )
-    warn_of_draws(run.closure.generators.drawn(), run.closure.is_alone())
+    warn_of_draws(run.closure.drawn())
     _warn_of_bypassed_parameters(run, ops)
     inputs = (*values, *captured, *literals, *([recorder.inputs.key] if random else []))
     positions = {value: index for index, value in enumerate(inputs)}

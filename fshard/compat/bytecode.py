@@ -16,14 +16,13 @@ class Kind(enum.Enum):
     CONSTANT = enum.auto()
     ATTRIBUTE = enum.auto()
     ITEM = enum.auto()
+    SET_LOCAL = enum.auto()
     SET_VARIABLE = enum.auto()  # a global or a cell
     SET_ATTRIBUTE = enum.auto()
     SET_ITEM = enum.auto()
     COPY = enum.auto()
     CALL = enum.auto()
-    ARITHMETIC = enum.auto()
     CONTAINS = enum.auto()
-    INSPECT = enum.auto()  # compares a value, tests its truth or iterates over it
     IMPORT = enum.auto()
     DISCARD = enum.auto()
     RAISE = enum.auto()
@@ -48,14 +47,13 @@ _KINDS = {
         Kind.CONSTANT: "LOAD_CONST LOAD_SMALL_INT",
         Kind.ATTRIBUTE: "LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR IMPORT_FROM",
         Kind.ITEM: "BINARY_SUBSCR",
+        Kind.SET_LOCAL: "STORE_FAST",
         Kind.SET_VARIABLE: "STORE_GLOBAL STORE_DEREF",
         Kind.SET_ATTRIBUTE: "STORE_ATTR",
         Kind.SET_ITEM: "STORE_SUBSCR",
         Kind.COPY: "COPY",
         Kind.CALL: "CALL CALL_KW CALL_FUNCTION_EX",
-        Kind.ARITHMETIC: "BINARY_OP",
         Kind.CONTAINS: "CONTAINS_OP",
-        Kind.INSPECT: "COMPARE_OP TO_BOOL UNARY_NOT GET_ITER UNPACK_SEQUENCE",
         Kind.IMPORT: "IMPORT_NAME",
         Kind.DISCARD: "POP_TOP",
         Kind.RAISE: "RAISE_VARARGS",
@@ -64,7 +62,17 @@ _KINDS = {
 }
 _ENDS = ("STORE_", "DELETE_", "RETURN_", "YIELD_", "RERAISE")
 _FILLERS = frozenset(
-    ("NOP", "EXTENDED_ARG", "PRECALL", "KW_NAMES", "NOT_TAKEN", "RESUME", "MAKE_CELL", "COPY_FREE_VARS")
+    (
+        "NOP",
+        "PUSH_NULL",
+        "EXTENDED_ARG",
+        "PRECALL",
+        "KW_NAMES",
+        "NOT_TAKEN",
+        "RESUME",
+        "MAKE_CELL",
+        "COPY_FREE_VARS",
+    )
 )
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
@@ -74,6 +82,9 @@ def tokens_of(code: CodeType) -> list[Token]:
 
 
 def _tokens(code: CodeType) -> Iterator[Token]:
+    def local(name: str) -> Kind:  # from Python 3.13, the same instruction loads a cell to make a closure
+        return Kind.OTHER if name in code.co_cellvars or name in code.co_freevars else Kind.LOCAL
+
     growth, joins = 0, False
     for instruction in dis.get_instructions(code):
         name, value, offset = instruction.opname, instruction.argval, instruction.offset
@@ -82,11 +93,13 @@ def _tokens(code: CodeType) -> Iterator[Token]:
         if name in _FILLERS:  # the next token takes on what it does
             continue
         if name == "STORE_FAST_LOAD_FAST":
-            yield Token(Kind.END, None, offset, growth - 1, joins)
-            yield Token(Kind.LOCAL, value[1], offset, 1, False)
+            yield Token(Kind.SET_LOCAL, value[0], offset, growth - 1, joins)
+            yield Token(local(value[1]), value[1], offset, 1, False)
         elif name.startswith("LOAD_FAST") and isinstance(value, tuple):
-            yield Token(Kind.LOCAL, value[0], offset, growth - 1, joins)
-            yield Token(Kind.LOCAL, value[1], offset, 1, False)
+            yield Token(local(value[0]), value[0], offset, growth - 1, joins)
+            yield Token(local(value[1]), value[1], offset, 1, False)
+        elif name.startswith("LOAD_FAST"):
+            yield Token(local(value), value, offset, growth, joins)
         else:
             yield Token(_kind_of(instruction), value, offset, growth, joins)
         growth, joins = 0, False
@@ -96,8 +109,6 @@ def _kind_of(instruction: dis.Instruction) -> Kind:
     name = instruction.opname
     if name == "BINARY_OP" and instruction.argrepr == "[]":
         return Kind.ITEM
-    if name.startswith("LOAD_FAST"):
-        return Kind.LOCAL
     if instruction.opcode in _JUMPS:
         return Kind.BRANCH
     return _KINDS.get(name, Kind.END if name.startswith(_ENDS) else Kind.OTHER)

@@ -4,7 +4,7 @@ import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any, NamedTuple
@@ -32,9 +32,12 @@ _active = _Active()
 
 class _FirstCalls:
     def __init__(
-        self, on_call: Callable[[FrameType], None], importing: Callable[[], AbstractContextManager[object]]
+        self,
+        on_call: Callable[[FrameType], None],
+        importing: Callable[[], AbstractContextManager[object]],
+        callers: Container[str],
     ) -> None:
-        self._on_call, self._importing = on_call, importing
+        self._on_call, self._importing, self._callers = on_call, importing, callers
         self._seen: dict[tuple[int, int], CodeType] = {}
         self._import: FrameType | None = None
         self._imported = ExitStack()
@@ -44,7 +47,10 @@ class _FirstCalls:
             if frame is self._import and event == "return":
                 self._import = None
                 self._imported.close()
-        elif event == "call" and (key := (id(frame.f_code), id(frame.f_globals))) not in self._seen:
+        elif event == "call" and (
+            (key := (id(frame.f_code), id(frame.f_globals))) not in self._seen
+            or (frame.f_back is not None and frame.f_back.f_code.co_qualname in self._callers)
+        ):
             if frame.f_code.co_name == "_find_and_load":
                 self._import = frame
                 self._imported.enter_context(self._importing())
@@ -60,10 +66,19 @@ def can_watch_calls() -> bool:
 
 
 def watching_calls(
-    on_call: Callable[[FrameType], None], importing: Callable[[], AbstractContextManager[object]]
+    on_call: Callable[[FrameType], None],
+    importing: Callable[[], AbstractContextManager[object]],
+    callers: Container[str],
 ) -> AbstractContextManager[None]:
-    """Reports each function just before it first runs. Imports run within `importing()`, unreported."""
-    free = (_Hook(get, put, _FirstCalls(on_call, importing).event) for get, put in _HOOKS if get() is None)
+    """Reports each function just before it first runs, and again if a function named in `callers` calls it.
+
+    Imports run within `importing()`, unreported.
+    """
+    free = (
+        _Hook(get, put, _FirstCalls(on_call, importing, callers).event)
+        for get, put in _HOOKS
+        if get() is None
+    )
     return _installed(next(free, None))
 
 
@@ -121,11 +136,10 @@ def in_functional_call() -> bool:
     return frame is not None
 
 
-def modules_on_other_threads() -> Iterator[str]:
-    """Yields the name of the module of each function that another thread is in."""
-    for thread, top in sys._current_frames().items():
-        if thread != threading.get_ident():
-            yield from (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(top))
+def stacks_of_other_threads() -> list[list[FrameType]]:
+    """Returns the frames that each other thread is in, innermost first."""
+    tops = (top for thread, top in sys._current_frames().items() if thread != threading.get_ident())
+    return [[frame for frame, _ in traceback.walk_stack(top)] for top in tops]
 
 
 def called_from(name: str, depth: int = 6) -> bool:

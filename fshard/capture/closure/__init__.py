@@ -8,8 +8,8 @@ A holder (`holders`) is a variable, attribute or entry. `reach` walks from holde
 snapshots. `watcher` feeds it as the step runs, and `tensors` turns what it found into inputs and outputs.
 `gradients` follows `.grad`, and `frozen` random generators and `torch.optim` objects.
 
-`reads` follows the Python values that the step reads, with what `uses` finds in its bytecode. `records` keeps
-them, and `guards` checks them before each call.
+`reads` follows the Python values that the step reads, with what `uses` finds in its bytecode and `objects`
+knows of Python's own classes. `records` keeps them, and `guards` checks them before each call.
 
 It may import `errors`, `compat`, `trees`, `ir`, and the recorder with what that imports.
 """

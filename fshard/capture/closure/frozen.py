@@ -19,6 +19,7 @@ from fshard.errors import warn
 
 @dataclass(slots=True)
 class _Generator:
+    owner: object
     get: Callable[[], Any]
     put: Callable[[Any], None]
     state: bytes = b""
@@ -37,12 +38,14 @@ class Generators:
         """Watches an object that the step can reach, if it is a generator."""
         numpy = sys.modules.get("numpy.random")
         if type(item) is random.Random:
-            self._add(f"the generator {name}", item.getstate, item.setstate)
+            self._add(f"the generator {name}", item, item.getstate, item.setstate)
         elif type(item) is getattr(numpy, "RandomState", None):
-            self._add(f"the generator {name}", lambda: item.get_state(legacy=False), item.set_state)
+            self._add(f"the generator {name}", item, lambda: item.get_state(legacy=False), item.set_state)
         elif type(item) is getattr(numpy, "Generator", None):
             bits = item.bit_generator
-            self._add(f"the generator {name}", lambda: bits.state, lambda to: setattr(bits, "state", to))
+            self._add(
+                f"the generator {name}", item, lambda: bits.state, lambda to: setattr(bits, "state", to)
+            )
 
     @contextmanager
     def excused(self) -> Iterator[None]:
@@ -55,37 +58,41 @@ class Generators:
         for generator in self._known.values():
             generator.put(pickle.loads(generator.state))
 
-    def drawn(self) -> list[str]:
+    def drawn(self, may_be_by_step: Callable[[object], bool]) -> list[str]:
         self._note()
-        return list(self._drawn)
+        return [name for name in self._drawn if may_be_by_step(self._known[name].owner)]
 
-    def _add(self, name: str, get: Callable[[], Any], put: Callable[[Any], None]) -> None:
-        self._known.setdefault(name, _Generator(get, put, pickle.dumps(get())))
+    def _add(self, name: str, owner: object, get: Callable[[], Any], put: Callable[[Any], None]) -> None:
+        self._known.setdefault(name, _Generator(owner, get, put, pickle.dumps(get())))
 
     def _note(self) -> None:
         self._drawn.update((name, None) for name, known in self._known.items() if known.now() != known.state)
 
     def _mark(self) -> None:
-        self._add("Python's random module", random.getstate, random.setstate)
+        self._add(
+            "Python's random module",
+            getattr(random.random, "__self__", None),
+            random.getstate,
+            random.setstate,
+        )
         if numpy := sys.modules.get("numpy.random"):
-            self._add("NumPy's global generator", lambda: numpy.get_state(legacy=False), numpy.set_state)
+            self._add(
+                "NumPy's global generator",
+                numpy.get_state.__self__,
+                lambda: numpy.get_state(legacy=False),
+                numpy.set_state,
+            )
         for generator in self._known.values():
             generator.state = generator.now()
 
 
-def warn_of_draws(names: list[str], alone: bool) -> None:
-    if not names:
-        return
-    effect = (
-        "So it is traced anew on every call, which is slow."
-        if alone
-        else "If it is the step, every call will reuse these draws."
-    )
-    warn(
-        f"The step{'' if alone else ', or another thread,'} draws from {' and '.join(names)}. {effect} "
-        "Draw with torch (torch.rand, torch.randint), or draw outside the step and pass the values in as "
-        "tensors, such as Wav2Vec2's mask_time_indices."
-    )
+def warn_of_draws(names: list[str]) -> None:
+    if names:
+        warn(
+            f"The step draws from {' and '.join(names)}, so it is traced anew on every call, which is slow. "
+            "Draw with torch (torch.rand, torch.randint), or draw outside the step and pass the values in as "
+            "tensors, such as Wav2Vec2's mask_time_indices."
+        )
 
 
 _Stateful = Optimizer | LRScheduler

@@ -17,6 +17,7 @@ from itertools import compress
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fshard.capture.closure.holders import ABSENT, CONTAINERS, dotted, indexed
@@ -25,7 +26,8 @@ from fshard.compat.attributes import has_own_lookup
 from fshard.ir.trace import Change
 
 # The holders of closed-over tensors lead into the very object, so an equal one can't take its place.
-_BY_IDENTITY = (nn.Module, FunctionType, MethodType, partial, type)
+BY_IDENTITY = (nn.Module, FunctionType, MethodType, partial, type)
+_GENERATOR_STATE = torch.get_rng_state().shape
 _NUMBERS = (bool, int, float, complex)
 
 
@@ -48,6 +50,10 @@ def _slot(owner: object, name: str) -> object:
         return ABSENT
 
 
+def _attribute(owner: object, name: str) -> object:
+    return getattr(owner, name, ABSENT)
+
+
 def _is_empty(table: dict[Any, Any], key: Any) -> object:
     return not dict.get(table, key)
 
@@ -68,6 +74,7 @@ Reader = Callable[[Any, Any], object]
 ENTRY: Reader = _entry
 ELEMENT: Reader = _element
 MEMBER: Reader = _member  # of a class
+ATTRIBUTE: Reader = _attribute  # which may run a property, as `SLOT` is not meant to
 EMPTY: Reader = _is_empty  # whether an entry has nothing in it
 SLOT: Reader = _slot
 GOT: Reader = _call  # its key is a function of the owner that returns an object
@@ -87,16 +94,17 @@ class AnyTensor(NamedTuple):
     """Stands for a tensor, which each call reads afresh. `kind` is what it must be like, if anything."""
 
     kind: tuple[object, ...] | None = None
-    number: object = None  # its value, if the trace took that as known
+    contents: object = None  # if the trace has read them: a number, or a state for `torch.set_rng_state`
 
     @staticmethod
     def like(tensor: Tensor) -> "AnyTensor":
-        return AnyTensor(_kind(tensor), tensor.item() if tensor in NUMBERS else None)
+        is_read = tensor in NUMBERS or (tensor.dtype is torch.uint8 and tensor.shape == _GENERATOR_STATE)
+        return AnyTensor(_kind(tensor), tensor.tolist() if is_read else None)
 
     def admits(self, item: object) -> bool:
         if not isinstance(item, Tensor) or self.kind not in (None, _kind(item)):
             return False
-        return self.number is None or self.number == item.item()
+        return self.contents is None or self.contents == item.tolist()
 
 
 ANY_TENSOR = AnyTensor()
@@ -114,8 +122,15 @@ class Facts:
     def spell(self, probe: Probe) -> str:
         if probe.read in (GOT, MEASURE) or probe.key in ("__dict__", "cell_contents"):
             return self.name
-        named = self.has_attributes or probe.read in (MEMBER, SLOT)
+        named = self.has_attributes or probe.read in (MEMBER, SLOT, ATTRIBUTE)
         return (dotted if named else indexed)(self.name, probe.key)
+
+
+class Like(NamedTuple):
+    """Stands for any object of a class that has these facts."""
+
+    kind: type
+    facts: Facts
 
 
 def describe(facts: Facts, probe: Probe, old: object, new: object) -> Change:
@@ -131,6 +146,7 @@ class Comparison:
 
     def __init__(self, known: Mapping[int, Facts], shared: Container[int] = ()) -> None:
         self._known, self._shared, self._assumed = known, shared, set[tuple[int, int]]()
+        self.innermost: Change | None = None  # the first difference that it found inside two objects
 
     def holds(self, probe: Probe, old: Any, new: Any) -> bool:
         """Returns whether what a probe gives now is as good as what it gave."""
@@ -141,7 +157,9 @@ class Comparison:
             return True
         if type(old) is AnyTensor:
             return old.admits(new)
-        if type(old) is not type(new) or isinstance(old, (Tensor, *_BY_IDENTITY)):
+        if type(old) is Like:
+            return type(new) is old.kind and self._has(old.facts, old, new)
+        if type(old) is not type(new) or isinstance(old, (Tensor, *BY_IDENTITY)):
             return False
         facts = self._known.get(id(old))
         if facts is None or not facts.values:
@@ -149,8 +167,15 @@ class Comparison:
             return repr(old) == repr(new) if isinstance(old, (float, complex)) else _equal(old, new)
         if not isinstance(old, CONTAINERS) and (id(old) in self._shared or id(new) in self._known):
             return False  # the step may ask whether it `is` the one in the other place
+        return self._has(facts, old, new)
+
+    def _has(self, facts: Facts, old: object, new: object) -> bool:
         self._assumed.add((id(old), id(new)))  # it may contain itself
-        return all(self.holds(p, value, p.read(new, p.key)) for p, value in facts.values.items())
+        for probe, value in facts.values.items():
+            if not self.holds(probe, value, now := probe.read(new, probe.key)):
+                self.innermost = self.innermost or describe(facts, probe, value, now)
+                return False
+        return True
 
 
 def _equal(old: object, new: object) -> bool:
@@ -242,7 +267,7 @@ class Guards:
                 look, owner, expected = _quick_look(facts.owner, probe, value)
                 batch = self._batches[
                     _DOUBTED
-                    if type(expected) is AnyTensor or (value is ABSENT and look is not _MISSING)
+                    if type(expected) in (AnyTensor, Like) or (value is ABSENT and look is not _MISSING)
                     else look
                 ]
                 batch.owners.append(owner)
@@ -258,5 +283,5 @@ class Guards:
             for facts, probe in batch.sources if look is _DOUBTED else batch.doubts(look):
                 old, new = facts.values[probe], probe.read(facts.owner, probe.key)
                 if not comparison.holds(probe, old, new):
-                    return describe(facts, probe, old, new)
+                    return comparison.innermost or describe(facts, probe, old, new)
         return None

@@ -28,7 +28,7 @@ from fshard.capture.closure.holders import (
     variable,
 )
 from fshard.capture.origins import is_library
-from fshard.compat.frames import in_functional_call, modules_on_other_threads
+from fshard.compat.frames import in_functional_call, stacks_of_other_threads
 from fshard.compat.tracing import module_tables
 from fshard.trees.opaque import slots_of
 
@@ -62,8 +62,18 @@ def is_opaque(module_name: object) -> bool:
     return f"{module_name}.".startswith(_OPAQUE)
 
 
-def other_threads_run_users_code() -> bool:
-    return any(is_users(name) and not is_opaque(name) for name in modules_on_other_threads())
+def calls_on_other_threads() -> set[object]:
+    """Returns the call that the user's code is waiting for, on each other thread that runs any.
+
+    A thread whose call is the same later has run none of that code meanwhile.
+    """
+    calls: set[object] = set()
+    for stack in stacks_of_other_threads():
+        names = [frame.f_globals.get("__name__", "") for frame in stack]
+        depth = next((i for i, name in enumerate(names) if is_users(name) and not is_opaque(name)), None)
+        if depth is not None:
+            calls.add(stack[depth - 1] if depth else object())
+    return calls
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

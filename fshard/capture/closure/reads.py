@@ -5,25 +5,22 @@ variables and containers, which can't, the bytecode of the functions that run sa
 Every value is noted as it was before the step, from the snapshot that `Reach` took.
 """
 
-import array
-import gc
 import io
 import os
 import sys
-import threading
 import types
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import partial
+from importlib.util import resolve_name
 from typing import Any
 
 from torch import Tensor, nn
 
 from fshard.capture.closure.guards import (
+    ATTRIBUTE,
     ELEMENT,
     EMPTY,
     ENTRY,
@@ -34,9 +31,34 @@ from fshard.capture.closure.guards import (
     Probe,
 )
 from fshard.capture.closure.holders import ABSENT, ATOMS, CONTAINERS, dotted, is_users
+from fshard.capture.closure.objects import (
+    CACHED_FUNCTION,
+    GETTERS,
+    NAMESPACES,
+    PARTS,
+    array_size,
+    cached_results,
+    has_results,
+    is_blind_iterator,
+    is_installed,
+    is_plain,
+    is_unread,
+    position_of,
+)
 from fshard.capture.closure.reach import MAX_SEARCHED, Reach, is_opaque
 from fshard.capture.closure.records import CONTENTS, KEYS, LENGTH, MEMBERS, TYPE, Advance, Record, Records
-from fshard.capture.closure.uses import LOOKUPS, WHOLE, Fate, Step, Use, nested_in, uses_in
+from fshard.capture.closure.uses import (
+    ANY,
+    LOOKUPS,
+    WHOLE,
+    Call,
+    Fate,
+    Step,
+    Use,
+    nested_in,
+    uses_in,
+    uses_of_variable,
+)
 from fshard.capture.origins import is_library
 from fshard.compat.attributes import AttributeWatch, Unheard, has_own_lookup
 from fshard.compat.bytecode import Kind
@@ -56,49 +78,10 @@ from fshard.errors import warn
 from fshard.ir.trace import Change
 from fshard.trees.opaque import slots_of
 
-_HARMLESS = (Fate.UPDATED, Fate.PRINTED, Fate.LOGGED)
-_WRITERS = frozenset(("append", "appendleft", "extend", "insert", "add", "discard", "update", "clear"))
 _COPIERS = ("__reduce_ex__", "__reduce__", "__getstate__")  # they read every attribute, in C
 _BOOKKEEPING = {"__dataclass_fields__", "__annotations__"}  # large, and never changed
-_COLLECTIONS = (*CONTAINERS, set, frozenset)
-_NAMESPACES = (types.SimpleNamespace, threading.local)
 _BYTES_AN_ITEM = 64  # of an array, which cost as much to compare as one item of a list
-# The parts of the wrappers that are written in C.
-_PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    partial: ("func", "args", "keywords"),
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-}
 _ASSIGNED_TO = Use(fate=Fate.UPDATED)
-
-
-def _in_context(variable: ContextVar[Any]) -> object:
-    return variable.get(ABSENT)
-
-
-def _mapping(proxy: object) -> object:
-    return gc.get_referents(proxy)[0]
-
-
-_GETTERS: dict[type, Callable[[Any], object]] = {
-    ContextVar: _in_context,
-    types.MappingProxyType: _mapping,
-    weakref.ref: weakref.ref.__call__,
-    threading.Event: threading.Event.is_set,
-    **{type(view(_PARTS)): _mapping for view in (dict.keys, dict.values, dict.items)},
-}
-
-
-def _is_plain(kind: type) -> bool:
-    """Returns whether it is a container whose methods are the usual ones."""
-    return issubclass(kind, _COLLECTIONS) and (kind in _COLLECTIONS or not is_users(kind.__module__))
-
-
-def _is_array(item: object) -> bool:
-    return isinstance(item, (bytearray, array.array)) or hasattr(type(item), "__array_interface__")
 
 
 class Reads:
@@ -115,9 +98,12 @@ class Reads:
         self._reflects = False
         self._read: set[str] = set()
         self._logged: dict[str, list[Callable[[], None]]] = defaultdict(list)  # by the name of the list
-        self._iterators: dict[int, tuple[Any, str]] = {}
+        self._iterators: dict[Record, object] = {}  # with the position that each had
         self._ran: set[types.CodeType] = set()
         self._idle: dict[types.CodeType, list[Callable[[], None]]] = defaultdict(list)  # for when it runs
+        self._imports: set[str] = set()
+        # By caller and call, the containers that are its arguments, and whether they were seen to arrive.
+        self.calls: dict[str, dict[Call, dict[Record, bool]]] = {}
         self._room = MAX_SEARCHED
 
     @contextmanager
@@ -125,6 +111,15 @@ class Reads:
         with self._watch.watching():
             self.see("os.environ", os.environ)
             yield
+            while unseen := [
+                x
+                for calls in self.calls.values()
+                for found in calls.values()
+                for x, is_seen in found.items()
+                if not (is_seen or x.is_whole)
+            ]:
+                for record in unseen:  # it went to a function that is written in C
+                    self.see(record.name, record.owner)
 
     def see(self, name: str, item: object) -> None:
         """Notes that the step may use any part of the object."""
@@ -133,19 +128,35 @@ class Reads:
             self._drain()
 
     def see_call(self, frame: types.FrameType) -> None:
-        """Notes what a function that is about to run for the first time uses."""
+        """Notes what a function that is about to run uses."""
         code = frame.f_code
         self._ran.add(code)
         for action in self._idle.pop(code, ()):
             action()
+        if frame.f_back and (calls := self.calls.get(frame.f_back.f_code.co_qualname)):
+            for call in [call for call in calls if call.is_made_by(frame.f_back)]:
+                self._hand_over(calls[call], frame)
         if self._enter(code, frame.f_globals) and code.co_argcount:
-            arguments, uses = frame.f_locals, uses_in(code).variables[Kind.LOCAL]
-            if is_users((kind := type(arguments.get(code.co_varnames[0]))).__module__):
-                self._open_class(kind)
-            for name in uses.keys() & arguments.keys():
-                record = self.records.find(arguments[name])
-                if record and _is_plain(type(record.owner)):
-                    self._work.extend((record.owner, record.name, use) for use in uses[name])
+            self._open_class(type(frame.f_locals.get(code.co_varnames[0])))
+        self._drain()
+
+    def _hand_over(self, arguments: dict[Record, bool], frame: types.FrameType) -> None:
+        """Follows containers into the function that they are passed to, if that is the user's."""
+        code = frame.f_code
+        parameters = frame.f_locals if _is_theirs(code, frame.f_globals) else {}
+        for record in [record for record in arguments if not record.is_whole]:
+            names = [name for name, value in parameters.items() if value is record.owner]
+            if not (names or (parameters and arguments[record])):
+                self._work.append((record.owner, record.name, WHOLE))
+            for name in names:
+                arguments[record] = True
+                self._work.extend((record.owner, record.name, use) for use in uses_of_variable(code, name))
+
+    def see_imports(self) -> None:
+        """Follows the Python modules that running functions import, as soon as they exist."""
+        for name in self._imports & sys.modules.keys():
+            self._imports.remove(name)
+            self._work.append((sys.modules[name], name, WHOLE))
         self._drain()
 
     def _see_attribute(self, owner: Any, name: str, frame: types.FrameType) -> None:
@@ -155,17 +166,17 @@ class Reads:
         if name == "__dict__" and is_module_plumbing(frame):
             return
         with Unwatched():
-            code, use = frame.f_code, WHOLE
             if owner is os.environ:
                 if entry := environment_entry(frame):
                     self._follow(self.records.of(entry[0], "os.environ"), Probe(ENTRY, entry[1]), WHOLE)
                 return
-            if name == "__dict__" or not is_library(code.co_filename):
-                use = uses_in(code).sites.get((frame.f_lasti, name), WHOLE)
-            if (name, use) not in record.done:
-                record.done.add((name, use))
-                self._read_attribute(record, name, use)
-                self._drain()
+            is_analysed = name == "__dict__" or not is_library(frame.f_code.co_filename)
+            sites = uses_in(frame.f_code).sites if is_analysed else {}
+            for use in sites.get((frame.f_lasti, name), [WHOLE]):
+                if (name, use) not in record.done:
+                    record.done.add((name, use))
+                    self._read_attribute(record, name, use)
+            self._drain()
 
     def _read_attribute(self, record: Record, name: str, use: Use) -> None:
         owner = record.owner
@@ -174,7 +185,7 @@ class Reads:
             if table:
                 self._work.append((table.owner, table.name, use if name == "__dict__" else WHOLE))
             return
-        if use.fate not in _HARMLESS and not _only_writes(use):
+        if not (use.is_harmless or use.only_writes):
             self._note_read([name])
         places = [(table, Probe(ENTRY, name))] if table else []
         if name in slots_of(type(owner)):
@@ -192,18 +203,16 @@ class Reads:
             if is_users(kind.__module__) or (kind is not object and name in vars(kind)):
                 self._follow(self.records.of(kind, kind.__name__), Probe(MEMBER, name), use)
 
-    def _follow(self, record: Record, probe: Probe, use: Use, certain: bool = True) -> None:
+    def _follow(self, record: Record, probe: Probe, use: Use, is_named: bool = True) -> None:
         """Guards a value in an object, and queues its use. One that is only logged or updated is skipped."""
         value = self.records.before(record, probe)
-        if self._is_unread(value, use):
+        if is_unread(value, use):
             if use.fate is Fate.LOGGED:
                 self._unless_unread(use.log, partial(self._follow, record, probe, Use(use.path)))
             return
         record.values[probe] = value
-        if certain:
-            record.certain.add(probe)
         if type(value) in (Tensor, nn.Parameter):
-            self._open_tensor(value, record.spell(probe), certain)
+            self._open_tensor(value, record.spell(probe), is_named)
         if probe.read is MEASURE or value is ABSENT or isinstance(value, (*ATOMS, Tensor)):
             return
         if not (record.is_settled and isinstance(value, (*CONTAINERS, set))):
@@ -211,20 +220,6 @@ class Reads:
         elif is_global_hooks(value):
             hooks = self.records.of(value, record.spell(probe))
             hooks.is_settled, hooks.values[KEYS] = True, ()
-
-    def _is_unread(self, value: Any, use: Use) -> bool:
-        """Returns whether the use neither runs the user's code, nor lets anything in the value matter."""
-        for index, (attribute, key) in enumerate(use.path):
-            if not _is_plain(type(value)):
-                break
-            if attribute:
-                return use.fate in _HARMLESS or (key in _WRITERS and index == len(use.path) - 1)
-            if isinstance(value, dict):
-                value = ENTRY(value, key)
-            elif isinstance(key, int) and not isinstance(value, (set, frozenset)):
-                value = ELEMENT(value, key)
-        is_data = value is ABSENT or isinstance(value, (*ATOMS, Tensor, Iterator)) or _is_plain(type(value))
-        return is_data and (use.fate in _HARMLESS or (value is ABSENT and _only_writes(use)))
 
     def _unless_unread(self, log: str, action: Callable[[], None]) -> None:
         if log in self._read:
@@ -240,19 +235,22 @@ class Reads:
 
     def _enter(self, code: types.CodeType, namespace: dict[str, Any]) -> bool:
         """Follows the globals that a function uses. Returns whether it is the user's, and is new."""
-        is_theirs = not is_library(code.co_filename) and is_users(namespace.get("__name__"))
+        is_theirs = _is_theirs(code, namespace)
         if (code, id(namespace)) in self._entered or not (is_theirs or is_layer_namespace(namespace)):
             return False
         self._entered.add((code, id(namespace)))
-        if is_opaque(namespace.get("__name__")):
-            return False
         uses, record = uses_in(code), self.records.namespace(namespace, "")
         for name, found in uses.variables[Kind.GLOBAL].items():
             for use in found:
                 self._follow(record, Probe(ENTRY, name), use)
         if not is_theirs:
             return False
-        self._work.extend((sys.modules[name], name, WHOLE) for name in uses.imports if name in sys.modules)
+        for name in uses.imports:
+            with suppress(ImportError):  # a relative import outside a package
+                full = resolve_name(name, namespace.get("__package__"))
+                self._imports |= {full, full.partition(".")[0]}
+        if uses.imports:
+            self.see_imports()
         if "globals" in uses.read:
             self._guard_by_name(record)
         self._note_read(uses.read)
@@ -290,49 +288,63 @@ class Reads:
             return
         for name, value in entries.items():  # of a class or a Python module, the rest is mostly code
             if isinstance(value, ATOMS) and not str(name).startswith("__"):
-                self._follow(record, Probe(reader, name), WHOLE, certain=False)
+                self._follow(record, Probe(reader, name), WHOLE, is_named=False)
 
     def _drain(self) -> None:
         while self._work:
-            item, name, use = self._work.popleft()
-            kind = type(item)
-            if _is_plain(kind):
-                self._use_container(self.records.of(item, name), use)
-            elif (
-                issubclass(kind, (*ATOMS, Tensor, Enum))
-                or (is_opaque(kind.__module__) and not _iterates(item) and kind not in _GETTERS)
-                or (use == _ASSIGNED_TO and kind in (*_NAMESPACES, types.ModuleType))
-                or (use.path and use.path[0].attribute and self._use_attribute(item, name, use))
-            ):
-                continue
-            elif not (record := self.records.of(item, name)).is_whole:
-                record.is_whole = True
-                self._open(record)
+            self._use(*self._work.popleft())
+
+    def _use(self, item: Any, name: str, use: Use) -> None:
+        kind, is_attribute = type(item), bool(use.path) and use.path[0].attribute
+        if issubclass(kind, (*ATOMS, Tensor, Enum)):
+            return
+        if use.call and not use.path and not self._presume_calls and (is_plain(kind) or kind in NAMESPACES):
+            arguments = self.calls.setdefault(use.call.caller, {}).setdefault(use.call, {})
+            arguments.setdefault(self.records.of(item, name), False)
+        elif is_plain(kind):
+            self._use_container(self.records.of(item, name), use)
+        elif is_opaque(kind.__module__) and not is_blind_iterator(kind) and kind not in GETTERS:
+            self._use_opaque(self.records.of(item, name), use)
+        elif use == _ASSIGNED_TO and kind in (*NAMESPACES, types.ModuleType):
+            return
+        elif is_attribute and self._use_attribute(item, name, use):
+            return
+        elif not (record := self.records.of(item, name)).is_whole:
+            record.is_whole = True
+            self._open(record)
+
+    def _use_opaque(self, record: Record, use: Use) -> None:
+        """Guards the length or a plain attribute that the step names, of an object that is left alone."""
+        if use.path and use.path[0].attribute and not use.is_harmless:
+            probe = Probe(ATTRIBUTE, use.path[0].key)
+            if isinstance(value := ATTRIBUTE(record.owner, probe.key), ATOMS):
+                record.values.setdefault(probe, value)
+        elif not use.path and use.fate is Fate.MEASURED:
+            with suppress(TypeError):  # it has none
+                record.values.setdefault(LENGTH, len(record.owner))
 
     def _use_container(self, record: Record, use: Use) -> None:
         owner, path = record.owner, use.path
         if isinstance(owner, dict) and len(path) > 1 and path[0] in LOOKUPS and not path[1].attribute:
             use, path = use.rest(), path[1:]
-        if self._is_unread(owner, use):
+        if is_unread(owner, use):
             return
         if not path and use.fate is Fate.MEASURED:
             self._follow(record, LENGTH, WHOLE)
-        elif path and not path[0].attribute and isinstance(owner, dict):
+        elif path and not path[0].attribute and path[0].key is not ANY and isinstance(owner, dict):
             self._follow(record, Probe(ENTRY, path[0].key), use.rest())
         elif path and isinstance(path[0].key, int) and isinstance(owner, (list, tuple, deque)):
             self._follow(record, Probe(ELEMENT, path[0].key), use.rest())
             if path[0].key < 0:  # a tensor's holder counts from the start
                 self._follow(record, LENGTH, WHOLE)
-        else:
-            record.is_inspected |= use.fate is Fate.INSPECTED or (bool(path) and path[0].key != "setdefault")
-            if not record.is_whole:
-                record.is_whole = True
-                self._use_all(record)
+        elif not record.is_whole:
+            record.is_whole = True
+            self._use_all(record)
 
     def _use_all(self, record: Record) -> None:
         owner = record.owner
         size = len(owner if record.before is None else record.before)
-        self._follow(record, LENGTH, WHOLE, certain=False)
+        self._follow(record, LENGTH, WHOLE, is_named=False)
         if not size or not self._has_room(record, size):
             return
         if isinstance(owner, (set, frozenset)):
@@ -343,7 +355,7 @@ class Reads:
         else:
             probes = [Probe(ELEMENT, index) for index in range(size)]
         for probe in probes:
-            self._follow(record, probe, WHOLE, certain=False)
+            self._follow(record, probe, WHOLE, is_named=False)
 
     def _has_room(self, record: Record, size: int) -> bool:
         if size <= self._room:
@@ -363,7 +375,7 @@ class Reads:
         key = use.path[0].key
         if isinstance(item, types.ModuleType) and key in vars(item):
             self._follow(self.records.namespace(vars(item), name), Probe(ENTRY, key), use.rest())
-        elif type(item) in _NAMESPACES and key != "__dict__":
+        elif type(item) in NAMESPACES and key != "__dict__":
             table = self.records.table_of(self.records.of(item, name))
             assert table is not None
             self._follow(table, Probe(ENTRY, key), use.rest())
@@ -390,17 +402,20 @@ class Reads:
         elif isinstance(item, types.BuiltinMethodType):
             if not isinstance(item.__self__, types.ModuleType):
                 self._work.append((item.__self__, record.name, Use((Step(True, item.__name__),))))
-        elif kind in _PARTS:
-            for part in _PARTS[kind]:
+        elif kind in PARTS:
+            for part in PARTS[kind]:
                 self._work.append((getattr(item, part), "self" if part == "__self__" else record.name, WHOLE))
-        elif kind in _GETTERS:
-            self._follow(record, Probe(GOT, _GETTERS[kind]), WHOLE)
-        elif _is_array(item):
-            size = getattr(item, "nbytes", None) or len(item.tobytes() if hasattr(item, "tobytes") else item)
+        elif kind in GETTERS:
+            self._follow(record, Probe(GOT, GETTERS[kind]), WHOLE)
+        elif kind is CACHED_FUNCTION:
+            self._work.extend((part, record.name, WHOLE) for part in cached_results(item))
+            if not is_installed(item.__module__):  # a library's caches fill up whatever the step does
+                self._follow(record, Probe(GOT, has_results), WHOLE)
+        elif (size := array_size(item)) is not None:
             if self._has_room(record, size // _BYTES_AN_ITEM):
                 self._follow(record, CONTENTS, WHOLE)
-        elif _iterates(item):
-            self._iterators[id(item)] = item, record.name
+        elif is_blind_iterator(kind):
+            self._iterators[record] = position_of(item)
         elif not isinstance(item, io.IOBase):
             self._open_instance(record)
 
@@ -417,13 +432,13 @@ class Reads:
     def _open_function(self, record: Record) -> None:
         function: types.FunctionType = record.owner
         code = function.__code__
-        if not is_library(code.co_filename) and is_users(function.__globals__.get("__name__")):
+        if _is_theirs(code, function.__globals__):
             record.name = function.__name__
             self._once_run(function, partial(self._guard_code, record))
             if vars(function).keys() - {"__wrapped__"} and (table := self.records.table_of(record)):
                 self._guard_by_name(table)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            for use in _uses_of_cell(code, name):
+            for use in [WHOLE] if is_library(code.co_filename) else uses_of_variable(code, name):
                 self._follow(self.records.of(cell, name), Probe(SLOT, "cell_contents"), use)
         if self._presume_calls:
             for nested in nested_in(code):
@@ -445,7 +460,7 @@ class Reads:
         names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
         places = [(defaults, Probe(ELEMENT, index), name) for index, name in enumerate(names)]
         for owner, probe, name in (*places, *((keywords, Probe(ENTRY, name), name) for name in keywords)):
-            for use in _uses_of_cell(code, name) | uses_in(code).variables[Kind.LOCAL].get(name, {}):
+            for use in uses_of_variable(code, name):
                 self._follow(self.records.of(owner, f"the defaults of {function.__name__}"), probe, use)
 
     def _open_class(self, kind: type) -> list[Record]:
@@ -474,7 +489,6 @@ class Reads:
         record.values[TYPE] = kind
         self._open_class(kind)
         if isinstance(item, (*CONTAINERS, set)):
-            record.is_inspected = True
             self._use_all(record)
         if has_own_lookup(kind):
             self._work.extend([(table.owner, table.name, WHOLE)] if table else [])
@@ -498,38 +512,26 @@ class Reads:
                 table.values[Probe(ENTRY, name)] = registry
                 is_hooks = name not in MODULE_TABLES
                 record = self.records.of(registry, dotted(table.name, name) if is_hooks else table.name)
-                record.has_attributes, record.is_inspected, record.is_whole = not is_hooks, True, True
+                record.has_attributes, record.is_whole = not is_hooks, True
                 self._use_all(record)
 
     def iterators(self) -> list[str]:
         """Returns the names of the iterators that the step may have taken an item from."""
         return [
-            name
-            for item, name in self._iterators.values()
-            if not isinstance(item, types.GeneratorType) or item.gi_code in self._ran or self._presume_calls
+            record.name for record, before in self._iterators.items() if self._has_moved(record.owner, before)
         ]
+
+    def _has_moved(self, iterator: Any, before: object) -> bool:
+        if isinstance(iterator, types.GeneratorType):
+            return iterator.gi_code in self._ran or self._presume_calls
+        return before is None or before != position_of(iterator)
 
     def advances(self) -> list[Advance]:
         """Returns the state that the step read and has left changed, so that its next run may differ."""
         return [*(Advance(Change(name)) for name in self.iterators()), *self.records.advances()]
 
 
-def _only_writes(use: Use) -> bool:
-    return bool(use.path) and use.path[-1].attribute and use.path[-1].key in _WRITERS
-
-
-def _iterates(item: object) -> bool:
-    """Returns whether it is an iterator whose position can't be read."""
-    kind = type(item)
-    is_readable = is_users(kind.__module__) and isinstance(
-        getattr(kind, "__next__", None), types.FunctionType
-    )
-    return issubclass(kind, Iterator) and not (is_readable or isinstance(item, io.IOBase))
-
-
-def _uses_of_cell(code: types.CodeType, name: str) -> dict[Use, None]:
-    if is_library(code.co_filename):
-        return {WHOLE: None}
-    return {
-        use: None for nested in nested_in(code) for use in uses_in(nested).variables[Kind.CELL].get(name, ())
-    }
+def _is_theirs(code: types.CodeType, namespace: dict[str, Any]) -> bool:
+    """Returns whether a function is the user's, or that of a package that may hold their state."""
+    name = namespace.get("__name__")
+    return not is_library(code.co_filename) and is_users(name) and not is_opaque(name)

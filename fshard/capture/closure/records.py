@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fshard.capture.closure.guards import (
     ANY_TENSOR,
+    BY_IDENTITY,
     ELEMENT,
     EMPTY,
     GOT,
@@ -19,6 +20,7 @@ from fshard.capture.closure.guards import (
     Comparison,
     Facts,
     Guards,
+    Like,
     Probe,
     describe,
     keys_of,
@@ -49,8 +51,14 @@ class Sort(enum.Enum):
     OTHER = enum.auto()
 
 
-def _sort_of(probe: Probe, old: object) -> Sort:
-    if old is ABSENT or old is None or old is False or probe.read is EMPTY:
+def _sort_of(owner: object, probe: Probe, old: object) -> Sort:
+    if (
+        old is ABSENT
+        or old is None
+        or old is False
+        or probe.read is EMPTY
+        or (isinstance(owner, dict) and probe in (LENGTH, KEYS))
+    ):
         return Sort.UNSET
     if isinstance(old, Tensor):
         return Sort.NUMBER if old in NUMBERS else Sort.OTHER
@@ -63,7 +71,6 @@ class Advance(NamedTuple):
     change: Change
     owner: object = None  # the dict or other object that holds it
     sort: Sort = Sort.OTHER
-    is_certain: bool = True  # else it is in a container that was only passed around, as a log may be
 
 
 @dataclass(eq=False, slots=True)
@@ -74,8 +81,6 @@ class Record(Facts):
     is_settled: bool = False  # what the step leaves in it counts, not what it found
     is_whole: bool = False  # all of it is guarded, or else watched
     is_watched: bool = False
-    is_inspected: bool = False
-    certain: set[Probe] = field(default_factory=set)
     updated: set[Any] = field(default_factory=set)  # attributes that went into their own next value
     done: set[tuple[str, Use]] = field(default_factory=set)
 
@@ -136,9 +141,8 @@ class Records:
                 if old is new or (isinstance(old, Tensor) and isinstance(new, Tensor) and old not in NUMBERS):
                     continue
                 if not comparison.holds(probe, old, new):
-                    is_certain = record.is_inspected or probe.read is EMPTY or probe in record.certain
                     change = describe(record, probe, old, new)
-                    found.append(Advance(change, record.owner, _sort_of(probe, old), is_certain))
+                    found.append(Advance(change, record.owner, _sort_of(record.owner, probe, old)))
         return found
 
     def guards(self, inputs: Inputs, is_spent: bool) -> Guards:
@@ -146,24 +150,43 @@ class Records:
 
         If `is_spent`, the trace serves one call, and the check is that nothing changes before that call.
         """
-        known, logs = {}, {id(advance.owner) for advance in self.advances() if not advance.is_certain}
+        known = {key: Facts(x.owner, x.name, x.has_attributes) for key, x in self._records.items()}
+        loose = self._replaceable()
         tables = {
             id(getattr(seen.module, name, None)) for seen in self._reach.modules for name in MODULE_TABLES[1:]
         }
         for key, record in self._records.items():
-            facts = Facts(record.owner, record.name, record.has_attributes)
+            facts = known[key]
             for probe, old in record.values.items():
-                if key in logs and probe not in record.certain:
-                    continue
                 new = probe.read(record.owner, probe.key)
                 if not isinstance(new, Tensor):
-                    facts.values[probe] = new if is_spent or record.is_settled else old
+                    value = new if is_spent or record.is_settled else old
+                    facts.values[probe] = Like(type(value), known[id(value)]) if id(value) in loose else value
                 elif id(new) in inputs.closed and id(new) not in self._reach.holders:
                     facts.values[probe] = new  # no call could find another
                 elif key in tables and id(new) not in inputs.touched:
                     facts.values[probe] = ANY_TENSOR
                 else:
                     facts.values[probe] = AnyTensor.like(new)
-            if facts.values:
-                known[key] = facts
-        return Guards(known)
+        for key in loose:
+            known.pop(key).owner = None
+        return Guards({key: facts for key, facts in known.items() if facts.values})
+
+    def _replaceable(self) -> set[int]:
+        """Returns the ids of the objects that hold tensors, and that the step finds only in other objects.
+
+        Guards don't hold on to these, or they would keep a training state alive after it has been replaced.
+        """
+        reach, parents = self._reach, {}
+        tensors = (key for key, item in reach.seen.items() if isinstance(item, Tensor))
+        for holder in (holder for key in tensors for holder in reach.holders[key]):
+            parent = holder.parent
+            while parent is not None and id(parent) not in parents:
+                parents[id(parent)], parent = parent.read(), parent.parent
+        found = {id(value) for record in self._records.values() for value in record.values.values()}
+        loose = set()
+        for item in parents.values():
+            is_fixed = any(not (holder.parent or holder.put) for holder in reach.holders.get(id(item), ()))
+            if id(item) in found and not is_fixed and not isinstance(item, BY_IDENTITY):
+                loose |= {id(item), id(getattr(item, "__dict__", None))}
+        return loose & self._records.keys()

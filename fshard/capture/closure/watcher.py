@@ -12,7 +12,7 @@ from types import FrameType
 from torch import nn
 
 from fshard.capture.closure.frozen import Generators, Optimizers
-from fshard.capture.closure.reach import Reach, other_threads_run_users_code
+from fshard.capture.closure.reach import Reach, calls_on_other_threads
 from fshard.capture.closure.reads import Reads
 from fshard.compat.attributes import Unheard
 from fshard.compat.frames import can_watch_calls, watching_calls
@@ -22,7 +22,7 @@ class ClosureWatcher:
     def __init__(self, roots: Sequence[object], others: Sequence[object]) -> None:
         self.optimizers, self.generators = Optimizers(), Generators()
         self.reach = Reach(self._see_object, presume_calls=not can_watch_calls())
-        self._started_alone = not other_threads_run_users_code()
+        self._other_threads = calls_on_other_threads()
         self._called: set[nn.Module] = set()
         self._found_by_call: set[int] = set()  # ids of objects that were found only by calling a module
         self._roots = roots
@@ -36,13 +36,17 @@ class ClosureWatcher:
         with self.reads.watching():
             for root in self._roots:
                 self.reads.see("", root)
-            with self.optimizers.watching(), watching_calls(self._see_function, self._importing):
+            with (
+                self.optimizers.watching(),
+                watching_calls(self._see_function, self._importing, self.reads.calls),
+            ):
                 yield
 
     @contextmanager
     def _importing(self) -> Iterator[None]:
         with Unheard(), self.generators.excused():
             yield
+            self.reads.see_imports()
 
     def see_module(self, module: nn.Module) -> None:
         """Walks a module that is about to run, unless it has been reached already."""
@@ -70,8 +74,14 @@ class ClosureWatcher:
         return self.reach.seen.keys() - self._found_by_call
 
     def is_alone(self) -> bool:
-        """Returns whether no other thread has been seen running the user's code, now or before the step."""
-        return self._started_alone and not other_threads_run_users_code()
+        """Returns whether no other thread has run the user's code since the step began."""
+        return self._other_threads == calls_on_other_threads()
+
+    def drawn(self) -> list[str]:
+        """Returns the names of the Python generators that the step has drawn from, as far as can be told."""
+        return self.generators.drawn(
+            lambda owner: self.is_alone() or self.reads.records.find(owner) is not None
+        )
 
     def undo(self) -> None:
         """Undoes the step's assignments and draws, unless they can't be told from another thread's."""

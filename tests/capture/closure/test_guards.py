@@ -8,8 +8,11 @@ import contextvars
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
+import math
+import multiprocessing
 import os
 import random
 import sys
@@ -135,6 +138,97 @@ def test_an_unread_attribute_with_a_common_name_may_change():
 def test_an_entry(make, read):
     table = make({"a": 2})
     notices(lambda x: x * read(table), lambda: table.update({"a": 5}))
+
+
+def scaled(x, settings):
+    return x * settings["w"]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "alias = settings; y = x * alias['w']",
+        "y = scaled(x, settings) + scaled(x, settings)",
+        "y = x * settings.get('w', WEIGHT)",
+        "settings.setdefault('eps', 0); y = x * settings['w']",
+        "y = grad(lambda x: (x * x * settings['w']).sum())(x)",
+    ],
+)
+def test_the_other_entries_of_a_dict_may_change(read):
+    space = globals() | {"settings": (settings := {"w": 2, "step": 0})}
+    exec(f"def fn(x):\n    {read}\n    return y", space)
+    step = notices(space["fn"], lambda: settings.update(w=3))
+    settings["step"] += 1
+    assert step.traces[-1].still_valid() and not step.traces[-1].advances
+
+
+def test_objects_that_are_unpacked_into_a_call():
+    owners = [Plain(a=2)]
+    notices(lambda x: x * handed(*owners), lambda: setattr(owners[0], "a", 3))
+
+
+def test_a_relative_import_in_the_step(tmp_path, monkeypatch):
+    (tmp_path / "importing").mkdir()
+    (tmp_path / "importing" / "settings.py").write_text("W = 2")
+    (tmp_path / "importing" / "__init__.py").write_text("def fn(x):\n from .settings import W\n return x * W")
+    monkeypatch.syspath_prepend(tmp_path)
+    step = Replayed(__import__("importing").fn)
+    step(X)
+    sys.modules["importing.settings"].W = 3
+    torch.testing.assert_close(step(X), [X * 3])
+
+
+def test_settings_that_a_cached_function_returns():
+    settings = functools.cache(lambda: Plain(a=2))
+    step = Replayed(lambda x: x * settings().a)
+    step(X)
+    settings().a = 3
+    torch.testing.assert_close(step(X), [X * 3])
+
+
+def test_objects_that_other_threads_or_processes_share():
+    shared, loader = multiprocessing.Value("d", 2.0), torch.utils.data.DataLoader(rows := [1, 2])
+    notices(lambda x: x * shared.value, lambda: setattr(shared, "value", 3))
+    notices(lambda x: x * len(loader), lambda: rows.append(3))
+
+
+def test_a_proxy_or_an_idle_iterator_is_not_taken_for_a_loader():
+    owner = Plain(a=2)
+    box = {
+        "proxy": weakref.proxy(owner),
+        "rows": iter([1]),
+        "batches": iter(torch.utils.data.DataLoader([1])),
+    }
+    step = notices(lambda x: x * dict(box)["proxy"].a, lambda: setattr(owner, "a", 3))
+    assert not any(trace.advances for trace in step.traces)
+
+
+def test_guards_keep_no_replaced_tensor_alive():
+    trainer, earlier = Plain(state=Plain(params={"w": torch.ones(3)}, rate=1)), []
+    step = Replayed(lambda x: x * trainer.state.rate * len(trainer.state.params))
+    for rate in (1, 2, 3):
+        torch.testing.assert_close(step(X), [step.fn(X)])
+        earlier.append(weakref.ref(trainer.state.params["w"]))
+        trainer.state = Plain(params={"w": torch.ones(3)}, rate=rate)
+    gc.collect()
+    assert len(step.traces) == 2 and [reference() for reference in earlier] == [None] * 3
+    assert step.traces[0].change().name == "trainer.state.rate"
+
+
+def test_beside_another_thread():
+    done, owner, own = threading.Event(), Plain(t=0), random.Random(0)
+    thread = threading.Thread(target=lambda: done.wait())
+    thread.start()
+    while sys._current_frames()[thread.ident].f_code.co_name != "wait" or not done._cond._waiters:
+        done.wait(0.001)
+    try:
+        step = Replayed(functools.partial(beside_a_leftover, owner))
+        torch.testing.assert_close([step(X), step(X)], [[X], [X * 2]])
+        with pytest.warns(FshardWarning, match="draws from"):
+            assert traced(lambda x: x * own.random(), X).advances
+    finally:
+        done.set()
+        thread.join()
 
 
 def test_what_was_absent():
@@ -354,7 +448,7 @@ def tracing_counters():
     def variable(x):
         nonlocal n
         n += 1
-        print(f"trace {n}", n)
+        print(f"trace {n} of {x.size()}", n)
         LOGGER.info("trace %d", n)
         log.append(n)
 
@@ -376,7 +470,7 @@ def tracing_counters():
         next(ticks)
 
     def logged(x, by_default=log):
-        LOG.append(len(LOG))
+        LOG.append(len(LOG) + 1)
         module.log.append((module.n, x.shape))
         by_default.append(1)
         logs["a"].append(1)
@@ -384,6 +478,9 @@ def tracing_counters():
 
     def handed_over(x):
         note(log, "traced")
+        note(log, "again")
+        counts[tuple(x.shape)] += 1
+        logs.setdefault("b", []).append(1)
         logs[key].append(1)
 
     return variable, spelled_out, in_place, logged, handed_over, lambda x: bump(counts, "n")
@@ -450,6 +547,34 @@ def by_the_logs_sum(state, x):
     return x * sum(state.log)
 
 
+def through_an_alias(state, x):
+    counts = state.counts
+    counts["a"] += 1
+    return x * 2 if counts["a"] > 4 else x
+
+
+def in_a_loop(state, x):
+    for group in [state.counts]:
+        group["a"] += 1
+        x = -x if group["a"] % 4 == 0 else x
+    return x
+
+
+def by_a_variable_key(state, x, key="a"):
+    state.counts[key] += 1
+    return -x if state.counts[key] % 4 == 0 else x
+
+
+def by_a_threshold_on_a_sum(state, x):
+    note(state.log, 1)
+    return -x if math.fsum(state.log) > 4 else x
+
+
+def by_a_schedule(state, x):
+    next(state.schedule)
+    return x * state.rates[0]
+
+
 def popped(state, x):
     return x * state.rest.pop()
 
@@ -472,6 +597,7 @@ def beside_a_leftover(state, x):
 
 
 ADVANCING = [counted, warmed_up, alternating, by_the_logs_length, by_the_logs_sum, popped, iterated]
+ADVANCING += [through_an_alias, in_a_loop, by_a_variable_key, by_a_threshold_on_a_sum, by_a_schedule]
 
 
 @pytest.mark.parametrize("make", [Plain, nn.Module])
@@ -481,6 +607,8 @@ def test_state_that_the_step_advances(make, fn):
         state, batches = make(), [X * i for i in range(9)]
         state.t, state.log, state.rest = 0, [], list(range(9))
         state.numbers, state.batches = itertools.count(), (batch for batch in batches)
+        state.counts, state.rates = {"a": 0}, [0]
+        state.schedule = (state.rates.insert(0, rate) for rate in range(9))
         return functools.partial(fn, state), lambda: state.t
 
     step = follows_eager(build, calls=7)

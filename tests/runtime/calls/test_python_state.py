@@ -172,6 +172,18 @@ def test_a_seed_counts_inside_the_step_as_it_does_before_it():
 
 
 @on_ranks(2)
+def test_a_generator_state_that_the_step_restores():
+    saved, x = [None], torch.zeros(6)
+    inside = sharded(lambda p, x: (torch.set_rng_state(saved[0]), torch.rand_like(x))[1])
+    before = sharded(lambda p, x: torch.rand_like(x))
+    torch.manual_seed(0)
+    for _ in range(2):
+        saved[0] = torch.get_rng_state()
+        expected = fshard.gather(before({}, x))
+        assert torch.equal(fshard.gather(inside({}, x)), expected)
+
+
+@on_ranks(2)
 def test_a_seed_that_the_step_takes_back():
     def fn(p, x):
         with torch.random.fork_rng(devices=[]):
