@@ -296,7 +296,9 @@ class Reads:
 
     def _use(self, item: Any, name: str, use: Use) -> None:
         kind, is_attribute = type(item), bool(use.path) and use.path[0].attribute
-        if issubclass(kind, (*ATOMS, Tensor, Enum)):
+        if issubclass(kind, (*ATOMS, Tensor, Enum)) or (
+            use == _ASSIGNED_TO and kind in (*NAMESPACES, types.ModuleType)
+        ):
             return
         if use.call and not use.path and not self._presume_calls and (is_plain(kind) or kind in NAMESPACES):
             arguments = self.calls.setdefault(use.call.caller, {}).setdefault(use.call, {})
@@ -305,8 +307,6 @@ class Reads:
             self._use_container(self.records.of(item, name), use)
         elif is_opaque(kind.__module__) and not is_blind_iterator(kind) and kind not in GETTERS:
             self._use_opaque(self.records.of(item, name), use)
-        elif use == _ASSIGNED_TO and kind in (*NAMESPACES, types.ModuleType):
-            return
         elif is_attribute and self._use_attribute(item, name, use):
             return
         elif not (record := self.records.of(item, name)).is_whole:
