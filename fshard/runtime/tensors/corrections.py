@@ -1,11 +1,10 @@
 """Runs an op on `DTensor`s, mending the ones that they get wrong, or that fail on one rank alone."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fshard.compat.dtensors import like_dtensor
@@ -14,6 +13,7 @@ from fshard.compat.tensors import local_of
 from fshard.ir.cut import chunk_sizes
 from fshard.ir.graph import find_in_call, map_call
 from fshard.rules.registry import identity_of
+from fshard.runtime.ranks.comm import communicator_in_use
 
 aten = torch.ops.aten
 
@@ -44,7 +44,7 @@ CORRECTED: tuple[Target, ...] = (
         getattr(aten, name).default
         for name in {*_NEED_ELEMENTS, *_NEED_A_POSITIVE_DIM, *_LOSSES} - {"max", "min"}
     ),
-    *(aten.mean.default, aten.mean.dim, aten.max.dim, aten.min.dim, aten.convolution.default),
+    *(aten.max.dim, aten.min.dim, aten.convolution.default),
 )
 
 
@@ -55,15 +55,23 @@ def run_corrected(op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return op(*args, **kwargs)
     if schema.name in _NEED_A_POSITIVE_DIM and len(args) > 1 and args[1] is not None:
         args = (x, args[1] + x.ndim if -x.ndim <= args[1] < 0 else args[1], *args[2:])
-    if schema.name == "mean" and (mean := _uneven_mean(x, schema.bind(args, kwargs))) is not None:
-        return mean
     if op in _EXTREMES:
         return op(_never_empty(x, _dims(x, schema.bind(args, kwargs)), _EXTREMES[op]), *args[1:], **kwargs)
     if _needs_whole_operands(op, args, kwargs):
-        args, kwargs = map_call(
-            args, kwargs, DTensor, lambda y: y.detach().redistribute(placements=replicated(y))
-        )
+        args, kwargs = map_call(args, kwargs, DTensor, _whole)
     return op(*args, **kwargs)
+
+
+def agree_to_move(mesh: DeviceMesh, source: Sequence[Placement], target: Sequence[Placement]) -> None:
+    """Checks that every rank is in this op, if it has to send pieces of an operand."""
+    sends = any(old != new and not old.is_replicate() for old, new in zip(source, target, strict=True))
+    if sends and (comm := communicator_in_use(mesh)) is not None:
+        comm.control.agree("an op that needs the other ranks' pieces of a DTensor", ())
+
+
+def _whole(x: DTensor) -> DTensor:
+    agree_to_move(x.device_mesh, x.placements, replicated(x))
+    return x.detach().redistribute(placements=replicated(x))
 
 
 def replicated(x: DTensor) -> tuple[Placement, ...]:
@@ -110,17 +118,3 @@ def _never_empty(x: DTensor, dims: Sequence[int], kind: str) -> DTensor:
     local = local_of(x)
     shape = [size or int(dim in dims) for dim, size in enumerate(local.shape)]
     return x if local.numel() else like_dtensor(local.new_full(shape, identity_of(kind, x.dtype)), x)
-
-
-def _uneven_mean(x: DTensor, named: dict[str, Any]) -> Tensor | None:
-    """Returns a mean over uneven pieces as a pending sum. `DTensor` gathers them, though not even ones."""
-    dims, keepdim, dtype = _dims(x, named), named.get("keepdim", False), named["dtype"]
-    plain = all(type(p) in (Shard, Replicate) for p in x.placements)
-    if not (plain and _is_uneven(x) and (dtype or x.dtype).is_floating_point):
-        return None
-    total, local = aten.sum.dim_IntList(x, dims, keepdim, dtype=dtype), local_of(x)
-    if local.numel():
-        share = math.prod(local.shape[dim] / x.shape[dim] for dim in dims)
-        local_of(total).copy_(local.mean(dims, keepdim, dtype=dtype) * share)
-    result: Tensor = total
-    return result

@@ -22,7 +22,7 @@ from fshard.errors import FshardError
 from fshard.ir import spell
 from fshard.ir.graph import find_in_call
 from fshard.runtime.ranks.comm import communicator_in_use
-from fshard.runtime.tensors.corrections import CORRECTED, replicated, run_corrected
+from fshard.runtime.tensors.corrections import CORRECTED, agree_to_move, replicated, run_corrected
 from fshard.runtime.tensors.flat_shard import VIEWED
 
 _READS = tuple(aten_op(f"{name}.default") for name in ("_local_scalar_dense", "item", "is_nonzero"))
@@ -65,9 +65,8 @@ def _handle(op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _agree_to_move(
     local: Tensor, mesh: DeviceMesh, source: Sequence[Placement], target: Sequence[Placement]
 ) -> None:
-    sends = any(old != new and not old.is_replicate() for old, new in zip(source, target, strict=True))
-    if sends and _has_data(local) and (comm := communicator_in_use(mesh)) is not None:
-        comm.control.agree("an op that needs the other ranks' pieces of a DTensor", ())
+    if _has_data(local):
+        agree_to_move(mesh, source, target)
 
 
 def _readable(x: DTensor, action: str) -> Tensor:

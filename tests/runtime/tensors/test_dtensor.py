@@ -20,11 +20,11 @@ def split(x):
 
 
 READS = [
-    lambda x: x.mean().item(),
+    lambda x: x.sum().item(),
     lambda x: float(x.max()),
     lambda x: int(x.detach().cpu().double().sum()),
     lambda x: bool((x > 0.5).any()),
-    lambda x: f"{x.mean():.3f}",
+    lambda x: f"{x.sum():.3f}",
     torch.inference_mode()(lambda x: x.sum().item()),
     lambda x: x.tolist(),
     lambda x: np.asarray(x).tolist(),
@@ -74,11 +74,22 @@ def test_what_every_rank_holds_can_be_read():
     assert rows.sum().full_tensor() == 15
 
 
+@pytest.mark.parametrize("rows", [7, 2])
+@on_ranks(3)
+def test_a_mean_is_whole_if_the_pieces_are_uneven_and_is_otherwise_refused(rows):
+    x = torch.randn(rows, 4)
+    assert split(x).mean().item() == pytest.approx(x.mean().item(), abs=1e-6)
+    assert F.l1_loss(split(x), split(x * 2)).item() == pytest.approx(x.abs().mean().item())
+    with pytest.raises(FshardError, match=r"fshard\.gather"):
+        split(torch.arange(6.0)).mean().item()
+
+
 @on_ranks(3)
 def test_an_op_that_communicates_on_one_rank_alone_raises_on_all():
-    rows = split(torch.arange(6.0))
-    with pytest.raises(RankMismatchError, match="other ranks' pieces"):
-        fshard.gather(rows) if dist.get_rank() else rows.mean() > 3
+    rows, uneven = split(torch.arange(6.0)), split(torch.arange(7.0))
+    for op in (lambda: rows.mean() > 3, uneven.mean, lambda: F.mse_loss(uneven, uneven)):
+        with pytest.raises(RankMismatchError, match="other ranks' pieces"):
+            fshard.gather(rows) if dist.get_rank() else op()
     assert fshard.gather(rows.sum()) == 15
 
 
