@@ -1,8 +1,9 @@
 """Finds the model that some named tensors belong to, which alone knows the keys of its files."""
 
+import copy
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,28 @@ def described_by(folder: Path) -> Iterator[nn.Module]:
         return
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        package = sys.modules[type(config).__module__.rpartition(".")[0]]
     except Exception:  # it describes no model that transformers has
         return
+    yield from _family_of(config)
+
+
+def parts_of_other_architectures(model: Any, keys: Collection[str]) -> set[str]:
+    """Returns the keys of layers that the model lacks, but another class has under the same configuration.
+
+    BERT's files have a pooler, for one, which its masked language model leaves out.
+    """
+    prefix, family = f"{model.base_model_prefix}.", _family_of(model.config)
+    layers = {path.removeprefix(prefix) for path, _ in model.named_modules(remove_duplicate=False)}
+    absent = {key for key in keys if key.removeprefix(prefix).rpartition(".")[0] not in layers}
+    unknown = set(absent)
+    while unknown and (other := next(family, None)) is not None:
+        names = {name.removeprefix(prefix) for name in leaves_of(other)}
+        unknown = {key for key in unknown if key.removeprefix(prefix) not in names}
+    return absent - unknown
+
+
+def _family_of(config: Any) -> Iterator[nn.Module]:
+    package = sys.modules.get(type(config).__module__.rpartition(".")[0])
     for name in dict.fromkeys((*(config.architectures or ()), *getattr(package, "__all__", ()))):
         if name.endswith(("PreTrainedModel", "Processor", "Tokenizer", "Extractor", "Fast", "Pil")):
             continue
@@ -69,6 +89,6 @@ def described_by(folder: Path) -> Iterator[nn.Module]:
         with suppress(Exception):  # a class of the family may need another configuration, or library
             cls = getattr(package, name)
             if inspect.isclass(cls) and getattr(cls, "config_class", None) is type(config):
-                model = build_on_meta(cls, config)
+                model = build_on_meta(cls, copy.deepcopy(config))
         if model is not None:
             yield model

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -76,6 +77,18 @@ def float32_patterns(pretrained: nn.Module, dtype: torch.dtype) -> list[str]:
 def unsaved_keys(pretrained: nn.Module) -> set[str]:
     """Returns the names that `save_pretrained` leaves out."""
     return set(getattr(pretrained, "_keys_to_ignore_on_save", None) or ())
+
+
+def forced_ties(pretrained: Any) -> dict[str, str]:
+    """Returns the source of each tied weight, by name, if no configuration could untie them, as in T5.
+
+    It is the model's own record, from which `from_pretrained` drops those that it unties.
+    """
+    ties: dict[str, str] = getattr(pretrained, "all_tied_weights_keys", None) or {}
+    with suppress(Exception):  # not every configuration can be built from this alone
+        if ties and type(pretrained.config)(tie_word_embeddings=False).tie_word_embeddings:
+            return ties
+    return {}
 
 
 def build_on_meta(cls: Any, config: object) -> nn.Module:

@@ -21,7 +21,7 @@ from fshard.hf.weights import kept_dtypes
 from fshard.io.init.expressions import InitExpr
 from fshard.io.init.initialise import Workspace, assign, has_unset, initialise
 from fshard.io.init.sharing import SharedWork, scatter
-from fshard.io.matching import Leniency, ModelLeaf, match
+from fshard.io.matching import Leniency, ModelLeaf, match, untie_as_stored
 from fshard.io.safetensors import StoredTensor, ranges_of, read
 from fshard.ir import Layout, Run, Segment
 from fshard.ir.layout import piece_of
@@ -111,6 +111,8 @@ def distribute(
         if init is not None and (model is None or not callable(init)):
             raise ArgumentError("distribute's init is a function of one module, and needs the model itself.")
         files = _paths_in(weights)
+        if files and model is not None:
+            untie_as_stored(files, model)
         items, structure = flatten(model_or_tree if model is None else dict(model.named_parameters()))
         paths = _tensor_paths(items, structure.paths())
         modules = Modules() if model is None else modules_of(model)[1]

@@ -1,5 +1,6 @@
 """Finds the stored tensor that each leaf of a model gets, and refuses weights that don't fit it."""
 
+import copy
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fshard.errors import CheckpointError, listed
-from fshard.hf.adapters import adapter_prefixes
+from fshard.hf.adapters import adapter_prefixes, unwrapped_model, unwrapped_name
+from fshard.hf.private import forced_ties
 from fshard.hf.weights import vocabulary_sizes
-from fshard.io.safetensors import StoredTensor, read
-from fshard.io.sources import Contents, contents_of
+from fshard.io.safetensors import StoredTensor, find_entry, list_tensors, read
+from fshard.io.sources import Contents, contents_of, read_file
 from fshard.ir import spell
 
 _CHUNK = 1 << 22
@@ -97,6 +99,30 @@ def match(
             f"Build the model with the configuration that they were saved from.{advice}"
         )
     return {index: found[index][0] for index in sorted(found)}
+
+
+def untie_as_stored(paths: Sequence[Path], model: nn.Module) -> None:
+    """Unties tables that are stored unequal, as `from_pretrained` does, if only the files can tell.
+
+    Every rank must decide alike, so each compares the same first elements. `match` compares the rest.
+    """
+    prefix, base = unwrapped_model(model)
+    if not (ties := forced_ties(base)):
+        return
+    files = [list_tensors(path, read_file) for path in paths if not path.is_dir() or find_entry(path)]
+    stored = {key: x for tensors in files for key, x in tensors.items()}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for target, source in list(ties.items()):
+        if target not in stored or source not in stored:
+            continue
+        if _equal(stored[source], stored[target], 0, stored[source].numel // _CHUNK + 1):
+            continue
+        shared = {id(x) for name, x in parameters.items() if unwrapped_name(name, prefix) == source}
+        for name, x in parameters.items():
+            if unwrapped_name(name, prefix) == target and id(x) in shared:
+                path, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(path), attribute, copy.deepcopy(x))
+        del ties[target]
 
 
 def _is_needed(index: int, files: Sequence[Contents]) -> bool:

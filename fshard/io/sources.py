@@ -21,7 +21,7 @@ from fshard.hf.adapters import (
     unwrapped_name,
 )
 from fshard.hf.conversions import from_file
-from fshard.hf.lookup import find_models
+from fshard.hf.lookup import find_models, parts_of_other_architectures
 from fshard.hf.private import is_pretrained
 from fshard.hf.weights import is_model_folder, matches, tolerated
 from fshard.io.converting import translated
@@ -56,13 +56,15 @@ def contents_of(
         by_name = {each[0]: shape for each, shape in zip(names, shapes, strict=True)}
         owner = next(iter(find_models(by_name, folder)), None)
     for file in files:
-        tensors = list_tensors(file, _read_file)
+        tensors = list_tensors(file, read_file)
         is_adapter = _holds_adapter(file, names, tensors)
         if is_adapter and owner is not None and peft_model_in(owner) is not None:
             yield _adapter(file, names, tensors, owner, strict)
         elif not is_adapter or any(each[0] in tensors for each in names):
             yield (
-                _by_key(file, names, tensors) if owner is None else _base(file, names, tensors, owner, given)
+                _by_key(file, names, tensors)
+                if owner is None
+                else _base(file, names, tensors, owner, given, strict)
             )
         elif len(files) > 1:
             warn(f"{file} was not loaded, since the model has no adapter. Add one with peft.get_peft_model.")
@@ -73,7 +75,8 @@ def contents_of(
             )
 
 
-def _read_file(file: Path) -> dict[str, StoredTensor]:
+def read_file(file: Path) -> dict[str, StoredTensor]:
+    """Returns the tensors of one file, whose values are read only when they are wanted."""
     return (
         {key: _in_memory(x) for key, x in _unpickled(file).items()} if is_pickle(file) else read_header(file)
     )
@@ -116,7 +119,7 @@ def _by_key(path: Path, keys: Names, tensors: Mapping[str, StoredTensor]) -> Con
 
 
 def _base(
-    path: Path, names: Names, tensors: Mapping[str, StoredTensor], model: nn.Module, given: bool
+    path: Path, names: Names, tensors: Mapping[str, StoredTensor], model: nn.Module, given: bool, strict: bool
 ) -> Contents:
     """Lines the leaves up with the tensors as `from_pretrained` would, looking through PEFT's wrappers."""
     adapters, (prefix, base) = adapter_prefixes(model), unwrapped_model(model)
@@ -137,6 +140,9 @@ def _base(
     plain = _by_key(path, keys, tensors)
     may_lack |= {index for index, each in enumerate(keys) if matches(missing, each[0])}
     unused = {key: x for key, x in (*plain.extra.items(), *doubles.items()) if not matches(extra, key)}
+    if unused and given and strict and is_pretrained(base):
+        others = parts_of_other_architectures(base, unused)
+        unused = {key: x for key, x in unused.items() if key not in others}
     return Contents(path, plain.found, unused, may_lack if given else ())
 
 

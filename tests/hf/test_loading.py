@@ -110,6 +110,42 @@ def test_tied_tables_are_compared_to_their_last_element(ranks, tmp_path):
     ranks(3).run(refused, tmp_path, "unequal: model.embed", vocab_size=300, tie_word_embeddings=True)
 
 
+T5 = "T5ForConditionalGeneration"
+
+
+def load_untied(source, target):
+    model = build(T5, "meta")
+    params = distributed(model, source)
+    assert model.lm_head.weight is not model.shared.weight is model.decoder.embed_tokens.weight
+    if dist.get_rank() == 0:
+        model.config.save_pretrained(target)
+    fshard.save_safetensors(target, params)
+    return fshard.gather(params)
+
+
+def test_tables_that_no_configuration_can_untie_are_untied_as_stored(ranks, tmp_path):
+    saved = build(T5)
+    saved.lm_head.weight = torch.nn.Parameter(torch.randn_like(saved.shared.weight))
+    saved.save_pretrained(source := tmp_path / "source")
+    assert_equal(ranks(3).run(load_untied, source, tmp_path / "target")[2], state(saved))
+    assert_equal(state(getattr(hf, T5).from_pretrained(tmp_path / "target")), state(saved))
+
+
+def load_part_of_bert(path):
+    with pytest.raises(CheckpointError, match=r"Extra: bert\.encoder\.layer\.1\."):
+        load("BertForMaskedLM", path)
+    return load("BertForMaskedLM", path, num_hidden_layers=2)
+
+
+def test_layers_that_only_another_architecture_has_are_not_extra(ranks, tmp_path):
+    config = build("BertForMaskedLM", num_hidden_layers=2).config
+    hf.BertForPreTraining(config).save_pretrained(tmp_path)
+    config.architectures = ["BertForMaskedLM"]  # as in the published folders
+    config.save_pretrained(tmp_path)
+    expected = state(hf.BertForMaskedLM.from_pretrained(tmp_path))
+    assert_equal(ranks(2).run(load_part_of_bert, tmp_path)[1], expected)
+
+
 UP = "model.layers.0.mlp.up_proj"
 
 
