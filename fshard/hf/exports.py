@@ -24,7 +24,7 @@ from fshard.hf.adapters import (
 from fshard.hf.conversions import Conversion, Translation, from_file, to_file
 from fshard.hf.lookup import described_by, find_models, leaves_of
 from fshard.hf.private import is_pretrained, unsaved_keys
-from fshard.hf.weights import MODEL_FILE, is_model_folder
+from fshard.hf.weights import MODEL_FILE, is_model_folder, saved_config
 
 _PROMPT = re.compile(r"prompt_encoder\.[^.]+\.embedding\.weight")
 _PASS_MODEL = "Pass model= to save_safetensors"
@@ -56,6 +56,7 @@ def plan_export(target: Path, tensors: Mapping[str, Tensor], model: nn.Module | 
     is_file = target.suffix == ".safetensors"
     folder = target.parent if is_file else target
     shapes = {name: tuple(x.shape) for name, x in tensors.items()}
+    for_transformers = model is not None or bool(saved_config(folder))
     models = find_models(shapes, folder) if model is None else [model]
     is_known = any(is_pretrained(each) or peft_model_in(each) for each in models)
     warnings = [] if is_known or target.name not in (MODEL_FILE, folder.name) else _unrelated(folder, tensors)
@@ -78,6 +79,8 @@ def plan_export(target: Path, tensors: Mapping[str, Tensor], model: nn.Module | 
             del models, model
             model = _only_one(shapes, folder)
         outputs = _tuned(folder, tensors, model, warnings, adapter_only=is_file)
+        if len(outputs) > 1 and not for_transformers:  # a reader of that file alone must find the adapter too
+            outputs[0] = _renamed(outputs[0].file, tensors, {name: name for name in tensors})
     return Export(outputs, warnings)
 
 

@@ -67,7 +67,8 @@ def contents_of(
                 else _base(file, names, tensors, owner, given, strict)
             )
         elif len(files) > 1:
-            warn(f"{file} was not loaded, since the model has no adapter. Add one with peft.get_peft_model.")
+            if not any(is_adapter_name(each[0]) for each in names):  # which the base's file must then hold
+                warn(f"{file} was not loaded, since the model has no adapter. Use peft.get_peft_model.")
         else:
             raise CheckpointError(
                 f"{file} holds a PEFT adapter, but distribute was not given a PEFT model. Make one with "

@@ -145,6 +145,13 @@ def test_all_of_a_tuned_model_is_exported_as_a_base_and_an_adapter(ranks, tmp_pa
     torch.testing.assert_close(ranks(2).run(logits_with, "lora", "meta", tmp_path)[1], expected)
 
 
+def test_without_a_config_the_models_file_holds_all_of_a_tuned_model(ranks, tmp_path):
+    expected = ranks(2).run(export, "lora", tmp_path, whole=True)[0]
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        torch.testing.assert_close(ranks(2).run(logits_with, "lora", "meta", path)[1], expected)
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(build(), tmp_path)), expected)
+
+
 def check_half_an_adapter(folder):
     params = distributed(model := tuned("dora"))
     with pytest.warns(FshardWarning, match="lacks .*lora_A"):
