@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fshard.compat.dtensors import like_dtensor
 from fshard.compat.ops import Target, schema_of
-from fshard.compat.tensors import local_of
+from fshard.compat.tensors import local_of, make_dtensor
 from fshard.ir.cut import chunk_sizes
 from fshard.ir.graph import find_in_call, map_call
 from fshard.rules.registry import identity_of
@@ -45,6 +45,7 @@ CORRECTED: tuple[Target, ...] = (
         for name in {*_NEED_ELEMENTS, *_NEED_A_POSITIVE_DIM, *_LOSSES} - {"max", "min"}
     ),
     *(aten.max.dim, aten.min.dim, aten.convolution.default),
+    *(aten.any.default, aten.any.dim, aten.sum.default, aten.sum.dim_IntList),
 )
 
 
@@ -55,6 +56,8 @@ def run_corrected(op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return op(*args, **kwargs)
     if schema.name in _NEED_A_POSITIVE_DIM and len(args) > 1 and args[1] is not None:
         args = (x, args[1] + x.ndim if -x.ndim <= args[1] < 0 else args[1], *args[2:])
+    if schema.name == "any":
+        return _pending_as_max(op(*args, **kwargs))
     if op in _EXTREMES:
         return op(_never_empty(x, _dims(x, schema.bind(args, kwargs)), _EXTREMES[op]), *args[1:], **kwargs)
     if _needs_whole_operands(op, args, kwargs):
@@ -71,7 +74,7 @@ def agree_to_move(mesh: DeviceMesh, source: Sequence[Placement], target: Sequenc
 
 def _whole(x: DTensor) -> DTensor:
     agree_to_move(x.device_mesh, x.placements, replicated(x))
-    return x.detach().redistribute(placements=replicated(x))
+    return like_dtensor(local_of(x).detach(), x).redistribute(placements=replicated(x))
 
 
 def replicated(x: DTensor) -> tuple[Placement, ...]:
@@ -104,6 +107,8 @@ def _needs_whole_operands(op: Target, args: tuple[Any, ...], kwargs: dict[str, A
     if schema.name in _NEED_ELEMENTS:
         sizes = _piece_sizes(args[0])
         return any(0 in sizes.get(dim, ()) for dim in _dims(args[0], schema.bind(args, kwargs)))
+    if schema.name == "sum":  # a pending norm passes for a pending sum
+        return any(isinstance(p, Partial) and type(p) is not Partial for p in args[0].placements)
     if schema.name == "convolution":  # only a split of the batch needs nothing from the neighbours
         batch, *weights = find_in_call(args, kwargs, DTensor)
         return bool(_piece_sizes(batch).keys() - {0}) or any(map(_piece_sizes, weights))
@@ -111,6 +116,12 @@ def _needs_whole_operands(op: Target, args: tuple[Any, ...], kwargs: dict[str, A
         # The mean of the ranks' means is right only if each has as many terms.
         return "ignore_index" in schema.arguments or any(map(_is_uneven, find_in_call(args, kwargs, DTensor)))
     return False
+
+
+def _pending_as_max(found: DTensor) -> DTensor:
+    """Returns the result of `any`. As a pending sum, it would count the ranks once it became a number."""
+    placements = tuple(Partial("max") if p == Partial("sum") else p for p in found.placements)
+    return make_dtensor(local_of(found), found.device_mesh, placements, tuple(found.shape))
 
 
 def _never_empty(x: DTensor, dims: Sequence[int], kind: str) -> DTensor:

@@ -59,7 +59,8 @@ def test_metrics_are_right_once_gathered(rows):
     def metrics(x, y):
         extremes = x.max(), x.amin(0), x.argmax(0), x.argmin(-2), x.norm(float("inf"))
         losses = F.cross_entropy(x, y), F.mse_loss(x, x * 2)
-        return x.mean(), x.mean(1), x.norm(), x.cumsum(-2), x / x.sum(), extremes, losses
+        counts = (x > -1).any(), (x > -1).any().double(), (x > -1).any(0).sum(), x.norm(dim=0).sum()
+        return x.mean(), x.mean(1), x.norm(), x.cumsum(-2), x / x.sum(), extremes, losses, counts
 
     x, y = torch.randn(rows, 4).double(), torch.tensor([-100, 1, 2, 3, 0, 1, 2][:rows])
     torch.testing.assert_close(fshard.gather(metrics(split(x), split(y))), metrics(x, y))
