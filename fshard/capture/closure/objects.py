@@ -4,6 +4,8 @@ import array
 import gc
 import io
 import itertools
+import multiprocessing.queues
+import queue
 import sys
 import sysconfig
 import threading
@@ -119,6 +121,11 @@ def is_blind_iterator(kind: type) -> bool:
         getattr(kind, "__next__", None), types.FunctionType
     )
     return issubclass(kind, Iterator) and not (is_followed or issubclass(kind, io.IOBase))
+
+
+def takes_from_queue(item: object, use: Use) -> bool:
+    is_get = bool(use.path) and use.path[0].key in ("get", "get_nowait") and not use.is_harmless
+    return is_get and isinstance(item, (queue.Queue, multiprocessing.queues.Queue))
 
 
 def position_of(iterator: Any) -> object:

@@ -44,6 +44,7 @@ from fshard.capture.closure.objects import (
     is_plain,
     is_unread,
     position_of,
+    takes_from_queue,
 )
 from fshard.capture.closure.reach import MAX_SEARCHED, Reach, is_opaque
 from fshard.capture.closure.records import CONTENTS, KEYS, LENGTH, MEMBERS, TYPE, Advance, Record, Records
@@ -315,7 +316,9 @@ class Reads:
 
     def _use_opaque(self, record: Record, use: Use) -> None:
         """Guards the length or a plain attribute that the step names, of an object that is left alone."""
-        if use.path and use.path[0].attribute and not use.is_harmless:
+        if takes_from_queue(record.owner, use):
+            self._iterators[record] = None
+        elif use.path and use.path[0].attribute and not use.is_harmless:
             probe = Probe(ATTRIBUTE, use.path[0].key)
             if isinstance(value := ATTRIBUTE(record.owner, probe.key), ATOMS):
                 record.values.setdefault(probe, value)
@@ -382,8 +385,8 @@ class Reads:
         elif isinstance(item, type) and not key.startswith("__"):
             for kind in filter(lambda kind: is_users(kind.__module__), item.__mro__):
                 self._follow(self.records.of(kind, kind.__name__), Probe(MEMBER, key), use.rest())
-            if any(isinstance(MEMBER(kind, key), classmethod) for kind in item.__mro__):
-                self._open_class(item)
+            if any(hasattr(MEMBER(kind, key), "__get__") for kind in item.__mro__):
+                self._open_class(item)  # one method may call any other
         else:
             return False
         return True

@@ -348,6 +348,8 @@ class _Function:
         if self.tokens[span[-2]].kind is not Kind.CALL or self._callee(span[-2]) is not first:
             return
         is_unused, names = last.kind is Kind.DISCARD, first.names
+        if is_unused and names[-1] == "get":  # it only waits for a queue
+            first.fate = Fate.PRINTED
         if last.kind is Kind.RAISE or (is_unused and _prints(names)):
             fate, log = Fate.PRINTED, ""
         elif is_unused and _is_lasting_list(first) and self.tokens[span[-2]].value == 1:

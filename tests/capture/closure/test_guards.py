@@ -14,6 +14,7 @@ import logging
 import math
 import multiprocessing
 import os
+import queue
 import random
 import sys
 import threading
@@ -575,6 +576,10 @@ def by_a_schedule(state, x):
     return x * state.rates[0]
 
 
+def from_a_queue(state, x):
+    return x * state.queue.get()
+
+
 def popped(state, x):
     return x * state.rest.pop()
 
@@ -598,6 +603,7 @@ def beside_a_leftover(state, x):
 
 ADVANCING = [counted, warmed_up, alternating, by_the_logs_length, by_the_logs_sum, popped, iterated]
 ADVANCING += [through_an_alias, in_a_loop, by_a_variable_key, by_a_threshold_on_a_sum, by_a_schedule]
+ADVANCING += [from_a_queue]
 
 
 @pytest.mark.parametrize("make", [Plain, nn.Module])
@@ -607,7 +613,8 @@ def test_state_that_the_step_advances(make, fn):
         state, batches = make(), [X * i for i in range(9)]
         state.t, state.log, state.rest = 0, [], list(range(9))
         state.numbers, state.batches = itertools.count(), (batch for batch in batches)
-        state.counts, state.rates = {"a": 0}, [0]
+        state.counts, state.rates, state.queue = {"a": 0}, [0], queue.Queue()
+        state.queue.queue.extend(range(9))
         state.schedule = (state.rates.insert(0, rate) for rate in range(9))
         return functools.partial(fn, state), lambda: state.t
 
