@@ -3,10 +3,11 @@
 import enum
 import threading
 import types
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fshard.capture.closure.guards import (
     ANY_TENSOR,
@@ -155,9 +156,15 @@ class Records:
         tables = {
             id(getattr(seen.module, name, None)) for seen in self._reach.modules for name in MODULE_TABLES[1:]
         }
+        members = {
+            id(vars(seen.module)): (seen.parameters.before, seen.buffers.before, seen.children.before)
+            for seen in self._reach.modules
+        }
         for key, record in self._records.items():
             facts = known[key]
             for probe, old in record.values.items():
+                if _is_implied(record, probe, members):
+                    continue
                 new = probe.read(record.owner, probe.key)
                 if not isinstance(new, Tensor):
                     value = new if is_spent or record.is_settled else old
@@ -190,3 +197,17 @@ class Records:
             if id(item) in found and not is_fixed and not isinstance(item, BY_IDENTITY):
                 loose |= {id(item), id(getattr(item, "__dict__", None))}
         return loose & self._records.keys()
+
+
+def _is_implied(record: Record, probe: Probe, members: Mapping[int, Sequence[Container[str]]]) -> bool:
+    """Returns whether other facts make this one needless. `members` are the registries of modules' dicts.
+
+    A module keeps its dict for life, and never has an attribute that hides a parameter, a buffer or a child.
+    """
+    if probe is LENGTH:
+        return KEYS in record.values
+    if probe.read is SLOT and probe.key == "__dict__":
+        return isinstance(record.owner, nn.Module)
+    return record.values[probe] is ABSENT and any(
+        probe.key in names for names in members.get(id(record.owner), ())
+    )
