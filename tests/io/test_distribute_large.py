@@ -275,11 +275,13 @@ def check_values(names, axes, patterns, dtype=torch.float32):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INITS)
 def test_an_init_gives_the_values_of_one_device(ranks, name):
     ranks(3).run(check_values, [name], {"dp": 3}, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("axes", "patterns"),
     [

@@ -330,6 +330,7 @@ def random_stack(seed):
     return stack, {"dp": 2, "tp": 2} if stack.tensor_parallel else {"dp": 1 + seed % 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_random_stacks_match_one_device(ranks, seed):
     stack, axes = random_stack(seed)

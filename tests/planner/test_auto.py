@@ -38,6 +38,7 @@ def matches_one_device(names, axes, hardware):
     return placed
 
 
+@pytest.mark.slow
 def test_every_case_matches_one_device(ranks):
     placed, _ = ranks(2).run(matches_one_device, list(CASES), {"dp": 2}, TINY)
     assert 0 < placed < len(CASES)

@@ -5,6 +5,7 @@ import pytest
 from jobs.placements import op_sweep, program_sweep
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "count"), [(1, 5), (2, 25), (3, 15), (4, 20)])
 def test_random_programs_match_one_device(ranks, size, count):
     assert not "\n".join(program_sweep.failures(ranks(size), range(count)))

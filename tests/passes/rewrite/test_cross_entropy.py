@@ -121,6 +121,7 @@ def check_all(axes, dim):
             assert name in KEPT or all(len(x) <= 5 for x in wide if len(x) != WIDTH), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "axes", "dim"),
     [(1, {"dp": 1}, 0), (3, {"dp": 3}, 0), (3, {"tp": 3}, 0), (2, {"tp": 2}, 1), (4, {"dp": 2, "tp": 2}, 0)],
