@@ -45,7 +45,8 @@ CORRECTED: tuple[Target, ...] = (
         for name in {*_NEED_ELEMENTS, *_NEED_A_POSITIVE_DIM, *_LOSSES} - {"max", "min"}
     ),
     *(aten.max.dim, aten.min.dim, aten.convolution.default),
-    *(aten.any.default, aten.any.dim, aten.sum.default, aten.sum.dim_IntList),
+    *(aten.sum.default, aten.sum.dim_IntList),
+    *(getattr(op, overload) for op in (aten.any, aten.all) for overload in ("default", "dim", "dims")),
 )
 
 
@@ -56,8 +57,8 @@ def run_corrected(op: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return op(*args, **kwargs)
     if schema.name in _NEED_A_POSITIVE_DIM and len(args) > 1 and args[1] is not None:
         args = (x, args[1] + x.ndim if -x.ndim <= args[1] < 0 else args[1], *args[2:])
-    if schema.name == "any":
-        return _pending_as_max(op(*args, **kwargs))
+    if schema.name in ("any", "all"):
+        return _decided(op(*args, **kwargs), "max" if schema.name == "any" else "min")
     if op in _EXTREMES:
         return op(_never_empty(x, _dims(x, schema.bind(args, kwargs)), _EXTREMES[op]), *args[1:], **kwargs)
     if _needs_whole_operands(op, args, kwargs):
@@ -118,10 +119,16 @@ def _needs_whole_operands(op: Target, args: tuple[Any, ...], kwargs: dict[str, A
     return False
 
 
-def _pending_as_max(found: DTensor) -> DTensor:
-    """Returns the result of `any`. As a pending sum, it would count the ranks once it became a number."""
-    placements = tuple(Partial("max") if p == Partial("sum") else p for p in found.placements)
-    return make_dtensor(local_of(found), found.device_mesh, placements, tuple(found.shape))
+def _decided(found: DTensor, kind: str) -> DTensor:
+    """Returns the result of `any` or `all` with no reduction pending, as torch does from 2.14.
+
+    As a pending sum, `any` would count the ranks once it became a number.
+    """
+    pending = tuple(Partial(kind) if p.is_partial() else p for p in found.placements)
+    target = tuple(Replicate() if p.is_partial() else p for p in pending)
+    agree_to_move(found.device_mesh, pending, target)
+    votes = make_dtensor(local_of(found), found.device_mesh, pending, tuple(found.shape))
+    return votes.redistribute(placements=target)
 
 
 def _never_empty(x: DTensor, dims: Sequence[int], kind: str) -> DTensor:

@@ -23,7 +23,7 @@ READS = [
     lambda x: x.sum().item(),
     lambda x: float(x.max()),
     lambda x: int(x.detach().cpu().double().sum()),
-    lambda x: bool((x > 0.5).any()),
+    lambda x: bool(x.sum()),
     lambda x: f"{x.sum():.3f}",
     torch.inference_mode()(lambda x: x.sum().item()),
     lambda x: x.tolist(),
@@ -75,6 +75,20 @@ def test_what_every_rank_holds_can_be_read():
     assert rows.sum().full_tensor() == 15
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+@pytest.mark.parametrize("rows", [6, 7, 2])
+@on_ranks(3)
+def test_any_and_all_can_be_branched_on(rows, dtype):
+    x = torch.tensor([[0, 0, 1, 1]] * (rows - 1) + [[0, 1, 0, 1]], dtype=dtype)
+    for value in (x, torch.zeros_like(x), torch.ones_like(x)):
+        pieces = split(value)
+        for op in (torch.any, torch.all):
+            assert bool(op(pieces)) == bool(op(value))
+            assert op(pieces, 0).tolist() == op(value, 0).tolist()
+            assert op(pieces, (0, 1)).item() == op(value, (0, 1)).item()
+            assert torch.equal(fshard.gather(op(pieces, 1)), op(value, 1))
+
+
 @pytest.mark.parametrize("rows", [7, 2])
 @on_ranks(3)
 def test_a_mean_is_whole_if_the_pieces_are_uneven_and_is_otherwise_refused(rows):
@@ -88,7 +102,7 @@ def test_a_mean_is_whole_if_the_pieces_are_uneven_and_is_otherwise_refused(rows)
 @on_ranks(3)
 def test_an_op_that_communicates_on_one_rank_alone_raises_on_all():
     rows, uneven = split(torch.arange(6.0)), split(torch.arange(7.0))
-    for op in (lambda: rows.mean() > 3, uneven.mean, lambda: F.mse_loss(uneven, uneven)):
+    for op in (lambda: rows.mean() > 3, uneven.mean, lambda: F.mse_loss(uneven, uneven), rows.any, rows.all):
         with pytest.raises(RankMismatchError, match="other ranks' pieces"):
             fshard.gather(rows) if dist.get_rank() else op()
     assert fshard.gather(rows.sum()) == 15
