@@ -80,7 +80,7 @@ class Fake(fake_tensor.FakeTensor):
             own = storage_of(self)
             stand_ins = self.fake_family._stand_ins
             if own._cdata not in stand_ins:
-                stand_in: Any = UntypedStorage(own.nbytes(), device="meta")
+                stand_in: Any = _meta_storage(own.nbytes())
                 address = _UNMAPPED + len(stand_ins) * _SPACING if own.nbytes() else 0
                 stand_in.data_ptr, stand_ins[own._cdata] = lambda: address, (own, stand_in)
             return stand_ins[own._cdata][1]
@@ -139,7 +139,7 @@ class Fakes:
 
         def copy(fake: Fake) -> Tensor:
             shape, strides, offset, dtype, conj, neg = geometry_of(fake)
-            storage = UntypedStorage(storage_of(fake).nbytes(), device="meta")
+            storage = _meta_storage(storage_of(fake).nbytes())
             meta = torch.empty(0, dtype=dtype, device="meta")
             meta.set_(storages.setdefault(storage_id(fake), storage), offset, shape, strides)
             _C._set_conj(meta, conj)
@@ -148,7 +148,9 @@ class Fakes:
 
         with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch():
             args, kwargs = tree_map_only(Fake, copy, (tuple(args), dict(kwargs)))
-        with self.active():
+            symbolic = any(map(_is_symbolic, tree_leaves((args, kwargs))))
+        self._mode.cache_enabled &= not symbolic  # its keys are made of SymPy's expressions
+        with self.active(), _C._EnablePythonDispatcher() if symbolic else _AS_IT_IS:
             result = fn(*args, **kwargs)
             if fn is _CPU_ATTENTION and result[0].dtype == torch.float64:  # torch 2.11 gives float32 sums
                 return result[0], result[1].double()
@@ -164,6 +166,17 @@ class Fakes:
                 yield
         finally:
             log.disabled = disabled
+
+
+def _meta_storage(nbytes: int) -> UntypedStorage:
+    """Returns a storage with no data. Its own constructor would take no symbolic size."""
+    return torch.empty((nbytes,), dtype=torch.uint8, device="meta").untyped_storage()
+
+
+def _is_symbolic(item: object) -> bool:
+    if isinstance(item, fake_tensor.FakeTensor):
+        return item._has_symbolic_sizes_strides or _is_symbolic(storage_of(item).nbytes())
+    return isinstance(item, (torch.SymInt, torch.SymFloat))
 
 
 def as_view_of(base: Tensor) -> AbstractContextManager[object]:

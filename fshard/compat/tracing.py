@@ -15,6 +15,12 @@ from fshard.compat.frames import Unwatched
 
 _C: Any = torch._C
 _DETACH = torch.ops.aten.detach.default
+# What torch's C++ asks where it needs plain ints of a tensor that has symbolic ones, which that pins.
+_PLAIN_SIZES: dict[int, Callable[[Tensor], object]] = {
+    id(torch.ops.aten.size.default): lambda x: tuple(map(int, x.shape)),
+    id(torch.ops.aten.stride.default): lambda x: tuple(map(int, x.stride())),
+    id(torch.ops.aten.storage_offset.default): lambda x: int(x.storage_offset()),
+}
 _TRACER_MODES = (2, 1)  # dispatch modes: the fakes' and the recorder's. And one function mode
 _PROXY = _C._TorchDispatchModeKey.PROXY
 _modes: Any = _python_dispatch
@@ -60,6 +66,9 @@ class Interceptor(_python_dispatch.TorchDispatchMode):
             _modes._pop_mode()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if id(func) in _PLAIN_SIZES:
+            with no_function_modes():
+                return _PLAIN_SIZES[id(func)](args[0])
         if sys.getprofile() is None and sys.gettrace() is None:
             return self.handle(func, args, kwargs or {})
         with Unwatched():

@@ -18,6 +18,7 @@ from fshard.compat.bindings import define_op
 from fshard.compat.ops import is_op, schema_of
 from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.random import UNIFORM
+from fshard.ir.sizes import Window, gcd
 
 _LONGEST_REDUCTION = 1 << 20  # one thread, or one block, takes a whole row
 
@@ -91,7 +92,7 @@ def _iota(size: Sequence[int], strides: Sequence[int], start: int, device: torch
 
 
 IOTA = define_op(
-    "iota(SymInt[] size, SymInt[] strides, int start, Device device) -> Tensor",
+    "iota(SymInt[] size, SymInt[] strides, SymInt start, Device device) -> Tensor",
     _iota,
     lambda size, strides, start, device: torch.empty(size, dtype=torch.int64, device=device),
 )
@@ -162,7 +163,7 @@ def _along_rows(op: Op, name: str, named: dict[str, Any]) -> bool:
 def _start(op: Op) -> int:
     """Returns where a slice, or its gradient, begins in the whole row."""
     whole = max(op.inputs[0].shape[-1], op.results[0].shape[-1])
-    return slice(op.arguments["start"], None).indices(whole)[0]
+    return Window.of(whole, op.arguments["start"], None).start
 
 
 def part_width(ops: Iterable[Op]) -> int:
@@ -172,7 +173,7 @@ def part_width(ops: Iterable[Op]) -> int:
         edges += [value.shape[-1] for value in (*op.inputs, *op.results) if value.shape[-1:] > (1,)]
         if _name(op) in ("slice", "slice_backward"):
             edges.append(_start(op))
-    return math.gcd(*edges)
+    return gcd(*edges)
 
 
 class ScalarTerm(NamedTuple):

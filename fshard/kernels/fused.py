@@ -68,6 +68,9 @@ class Fused:
         )
         self._plans: dict[object, tuple[list[tuple[int, ...]], _Launch | None]] = {}
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Fused, (self.graph, self.orders)  # leaves out the launches
+
     @cached_property
     def leaders(self) -> list[int]:
         """The inputs that may decide how the outputs lie. If they are all contiguous, so are those."""

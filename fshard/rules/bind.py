@@ -1,6 +1,5 @@
 """Cuts a rule's strategies into concrete options on one axis, and says which can go together on a mesh."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -10,6 +9,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from fshard.errors import RuleError
 from fshard.errors.arguments import checks_arguments
 from fshard.ir import WHOLE, Cut, Pending, Split, State, spell
+from fshard.ir.sizes import gcd
 from fshard.rules.base import Factor, Handler, OpInfo, Rule, Spec, Strategy, results, spell_call
 
 _KINDS = ("sum", "avg", "max", "min", "product")
@@ -130,7 +130,7 @@ def _checked(info: OpInfo, strategy: object) -> CheckedStrategy:
             entries.append(entry)
     if not sizes or not all(sizes.values()):
         return CheckedStrategy(strategy, tuple(entries), 0 if sizes else None)
-    size = math.gcd(*sizes.values())
+    size = gcd(*sizes.values())
     widened = (
         Factor(e.dim, e.outer, e.inner * sizes[k] // size) if isinstance(e, Factor) else e
         for k, e in enumerate(entries)

@@ -4,7 +4,7 @@ Collectives and writes to buffers stay outside, in their order. So Inductor can'
 merge a regather with the first gather. Stretches that are alike, such as two layers', compile once.
 
 What the default program does well also stays outside: fshard's own kernels, and a stretch that has nothing to
-fuse. Those calls write over their operands as they do without compilation.
+fuse. So do the calls whose sizes are symbolic. They all write over their operands as they do without compilation.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -86,12 +86,13 @@ def compiled(program: Program, cache: Cache) -> Program:
 def _gains(group: Sequence[Call]) -> bool:
     """Returns whether the stretch is long enough to repay its call, and has elementwise work to fuse."""
     work = [call for call in group if not _is_view(call)]
-    return len(work) >= _SHORTEST and sum(is_elementwise(call.fn) for call in work) > 1
+    fuses = len(work) >= _SHORTEST and sum(is_elementwise(call.fn) for call in work) > 1
+    return fuses and not any(call.is_sized for call in group)
 
 
 def _kernel(call: Call, cache: Cache) -> Call:
     if isinstance(call.fn, Tiled) and all(inner.fn is not fused_adamw for inner in call.fn.body.calls):
-        return replace(call, fn=CompiledCalls(call.fn.body, cache))
+        return call if call.is_sized else replace(call, fn=CompiledCalls(call.fn.body, cache))
     return call
 
 

@@ -3,15 +3,18 @@
 The runtime then has only to supply the groups and the arena's memory.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fshard.compat.bindings import COPY_EACH
 from fshard.ir.graph import find, find_in_call
+from fshard.kernels import Fused
 from fshard.passes.lower.inductor import Cache, compiled
+from fshard.passes.lower.listing import _function_key
 from fshard.passes.lower.memory import arena_spans, pack_arena
 from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
@@ -39,11 +42,24 @@ def link(program: Program, device: torch.device, inductor: Cache | None = None) 
     on every call costs more than the copies into them. Accelerators have a caching allocator.
     """
     groups = tuple(dict.fromkeys(group for call in program.calls for group in find(call.args, GroupOf)))
-    arena, nbytes = pack_arena(arena_spans(program) if device.type == "cpu" else {})
-    setup, body = hoist_constants(program, arena.keys())
+    spans = arena_spans(program) if device.type == "cpu" else {}
+    arena, nbytes = pack_arena({var: span for var, span in spans.items() if not var.is_sized})
+    setup, body = hoist_constants(_sharing_kernels(program), arena.keys())
     if inductor is not None:
         body = compiled(body, inductor)
     return Linked(program, groups, arena, nbytes, setup, body, contiguous_inputs=inductor is not None)
+
+
+def _sharing_kernels(program: Program) -> Program:
+    """Returns the program with one object for alike kernels, so that each launch is worked out once."""
+    kernels: dict[Hashable, Callable[..., Any]] = {}
+    calls = (
+        replace(call, fn=kernels.setdefault(_function_key(call.fn), call.fn))
+        if isinstance(call.fn, Fused)
+        else call
+        for call in program.calls
+    )
+    return replace(program, calls=tuple(calls))
 
 
 def hoist_constants(program: Program, arena: Collection[Var]) -> tuple[Program, Program]:
@@ -59,7 +75,7 @@ def hoist_constants(program: Program, arena: Collection[Var]) -> tuple[Program, 
         outs, reads = [var for var in call.outs if var is not None], call.reads
         if call.effect == "scratch" and outs[0] in buffers:
             continue
-        if call.effect == "view" and buffers.issuperset(reads):
+        if call.effect == "view" and buffers.issuperset(reads) and not call.is_sized:
             buffers.update(outs)
             once.append(call)
         elif constants.issuperset(reads) and returned.isdisjoint(outs) and _is_cheap_to_keep(call):
@@ -74,7 +90,7 @@ def hoist_constants(program: Program, arena: Collection[Var]) -> tuple[Program, 
 
 def _is_cheap_to_keep(call: Call) -> bool:
     small = all(var is None or var.nbytes <= _LARGEST_CONSTANT for var in call.outs)
-    return call.effect == "view" or (call.effect == "pure" and small)
+    return (call.effect == "view" or (call.effect == "pure" and small)) and not call.is_sized
 
 
 def before_any_overwrite(program: Program) -> set[Call]:

@@ -12,6 +12,8 @@ import torch
 from fshard.ir import Shape
 from fshard.ir.graph import Origin, find_in_call, map_call
 from fshard.ir.groups import Transfer
+from fshard.ir.resizing import is_sized
+from fshard.ir.sizes import Size, hint
 from fshard.passes.schedule.bundles import Bundle
 
 CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute"]
@@ -50,7 +52,13 @@ class Var:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0
+        """Its bytes, at the hints of any symbolic sizes."""
+        return hint(math.prod(self.shape)) * self.dtype.itemsize if self.dtype else 0
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether its shape is symbolic."""
+        return Size in map(type, self.shape)
 
     def roots(self, fresh: Container["Var"] = ()) -> list["Var"]:
         """Returns, once each, the variables whose memory this one may be, if those in `fresh` are copies."""
@@ -98,6 +106,13 @@ class Call:
     def target(self) -> Callable[..., Any]:
         """`fn`, by the name that patterns know."""
         return self.fn
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether it depends on a symbolic size."""
+        if any(var is not None and var.is_sized for var in (*self.reads, *self.outs)):
+            return True
+        return is_sized((self.fn, map_call(self.args, self.kwargs, Var, lambda var: None)))
 
     def renamed(self, names: Mapping[Var, Var]) -> "Call":
         """Returns the call with other variables for those in `names`, as operands and as results."""

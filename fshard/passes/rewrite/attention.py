@@ -20,9 +20,10 @@ from fshard.capture import graph_of
 from fshard.capture.constants import Constants
 from fshard.compat.attention import KERNELS
 from fshard.ir.editor import Editor
-from fshard.ir.graph import Op, Value
+from fshard.ir.graph import Op, Value, find
 from fshard.ir.patterns import aten_name, match
-from fshard.ir.simplify import RESHAPES
+from fshard.ir.simplify import RESHAPES, TRANSPOSES, constant_of
+from fshard.ir.sizes import Size, hint
 from fshard.ir.trace import Trace
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS
 from fshard.kernels.attention import Causal, admits_later_keys, ever_fails
@@ -82,7 +83,7 @@ class AttentionRewriter:
             return
         key, value = grouped or (key, value)
         dropout, builder = named["dropout_p"], self._editor.at(op)
-        kinds = tuple((x.shape, x.dtype, x.device) for x in (query, named["key"], named["value"]))
+        kinds = tuple((tuple(map(hint, x.shape)), x.dtype, x.device) for x in (query, named["key"], named["value"]))
         plain = (
             kernel
             if bias is None
@@ -197,6 +198,9 @@ class AttentionRewriter:
     def _taken_apart(self, bias: Value, queries: int, keys: int) -> _Mask | None:
         found = match(_FROM_BOOLEANS, bias, self._lookup)
         if found is None:
+            square = bias.shape[-2:] == (queries, keys) and queries == keys
+            if square and self._is_made_as_triangle(bias, "triu", 1, -math.inf):
+                return _Mask("always")
             known = self._constant(bias)
             plain = known is not None and bool(((known == 0) | (known == -math.inf)).all())
             return (
@@ -252,7 +256,43 @@ class AttentionRewriter:
         return None
 
     def _constant(self, value: Value) -> Tensor | None:
-        return self._constants.evaluate(value, only_aten=True) if value.numel <= _LARGEST_CONSTANT else None
+        """Returns its contents, if they are the same on every call: so not if a size of them may change."""
+        if type(value.numel) is Size or value.numel > _LARGEST_CONSTANT:
+            return None
+        pending, seen = [value], {value}
+        for each in pending:
+            if op := self._lookup(each):
+                if find((each.shape, op.args, *op.kwargs.values()), Size):
+                    return None
+                pending += [x for x in op.inputs if x not in seen]
+                seen.update(op.inputs)
+        return self._constants.evaluate(value, only_aten=True)
+
+    def _first_number(self, value: Value) -> int | None:
+        """Returns the first element of a value that is known to count up by one, in any single dimension."""
+        op = self._lookup(value)
+        if op is None or value.dtype not in (torch.int32, torch.int64) or value.numel not in value.shape:
+            return None
+        if aten_name(op) == "arange":
+            first: int = op.arguments.get("start", 0)
+            return first if op.arguments.get("step", 1) == 1 and isinstance(first, int) else None
+        if len(op.inputs) != 1 or op.inputs[0].numel != value.numel:
+            return None
+        if (start := self._first_number(op.inputs[0])) is None:
+            return None
+        if aten_name(op) in ("add", "sub") and op.args[0] is op.inputs[0] and not op.kwargs:
+            added: int = op.args[1] if aten_name(op) == "add" else -op.args[1]
+            return start + added if len(op.args) == 2 else None
+        return start if op.target in (*RESHAPES, *TRANSPOSES) or aten_name(op) == "_to_copy" else None
+
+    def _is_made_as_triangle(self, value: Value, name: str, diagonal: int, fill: object) -> bool:
+        """Whether it is `tril` or `triu` of a square that one number fills, perhaps cast or given more dims."""
+        op = self._lookup(value)
+        while op and (op.target in RESHAPES or (aten_name(op) == "_to_copy" and value.dtype == torch.bool)):
+            op = self._lookup(op.inputs[0])
+        if op is None or aten_name(op) != name or op.results[0].shape[-2:] != value.shape[-2:]:
+            return False
+        return bool(op.arguments["diagonal"] == diagonal and constant_of(op.inputs[0], self._producers) == fill)
 
     def _constant_comparison(self, condition: Value) -> tuple[str, Tensor, Tensor] | None:
         if (comparison := self._comparison(condition)) is None:
@@ -264,8 +304,13 @@ class AttentionRewriter:
         """Whether it is a constant that is true on and below the diagonal, and nowhere else."""
         if condition.shape[-2:] != (queries, keys) or queries != keys:
             return False
-        if self._comparison(condition) is None:
+        if (counting := self._comparison(condition)) is None:
+            if self._is_made_as_triangle(condition, "tril", 0, 1):
+                return True
             return (known := self._constant(condition)) is not None and _is_triangle(known, queries, keys)
+        query, key = map(self._first_number, counting[1:])
+        if query is not None and key is not None and (counting[0], query - key) in (("ge", 0), ("gt", 1)):
+            return True
         if (comparison := self._constant_comparison(condition)) is None or comparison[0] == "eq":
             return False
         return not ever_fails(*comparison, causal=True) and not admits_later_keys(*comparison)
@@ -276,7 +321,7 @@ class AttentionRewriter:
             comparison = self._constant_comparison(condition)
             return comparison is not None and not ever_fails(*comparison, causal)
         known = self._constant(condition)
-        return known is not None and bool(known.all())
+        return bool(constant_of(condition, self._producers) or (known is not None and known.all()))
 
 
 def _is_triangle(kept: Tensor, queries: int, keys: int) -> bool:

@@ -21,6 +21,7 @@ from fshard.ir.editor import Editor
 from fshard.ir.graph import Op, Value
 from fshard.ir.patterns import aten_name, match
 from fshard.ir.simplify import RESHAPES, constant_of
+from fshard.ir.sizes import Window, hint
 from fshard.kernels import LINEAR_CROSS_ENTROPY
 
 aten = torch.ops.aten
@@ -75,7 +76,7 @@ class _Chain:
             if aten_name(op) in ("slice", "slice_backward"):
                 whole = max(op.inputs[0].shape, op.results[0].shape)
                 dim, *bounds = _slice_of(op)
-                found.append((whole, dim % len(whole), range(whole[dim])[slice(*bounds)]))
+                found.append((whole, dim % len(whole), Window.of(whole[dim], *bounds)))
         return found
 
 
@@ -100,7 +101,7 @@ def rewrite_cross_entropy(editor: Editor, softmax: Op, device: torch.device) -> 
         return
     logp = softmax.results[0]
     classes = logp.shape[1]
-    if logp.numel < FEWEST_LOGITS or classes < FEWEST_CLASSES:
+    if hint(logp.numel) < FEWEST_LOGITS or classes < FEWEST_CLASSES:
         return
     readers = _by_name(
         editor.readers[logp], ("nll_loss_forward", "sum", "nll_loss_backward", "_log_softmax_backward_data")
@@ -236,7 +237,7 @@ class _Replacement:
             editor.replace(self.loss.results[1], builder.convert(total, self.loss.results[1]))
         given = [x for x in (backward.loss.args[0], backward.totals_grad) if x] if backward else []
         together = backward is not None and not editor.depends(given, self.softmax)
-        if backward and not together and self.softmax.results[0].numel < FEWEST_TO_RECOMPUTE:
+        if backward and not together and hint(self.softmax.results[0].numel) < FEWEST_TO_RECOMPUTE:
             return
         results = self._gradients(backward, weights, total, with_loss=together) if backward else ()
         builder = editor.at(self.loss)

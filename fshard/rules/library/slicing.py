@@ -1,11 +1,11 @@
 """Rules for slicing, joining, padding, repeating and reordering."""
 
-import math
 from collections.abc import Sequence
 
 from torch.distributed.tensor import Shard
 
 from fshard.compat.ops import aten_op
+from fshard.ir.sizes import Size, Window, gcd
 from fshard.rules.base import Call, Entry, Factor, OpInfo, Spec, Strategy, changed, named, results
 from fshard.rules.build import (
     REPLICATED,
@@ -28,6 +28,10 @@ _MAX_BLOCKS = 16
 _TAKES = aten_set("slice.Tensor select.int")
 
 
+def _is_at_most(blocks: int, most: int) -> bool:
+    return type(blocks) is not Size and blocks <= most
+
+
 def _sides(info: OpInfo) -> tuple[Spec, Spec]:
     """Returns the whole tensor and the part of it."""
     (output,) = results(info)
@@ -40,24 +44,24 @@ def _relating(info: OpInfo, whole: Entry, part: Entry) -> Strategy:
     return Strategy((*(whole for _ in info.inputs[1:]), part), (whole,))
 
 
-def _window(info: OpInfo) -> tuple[int, range]:
+def _window(info: OpInfo) -> tuple[int, Window]:
     """Returns the dimension that is sliced, and the indices of it that are taken."""
     args, (whole, _) = named(info), _sides(info)
     (dim,) = wrap(args["dim"], whole.ndim)
-    return dim, range(whole.shape[dim])[args["start"] : args["end"] : args["step"]]
+    return dim, Window.of(whole.shape[dim], args["start"], args["end"], args["step"])
 
 
 def _slice(info: OpInfo) -> Strategies:
     (dim, taken), (whole, part) = _window(info), _sides(info)
-    if part.shape != (*whole.shape[:dim], len(taken), *whole.shape[dim + 1 :]):
+    if part.shape != (*whole.shape[:dim], taken.length, *whole.shape[dim + 1 :]):
         return
     yield from other_dims(info, [dim])
     size = whole.shape[dim]
-    if taken and taken.step == 1:
-        block = math.gcd(size, taken.start, len(taken))
-        if size <= block * _MAX_BLOCKS:
-            yield _relating(info, Factor(dim, outer=size // block), Factor(dim, outer=len(taken) // block))
-    elif taken and len(taken) * taken.step == size:
+    if taken.length and taken.step == 1:
+        block = gcd(size, taken.start, taken.length)
+        if _is_at_most(size // block, _MAX_BLOCKS):
+            yield _relating(info, Factor(dim, outer=size // block), Factor(dim, outer=taken.length // block))
+    elif taken.length and taken.length * taken.step == size:
         yield _relating(info, Factor(dim, inner=taken.step), Shard(dim))
     yield from moves(info)
 
@@ -98,8 +102,8 @@ def _end_to_end(whole: Spec, parts: Sequence[Spec], joined: int) -> list[tuple[E
         if dim != joined
     ]
     sizes = [part.shape[joined] if part.ndim == whole.ndim else 0 for part in parts]
-    block = math.gcd(*sizes)
-    if block and sum(sizes) <= block * max(_MAX_BLOCKS, len(parts)):
+    block = gcd(*sizes)
+    if block and _is_at_most(sum(sizes) // block, max(_MAX_BLOCKS, len(parts))):
         entries = tuple(Factor(joined, outer=size // block) if size else REPLICATED for size in sizes)
         found.append((Factor(joined, outer=sum(sizes) // block), entries))
     return found

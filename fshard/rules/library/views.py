@@ -9,6 +9,7 @@ from torch.distributed.tensor import Shard
 
 from fshard.compat.ops import aten_op
 from fshard.ir import Shape
+from fshard.ir.sizes import divides, gcd, lcm
 from fshard.rules.base import Call, Factor, OpInfo, Strategy, named, results
 from fshard.rules.build import (
     Family,
@@ -30,8 +31,8 @@ def _reshape(info: OpInfo) -> Strategies:
     if 0 not in source:
         for dim, (low, high) in enumerate(_digits(source)):
             for new, (new_low, new_high) in enumerate(_digits(target)):
-                step, period = math.lcm(low, new_low), math.gcd(high, new_high)
-                if period % step == 0 and (period > step or 1 in (source[dim], target[new])):
+                step, period = lcm(low, new_low), gcd(high, new_high)
+                if divides(step, period) and (period != step or 1 in (source[dim], target[new])):
                     before = Factor(dim, high // period, step // low)
                     yield Strategy((before,), (Factor(new, new_high // period, step // new_low),))
     yield from moves(info)

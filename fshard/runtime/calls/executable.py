@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +11,10 @@ import torch
 from fshard.compat.tensors import below_autograd, no_autocast, profiling
 from fshard.errors import FshardError, MeshError
 from fshard.ir.groups import bind_axes
+from fshard.ir.resizing import Binding, Resizer
 from fshard.passes.lower.codegen import failed_call, labelled, to_python
 from fshard.passes.lower.linking import Linked, before_any_overwrite
-from fshard.passes.lower.program import GroupOf, Var
+from fshard.passes.lower.program import GroupOf, Program, Var
 from fshard.passes.pipeline import paused_collector
 from fshard.runtime.calls.recovery import Recovery, Reshards, is_recoverable
 from fshard.runtime.ranks.comm import Communicator
@@ -24,13 +26,17 @@ class Executable:
     """Runs one program on this rank. It is bound on its first call, and again if the arena moves."""
 
     def __init__(self, linked: Linked, comm: Communicator, arena: "Arena", check_ranks: bool) -> None:
-        self._linked, self._comm, self._arena = linked, comm, arena
+        self._linked, self._comm, self._arena, self._check_ranks = linked, comm, arena, check_ranks
         self.overwrites = linked.source.overwrites
         # Without the checks, ranks on GPUs never wait for each other on the host, so none could be told.
         recovers = (check_ranks or comm.device.type == "cpu") and comm.control.size > 1
-        self._recovery = Recovery(comm, linked.source, arena.release, check_ranks) if recovers else None
+        self._recovery = Recovery(comm, self.program, arena.release, check_ranks) if recovers else None
         self._bound: dict[bool, Callable[[list[Any]], list[Any]]] = {}  # by whether a profiler is on
         self.has_written = False  # whether the last run may have got as far as writing to its inputs
+
+    def program(self) -> Program:
+        """Returns the program that it runs."""
+        return self._linked.source
 
     def all_or_none(self, call: Callable[[], T], reshards: Callable[[], tuple[Reshards, Reshards]]) -> T:
         """Returns the result of `call`, which runs this program. If it raises on one rank, all raise."""
@@ -85,6 +91,47 @@ class Executable:
     def unbind(self) -> None:
         """Drops its views of the arena, and its constants."""
         self._bound.clear()
+
+
+class SymbolicExecutable(Executable):
+    """A program with symbolic sizes, which are among its function's globals. It runs only through `at`."""
+
+    _sized: tuple[Any, Resizer, list[str]] | None = None  # a function, and its globals that hold sizes
+
+    def at(self, binding: Binding) -> Executable:
+        """Returns the executable for these sizes, which shares this one's code, constants and arena."""
+        return _SizedExecutable(self, binding)
+
+    def function_at(self, binding: Binding, profiled: bool) -> Callable[[list[Any]], list[Any]]:
+        if profiled not in self._bound:
+            self._bound[profiled] = self._bind(profiled)
+        function: Any = self._bound[profiled]
+        scope = function.__globals__
+        if self._sized is None or self._sized[0] is not function:
+            resizer = Resizer()
+            used = (name for name in function.__code__.co_names if name in scope)
+            self._sized = function, resizer, [name for name in used if resizer.recipe(scope[name])]
+        _, resizer, names = self._sized
+        return FunctionType(function.__code__, scope | {k: resizer.resized(scope[k], binding) for k in names})
+
+    def unbind(self) -> None:
+        super().unbind()
+        self._sized = None
+
+
+class _SizedExecutable(Executable):
+    def __init__(self, symbolic: SymbolicExecutable, binding: Binding) -> None:
+        self._symbolic, self._sizes = symbolic, binding.sizes
+        super().__init__(symbolic._linked, symbolic._comm, symbolic._arena, symbolic._check_ranks)
+
+    def program(self) -> Program:
+        return Resizer().resized(self._linked.source, Binding(self._sizes))
+
+    @paused_collector()
+    def _bind(self, profiled: bool) -> Callable[[list[Any]], list[Any]]:
+        function = self._symbolic.function_at(Binding(self._sizes), profiled)
+        self._arena.reserve(self._linked.arena_nbytes, self)
+        return function
 
 
 class Arena:

@@ -1,0 +1,533 @@
+"""Symbolic sizes: numbers that are worked out from the sizes of a batch, and may differ on the next call.
+
+A `Size` acts as the int that it is now, its *hint*, and also keeps a formula. So the user's step, torch and
+the passes all run on it unchanged. Whatever they learn about it, by comparing it or by making it a plain
+int, is noted as a *condition*. What they made is right for all sizes that meet the conditions.
+"""
+
+import ast
+import functools
+import linecache
+import math
+import operator
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from fshard.compat.symbolic import Node, ordinary_layers, unwrap_nodes
+
+Terms = dict[tuple[str, ...], int]
+"""A polynomial: the coefficient of each product of factors. A factor is a symbol or a floor division."""
+
+_ORDERS = {"lt": ("<", ">="), "le": ("<=", ">"), "gt": (">", "<="), "ge": (">=", "<")}  # if true, if false
+
+_GROWTH = 16  # how far past its hint a symbol may go. The passes' choices were made for speed at the hint
+_REPORTS = frozenset(("print", "debug", "info", "warning", "warn", "warning_once", "error"))
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"fshard", "torch", "optree"}
+_OWN_HASH = ("fshard", "torch", "collections", "dataclasses")
+_PIPELINE = "fshard.runtime.calls.sizes"
+
+
+class Symbols:
+    """The symbols of one compilation, `s0`, `s1` and so on, and the conditions on them.
+
+    Once it is closed, a number of its own that someone has kept is just its hint.
+    """
+
+    def __init__(self) -> None:
+        unwrap_nodes()
+        self.conditions: dict[str, str] = {}  # as Python, each with the line of the user's that set it
+        self.hints: list[int] = []
+        self.is_open = True
+        self._sizes: dict[frozenset[tuple[tuple[str, ...], int]], Size] = {}
+        self._solved: dict[str, Terms] = {}  # the symbols that a condition equates with a polynomial
+        self._hints: dict[str, int] = {}  # of each factor
+
+    def new(self, hint: int) -> int:
+        """Returns the next symbol. It is never 0 or 1, which broadcast, and which many kernels treat apart."""
+        assert hint > 1
+        name = f"s{len(self.hints)}"
+        self.hints.append(hint)
+        self.require(f"1 < {name} <= {_GROWTH * max(hint, _GROWTH)}")
+        symbol: int = self.factor(name, hint)
+        return symbol
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Makes these the symbols that `current_symbols` gives, and closes them afterwards."""
+        token = _current.set(self)
+        try:
+            with ordinary_layers():
+                yield
+        finally:
+            _current.reset(token)
+            self.is_open = False
+
+    def pinned(self) -> set[int]:
+        """Returns the numbers of the symbols that the conditions allow only one value."""
+        return {k for k in range(len(self.hints)) if not any(self.canonical(self._sizes[_only(f"s{k}")]))}
+
+    def size(self, terms: Terms) -> Any:
+        """Returns the polynomial as an int if it is constant, or else as the one `Size` for it."""
+        terms = {factors: n for factors, n in terms.items() if n}
+        if not any(terms):
+            return terms.get((), 0)
+        if (key := frozenset(terms.items())) not in self._sizes:
+            hint = 0
+            for factors, n in terms.items():
+                for factor in factors:
+                    n *= self._hints[factor]
+                hint += n
+            self._sizes[key] = _number(Size, self, _spell(terms), hint)
+            self._sizes[key].terms = terms
+        return self._sizes[key]
+
+    def factor(self, formula: str, hint: int) -> Any:
+        """Returns a `Size` whose formula is no polynomial."""
+        self._hints[formula] = hint
+        return self.size({(formula,): 1})
+
+    def require(self, condition: str) -> None:
+        if condition not in self.conditions and self.is_open:
+            self.conditions[condition] = _user_line()
+
+    def equate(self, left: Any, right: Any) -> None:
+        """Notes that two sizes are equal. After `n % 4 == 0`, for one, 4 is known to divide `n`."""
+        difference = self.canonical(left - right) if self.is_open else {}
+        common = _common_part(difference) if len(difference) > 1 else {(): 1}
+        difference = _long_division(difference, common)[0]
+        for symbol in (f"s{k}" for k in reversed(range(len(self.hints)))):
+            sign = difference.get((symbol,))
+            if sign in (1, -1) and sum(symbol in factors for factors in difference) == 1:
+                self._solved[symbol] = {k: -sign * n for k, n in difference.items() if k != (symbol,)}
+                return
+
+    def canonical(self, number: Any) -> Terms:
+        """Returns the number's polynomial, without the symbols that are known to equal others."""
+        terms = _terms(number)
+        for symbol, solution in self._solved.items():
+            total: Terms = {}
+            for factors, n in terms.items():
+                term = {tuple(x for x in factors if x != symbol): n}
+                total = _sum(total, functools.reduce(_product, [solution] * factors.count(symbol), term))
+            terms = total
+        return {factors: n for factors, n in terms.items() if n}
+
+
+_current: ContextVar[Symbols | None] = ContextVar("symbols", default=None)
+
+
+def current_symbols() -> Symbols | None:
+    """Returns the symbols of the compilation that is running, if it has any."""
+    return _current.get()
+
+
+def _only(factor: str) -> frozenset[tuple[tuple[str, ...], int]]:
+    return frozenset({((factor,), 1)})
+
+
+def _spell(terms: Terms) -> str:
+    products = ["*".join([str(n)] * (n != 1 or not factors) + [*factors]) for factors, n in sorted(terms.items())]
+    return products[0] if len(products) == 1 and "*" not in products[0] else f"({'+'.join(products[::-1])})"
+
+
+def _package(frame: FrameType) -> str:
+    name: str = frame.f_globals.get("__name__") or ""
+    return "torch" if name == Node.__module__ else name.partition(".")[0]
+
+
+def _user_line() -> str:
+    """Returns the running line of the step, or nothing in a pass."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _package(frame) in _LIBRARIES and frame.f_globals.get("__name__") != _PIPELINE:
+        frame = frame.f_back
+    return "" if not frame or _package(frame) == "fshard" else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@functools.lru_cache(maxsize=64)
+def _reporting_lines(filename: str) -> set[int]:
+    """Returns the lines of the statements that only print, log or check, if the file's source is at hand."""
+    try:
+        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
+    except SyntaxError:
+        return set()
+    lines: dict[bool, set[int]] = {True: set(), False: set()}
+    for node in nodes:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            name = ast.unparse(node.value.func).rpartition(".")[2]
+            reports = name in _REPORTS or name.rpartition("_")[2] in ("assert", "check")
+            lines[reports].update(range(node.lineno, (node.end_lineno or 0) + 1))
+        elif isinstance(node, ast.stmt):
+            lines[False].add(node.lineno)
+    return lines[True] - lines[False]
+
+
+class _Symbolic:
+    """What a symbolic int and a symbolic float share. Each is an instance of its plain kind too."""
+
+    symbols: Symbols
+    formula: str
+    hint: Any
+    results: dict[tuple[str, Any], Any]  # of its operations so far
+
+    def pinned(self) -> Any:
+        """Returns the hint, which it must then always be."""
+        self.symbols.require(f"{self.formula} == {_formula(self.hint)}")
+        if type(self) is Size:
+            self.symbols.equate(self, self.hint)
+        return self.hint
+
+    def __hash__(self) -> int:
+        """The user's code gets a plain number's. The rest needs only to find the same formula again."""
+        return id(self) if _package(sys._getframe(1)) in _OWN_HASH else hash(self.pinned())
+
+    def __repr__(self) -> str:
+        return self._text("", sys._getframe(1))
+
+    def __format__(self, spec: str) -> str:
+        return self._text(spec, sys._getframe(1))
+
+    def _text(self, spec: str, caller: FrameType) -> str:
+        """Returns what the user's code would see of a plain number. That pins it, unless it is only shown."""
+        if _package(caller) in _OWN_HASH:
+            return self.formula
+        shown = _package(caller) == "logging" or caller.f_lineno in _reporting_lines(caller.f_code.co_filename)
+        return format(self.hint if shown else self.pinned(), spec)
+
+    def __eq__(self, other: object) -> Any:
+        return self is other or _equal(self, other)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self is other or _equal(self, other)
+        return equal if equal is NotImplemented else not equal
+
+    def __bool__(self) -> bool:
+        self.symbols.require(f"{self.formula} {'!=' if self.hint else '=='} 0")
+        if not self.hint and type(self) is Size:
+            self.symbols.equate(self, 0)
+        return bool(self.hint)
+
+    def __int__(self) -> int:
+        return int(self.pinned())
+
+    def __float__(self) -> float:
+        return float(self.pinned())
+
+    def __complex__(self) -> complex:
+        return complex(self.pinned())
+
+    def __neg__(self) -> Any:
+        return operator.mul(self, -1)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return -self if operator.lt(self, 0) else self
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __sym_max__(self, other: Any) -> Any:
+        return max(self, other)
+
+    def __sym_min__(self, other: Any) -> Any:
+        return min(self, other)
+
+    def __sym_float__(self) -> Any:
+        return operator.mul(self, 1.0)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self.hint), (self.pinned(),)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Any:
+        return sys.modules["numpy"].array(self.pinned(), dtype=dtype)
+
+
+class Size(_Symbolic, torch.SymInt):  # type: ignore[misc]
+    """An int that depends on symbols. There is one object for each polynomial."""
+
+    __class__ = int  # type: ignore[assignment]
+    __hash__ = _Symbolic.__hash__
+    terms: Terms
+
+    def __index__(self) -> int:
+        return int(self.pinned())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self if digits is None else round(self.pinned(), digits)
+
+    def __trunc__(self) -> Any:
+        return self
+
+    __floor__ = __ceil__ = __trunc__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(0, name):
+            raise AttributeError(f"'int' object has no attribute {name!r}")
+        return getattr(self.pinned(), name)
+
+    def bit_length(self) -> int:
+        return int(self).bit_length()
+
+
+class Real(_Symbolic, torch.SymFloat):  # type: ignore[misc]
+    """A float that depends on symbols, such as `1 / length`."""
+
+    __class__ = float  # type: ignore[assignment]
+    __hash__ = _Symbolic.__hash__
+
+    def __int__(self) -> int:
+        return int(self.__trunc__())
+
+    def __trunc__(self) -> Any:
+        return self.symbols.factor(f"int({self.formula})", int(self.hint))
+
+    def __floor__(self) -> Any:
+        return self.symbols.factor(f"int({self.formula} // 1)", int(self.hint // 1))
+
+    def __ceil__(self) -> Any:
+        return -(-self).__floor__()
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None:
+            return round(self.pinned(), digits)
+        return self.symbols.factor(f"round({self.formula})", round(self.hint))
+
+    def is_integer(self) -> bool:
+        return bool(self.pinned().is_integer())
+
+
+SYMBOLIC = (Size, Real)
+
+
+def _number(kind: Any, symbols: Symbols, formula: str, hint: float) -> Any:
+    number = object.__new__(kind)
+    number.symbols, number.formula, number.hint, number.results = symbols, formula, hint, {}
+    number.node = Node(number, type(hint))
+    return number
+
+
+def hint(number: int) -> int:
+    """Returns what a size is now, for a choice that is right at any size, and only faster or leaner at some."""
+    return number.hint if type(number) is Size else number
+
+
+def _operand(number: Any) -> Any:
+    """Returns it as a plain number or a symbolic one that is in use, or None if it is no real number."""
+    kind = type(number)
+    if kind is int or kind is float:
+        return number
+    if kind in SYMBOLIC:
+        return number if number.symbols.is_open else number.hint
+    return int(number) if isinstance(number, int) else float(number) if isinstance(number, float) else None
+
+
+def _formula(number: Any) -> str:
+    if type(number) in SYMBOLIC:
+        return str(number.formula)
+    return f"({number!r})" if number - number == 0 else f"float('{number}')"
+
+
+def _hint(number: Any) -> Any:
+    return number.hint if type(number) in SYMBOLIC else number
+
+
+def _equal(number: _Symbolic, other: Any) -> Any:
+    """Compares two numbers. That they differ is no condition for fshard's own code, but for 0 and 1.
+
+    What it does for unequal sizes is right for equal ones too, and a length of 64 should not need a trace of
+    its own because a head is as wide.
+    """
+    if (operand := _operand(other)) is None:
+        return number.pinned() == other if hasattr(other, "__array_interface__") else NotImplemented
+    equal = number.hint == _hint(operand)
+    if equal or (type(operand) is int and 0 <= operand <= 1) or _package(sys._getframe(2)) != "fshard":
+        number.symbols.require(f"{number.formula} {'==' if equal else '!='} {_formula(operand)}")
+    if equal and type(number) is Size and isinstance(operand, int):
+        number.symbols.equate(number, operand)
+    return equal
+
+
+def _terms(number: Any) -> Terms:
+    terms: Terms = number.terms if type(number) is Size else {(): number}
+    return terms
+
+
+def _sum(left: Terms, right: Terms, sign: int = 1) -> Terms:
+    return left | {factors: left.get(factors, 0) + sign * n for factors, n in right.items()}
+
+
+def _product(left: Terms, right: Terms) -> Terms:
+    terms: Terms = {}
+    for some, m in left.items():
+        for more, n in right.items():
+            factors = tuple(sorted(some + more))
+            terms[factors] = terms.get(factors, 0) + m * n
+    return terms
+
+
+def _long_division(dividend: Terms, divisor: Terms) -> tuple[Terms, Terms]:
+    """Returns a quotient, and the terms that the divisor's leading one doesn't divide."""
+
+    def leading(terms: Terms) -> tuple[str, ...]:
+        return max(terms, key=lambda factors: (len(factors), factors[::-1]))
+
+    quotient: Terms = {}
+    rest: Terms = {}
+    lead = leading(divisor)
+    while dividend := {factors: n for factors, n in dividend.items() if n}:
+        top = leading(dividend)
+        if dividend[top] % divisor[lead] or any(top.count(x) < lead.count(x) for x in lead):
+            rest[top] = dividend.pop(top)
+            continue
+        factors = list(top)
+        for factor in lead:
+            factors.remove(factor)
+        term = {tuple(factors): dividend[top] // divisor[lead]}
+        quotient, dividend = _sum(quotient, term), _sum(dividend, _product(term, divisor), -1)
+    return quotient, rest
+
+
+def _common_part(*polynomials: Terms) -> Terms:
+    """Returns the largest single term that divides every term of them all."""
+    terms = [term for each in polynomials for term in each.items()]
+    shared = functools.reduce(operator.and_, (Counter(factors) for factors, _ in terms))
+    return {tuple(sorted(shared.elements())): math.gcd(*(n for _, n in terms))}
+
+
+def gcd(*numbers: int) -> int:
+    """Returns `math.gcd`, or with symbolic sizes a divisor that they have in common at every size."""
+    symbols = next((x.symbols for x in numbers if type(x) is Size), None)
+    if symbols is None:
+        return math.gcd(*numbers)
+    if len(distinct := {id(x): x for x in numbers if type(x) is Size or x}) == 1:
+        return abs(*distinct.values())
+    polynomials = list(filter(None, map(symbols.canonical, numbers)))
+    if not polynomials:
+        return 0
+    parts = [_long_division(terms, _common_part(terms))[0] for terms in polynomials]
+    shared = (part for part in parts if not any(_long_division(other, part)[1] for other in parts))
+    divisor = _product(_common_part(*polynomials), max(shared, key=len, default={(): 1}))
+    found: int = abs(symbols.size(divisor))
+    return found
+
+
+def lcm(first: int, second: int) -> int:
+    """Returns a common multiple of two positive sizes: of plain ones, the least."""
+    return first // gcd(first, second) * second
+
+
+def divides(divisor: int, number: int) -> bool:
+    """Returns whether a positive size divides another at every size."""
+    symbols = next((x.symbols for x in (divisor, number) if type(x) is Size), None)
+    if symbols is None:
+        return number % divisor == 0
+    return not _long_division(symbols.canonical(number), symbols.canonical(divisor))[1]
+
+
+class Window(NamedTuple):
+    """The indices that a slice takes, like a `range` whose numbers may be symbolic."""
+
+    start: int
+    length: int
+    step: int
+
+    @staticmethod
+    def of(size: int, start: int | None, stop: int | None, step: int = 1) -> "Window":
+        """Returns the indices of a slice with a positive step.
+
+        >>> Window.of(10, -7, None, 2)
+        Window(start=3, length=4, step=2)
+        """
+
+        def clamped(index: int | None, default: int) -> int:
+            return default if index is None else max(index + size, 0) if index < 0 else min(index, size)
+
+        first = clamped(start, 0)
+        return Window(first, (max(clamped(stop, size) - first, 0) + step - 1) // step, step)
+
+
+def _floor_division(symbols: Symbols, left: Any, right: Any) -> Any:
+    if not right:
+        raise ZeroDivisionError("integer division or modulo by zero")
+    quotient, rest = map(symbols.size, _long_division(symbols.canonical(left), symbols.canonical(right)))
+    if type(rest) is int and (type(right) is int or not rest):
+        return quotient + (rest and rest // right)
+    return quotient + symbols.factor(f"({_formula(rest)}//{_formula(right)})", _hint(rest) // _hint(right))
+
+
+_ON_INTS: dict[str, Callable[[Symbols, Any, Any], Any]] = {
+    "add": lambda symbols, a, b: symbols.size(_sum(_terms(a), _terms(b))),
+    "sub": lambda symbols, a, b: symbols.size(_sum(_terms(a), _terms(b), -1)),
+    "mul": lambda symbols, a, b: symbols.size(_product(_terms(a), _terms(b))),
+    "floordiv": _floor_division,
+    "mod": lambda symbols, a, b: a - a // b * b,
+}
+_ON_FLOATS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+
+
+def _computed(name: str, symbols: Symbols, left: Any, right: Any) -> Any:
+    """Returns the result of an operator, of which at least one operand is symbolic."""
+    ints, plain = isinstance(left, int) and isinstance(right, int), getattr(operator, f"__{name}__")
+    if ints and name in _ON_INTS:
+        return _ON_INTS[name](symbols, left, right)
+    result = plain(_hint(left), _hint(right))
+    if name in _ORDERS:
+        if left is not right:
+            symbols.require(f"{_formula(left)} {_ORDERS[name][not result]} {_formula(right)}")
+        return result
+    if name == "pow" and ints and type(right) is int and 0 <= right <= 4:
+        return left ** (right - 1) * left if right else 1
+    if name in _ON_FLOATS and type(result) is float:
+        formula = f"({_formula(left)} {_ON_FLOATS[name]} {_formula(right)})"
+        symbols.require(f"type({formula}) is float")  # not a division by zero, nor a root of a negative
+        return _number(Real, symbols, formula, result)
+    return plain(*(x.pinned() if type(x) in SYMBOLIC else x for x in (left, right)))
+
+
+def _operator(name: str, reflected: bool) -> Callable[[Any, Any], Any]:
+    plain = getattr(operator, f"__{name}__")
+
+    def method(number: Any, other: Any) -> Any:
+        key = method, id(other) if type(other) in SYMBOLIC else other if type(other) is int else None
+        if number.symbols.is_open and (result := number.results.get((*key, type(other)))) is not None:
+            return result
+        if (right := _operand(other)) is None:
+            if isinstance(other, torch.Tensor) or not hasattr(type(other), "__neg__"):
+                return NotImplemented
+            left, right = number.pinned(), other  # such as a complex number, or NumPy's
+        else:
+            left = _operand(number)
+        left, right = (right, left) if reflected else (left, right)
+        symbolic = [x for x in (left, right) if type(x) in SYMBOLIC]
+        if not symbolic:
+            return plain(left, right)
+        result = _computed(name, symbolic[0].symbols, left, right)
+        if type(other) in (int, Size) and len(symbolic) == 1 + (type(other) is Size):
+            number.results[*key, type(other)] = result
+        return result
+
+    return method
+
+
+for _name in (*_ON_FLOATS, "and", "or", "xor", "lshift", "rshift"):
+    setattr(_Symbolic, f"__{_name}__", _operator(_name, reflected=False))
+    setattr(_Symbolic, f"__r{_name}__", _operator(_name, reflected=True))
+for _name in _ORDERS:
+    setattr(_Symbolic, f"__{_name}__", _operator(_name, reflected=False))
