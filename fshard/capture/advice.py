@@ -16,13 +16,13 @@ T = TypeVar("T")
 Frames = Sequence[FrameType]
 
 READS_DATA = (
-    "Tensors have no data while the step is traced. Branch with torch.where(condition, a, b), keep numbers "
-    "as 0-d tensors, or return the tensor and read it outside the step."
+    "Branch with torch.where(condition, a, b), keep numbers as 0-d tensors, or return the tensor and read "
+    "it outside the step."
 )
 PLAIN_OPS = "Use plain ops: torch.where to branch, a Python loop to repeat."
 STATIC_SHAPES = (
-    "Every shape must be known before the step runs. Keep the full shape and mask instead, as in "
-    "torch.where(mask, x, 0).sum() / mask.sum(), or use an op of fixed size such as topk or scatter_add."
+    "Keep the full shape and mask instead, as in torch.where(mask, x, 0).sum() / mask.sum(), or use an op "
+    "of fixed size such as topk or scatter_add."
 )
 _CHECKPOINTING = (
     "torch.func.grad can't differentiate through torch.utils.checkpoint. Turn it off, and have the policy "

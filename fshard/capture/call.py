@@ -151,8 +151,9 @@ def trace_call(
 
     statics = [item for item in items if not isinstance(item, Tensor)]
     statics += [hook for leaf in signature.leaves if leaf.hooks for hook in leaf.hooks.functions]
+    roots = [function.fn, *statics]
     traced = trace(
-        flat, signature.leaves, device, [function.fn, *statics], lambda: snapshot(found["template"])
+        flat, signature.leaves, device, roots, lambda: snapshot(found["template"]), lambda: found["paths"]
     )
     return Traced(signature, traced, in_specs=in_specs, **found)
 

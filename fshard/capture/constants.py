@@ -1,6 +1,7 @@
 """Values that are known while tracing, and the checks of data that must wait until the step runs."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,13 +43,12 @@ class Constants:
                     known[top] = self._literals[top].cpu()
                 elif op is None or top.device.type == "meta" or (only_aten and not _is_aten(op)):
                     return None
-                elif (outcome := self._certain(op)) is not None:
+                elif (outcome := self.certain(op)) is not None:
                     known[top] = torch.full(top.shape, outcome, device="cpu")
                 elif missing := [x for x in op.inputs if x not in known]:
                     pending += missing
                 else:
-                    results = zip(op.outputs, leaves_of(_run(op, known)), strict=False)
-                    known.update((output, result) for output, result in results if output)
+                    run_ops([op], known)
         return known[value]
 
     def filling(self, value: Value, depth: int = _DEEPEST_FILLING) -> Tensor | None:
@@ -72,7 +72,7 @@ class Constants:
         result: Tensor = known[op.inputs[0]] if moves else _run(op, known)
         return result.to(value.dtype).reshape(shape)
 
-    def _certain(self, op: Op) -> bool | None:
+    def certain(self, op: Op) -> bool | None:
         """Returns the outcome of comparing a uniform draw with 0 or 1, as layer drop does when it is off."""
         if op.target not in (aten.lt.Scalar, aten.ge.Scalar) or 0 < op.args[1] < 1:
             return None
@@ -86,9 +86,23 @@ def _is_aten(op: Op) -> bool:
     return getattr(op.target, "namespace", None) == "aten"
 
 
+def run_ops(ops: Sequence[Op], known: dict[Value, Tensor]) -> Any:
+    """Runs ops on the CPU, adds their results to `known`, and returns the last one's as it comes.
+
+    It skips any other whose results are known. Call it under `plain_dispatch`.
+    """
+    result = None
+    for op in ops:
+        if op is ops[-1] or any(value not in known for value in op.results):
+            result = _run(op, known)
+            known.update((x, real) for x, real in zip(op.outputs, leaves_of(result), strict=False) if x)
+    return result
+
+
 def _run(op: Op, known: dict[Value, Tensor]) -> Any:
     args, kwargs = map_call(op.args, op.kwargs, Value, lambda value: known[value].contiguous())
     args, kwargs = map_call(args, kwargs, torch.device, lambda _: torch.device("cpu"))
+    args, kwargs = map_call(args, kwargs, torch.SymInt, operator.index)
     return op.target(*args, **kwargs)
 
 

@@ -19,16 +19,18 @@ from torch.overrides import TorchFunctionMode
 
 from fshard.capture.advice import PLAIN_OPS, READS_DATA, omitted_message
 from fshard.capture.closure.gradients import Gradients
+from fshard.capture.decompositions import packed
 from fshard.capture.decompositions.layers import with_tensor_lengths
 from fshard.capture.decompositions.scalars import FORMS, Subscripts, tie
 from fshard.capture.inputs import allows_meta, use_meta
 from fshard.capture.origins import refuse
+from fshard.capture.reads import Why
 from fshard.capture.recorder import Recorder, store
 from fshard.compat.assertions import ASSERT, TRUTH_TESTS, failure_message
 from fshard.compat.attention import enabled_kernels
 from fshard.compat.fakes import geometry_of, is_fake
 from fshard.compat.frames import Unwatched, called_from
-from fshard.compat.ops import schema_of
+from fshard.compat.ops import PACK_PADDED, PAD_PACKED, schema_of
 from fshard.compat.tensors import innermost, storage_id
 from fshard.compat.tracing import (
     active_transforms,
@@ -58,10 +60,8 @@ _WATCHED = frozenset(
         *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex),
     }
 )
-_READS = (
-    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
-    *(Tensor.__float__, Tensor.__int__, Tensor.__index__),
-)
+_NUMBER_READS = (Tensor.__float__, Tensor.__int__, Tensor.__index__)
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, *_NUMBER_READS)
 _CONTROL_FLOW = frozenset({"cond", "while_loop", "scan", "associative_scan", "map_impl"})
 _FUSED_NORMS = ("FusedRmsNormBackward", "NativeGroupNormBackward")
 _DROPOUT_POSITIONS: Mapping[object, int] = {
@@ -86,6 +86,8 @@ class FunctionMode(TorchFunctionMode):
             _DATA.__set__: _set_data,
             Tensor.is_set_to: _is_set_to,
             F.one_hot: partial(_one_hot, recorder),
+            PACK_PADDED: partial(packed.pack, recorder),
+            PAD_PACKED: packed.pad,
             ASSERT: self._assert,
         }
         wrappers: list[tuple[Function, Iterable[Any]]] = [  # each takes the function, then its arguments
@@ -99,7 +101,7 @@ class FunctionMode(TorchFunctionMode):
             (self._tensor_split, (torch.tensor_split, Tensor.tensor_split)),
             (self._attention, _DROPOUT_POSITIONS),
             (self._norm, (F.rms_norm, torch.rms_norm, F.group_norm, torch.group_norm)),
-            (_without_vendor_kernels, (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)),
+            (_recurrent, (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)),
             (_fake_quantize, (torch.fused_moving_avg_obs_fake_quant,)),
             (_ctc_loss, (F.ctc_loss, torch.ctc_loss)),
         ]
@@ -153,8 +155,8 @@ class FunctionMode(TorchFunctionMode):
             frame = frame.f_back
         with self:  # a message may format tensors
             message = failure_message(frame, omitted_message)
-        if message is None:
-            return func(holds)
+        if message is None:  # the trace depends on whether a number is zero, and not on the number
+            return func(holds.bool() if func is Tensor.__bool__ else holds)
         self._recorder.checks.require(holds, message)
         return True if func is Tensor.__bool__ else torch.ones((), dtype=torch.bool, device="cpu")
 
@@ -164,12 +166,20 @@ class FunctionMode(TorchFunctionMode):
 
     def _read(self, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         problem = f"The step reads a tensor's values into Python with {func.__name__}()"
+        if innermost(tensor).ndim != tensor.ndim:
+            raise refuse(f"{problem} under vmap", "Read it outside vmap.")
+        if func in _NUMBER_READS:
+            return self._recorder.evaluate(func, (innermost(tensor),), Why(problem, READS_DATA))
         real = self._recorder.contents(innermost(tensor), problem, READS_DATA)
+        of_batch = self._recorder.known(innermost(tensor)) is None
         with plain_dispatch():
-            return func(real.clone(), *args, **kwargs)
+            copy = real.clone()
+            if of_batch and func is not Tensor.tolist:
+                self._recorder.reader.lend(copy)
+            return func(copy, *args, **kwargs)
 
     def _apply(self, func: Function, tensor: Tensor, /, *args: Any) -> Tensor:
-        """Runs a Python function on each element, which is possible only for constants."""
+        """Runs a Python function on each element, which takes reading them all."""
         problem = f"The step reads a tensor's values into Python with {func.__name__}()"
         target, *rest = map_arguments(
             (tensor, *args), Tensor, lambda x: self._recorder.contents(innermost(x), problem, READS_DATA)
@@ -255,7 +265,10 @@ class FunctionMode(TorchFunctionMode):
 
 def _one_hot(recorder: Recorder, input: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
-        raise refuse("The shape of the result of one_hot depends on data", "Give it num_classes.")
+        why = Why("The shape of the result of one_hot depends on data", "Give it num_classes.")
+        if not input.numel() or innermost(input).ndim != input.ndim:
+            raise refuse(*why)
+        num_classes = recorder.evaluate(Tensor.__int__, (innermost(input.max()),), why) + 1
     if input.dtype != torch.int64:
         raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
     in_range = (input >= 0) & (input < num_classes)
@@ -289,6 +302,11 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 def _without_vendor_kernels(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     with no_vendor_kernels():  # their workspaces have no known size
         return func(*args, **kwargs)
+
+
+def _recurrent(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    call = partial(packed.recur, func) if packed.is_packed(args) else func
+    return _without_vendor_kernels(call, *args, **kwargs)
 
 
 def _ctc_loss(func: Function, /, *args: Any, **kwargs: Any) -> Any:

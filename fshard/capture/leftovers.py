@@ -55,7 +55,7 @@ class Settled(NamedTuple):
 def record_without_leftovers(run: Recording) -> Settled:
     """Records the run, and leaves no fake tensor in what the step closes over."""
     try:
-        run.record()
+        _record(run)
     except BaseException:
         _remove(run, _leftovers(run))
         raise
@@ -81,6 +81,11 @@ def record_without_leftovers(run: Recording) -> Settled:
         if advances and found.repeats and found.steady and not leftovers:
             advances, records = [], found.steady
     return Settled(records, next(iter([*(x.change for x in advances), *map(Change, closure.drawn())]), None))
+
+
+def _record(run: Recording) -> None:
+    run.recorder.reader.allow(run.values, run.leaves)
+    run.record()
 
 
 def _leftovers(run: Recording) -> list[_Leftover]:
@@ -202,7 +207,8 @@ def _outline(run: Recording) -> list[object]:
     names: dict[Value, object] = {value: index for index, value in enumerate((*run.values, inputs.key))}
     names |= {item.value: ("closed", key) for key, item in inputs.closed.items()}
     names |= {value: data.tolist() for value, data in inputs.literals.items()}
-    outline: list[object] = []
+    names |= {value: ("fed", index) for index, value in enumerate(run.recorder.reader.fed)}
+    outline: list[object] = [run.recorder.reader.outline()]
     for op in live_ops(run.recorder.builder.ops, run.outputs):
         outline.append((op.signature, [names.get(value) for value in op.inputs]))
         names |= {value: (len(outline), index) for index, value in enumerate(op.results)}
@@ -222,7 +228,7 @@ def _second_run(
     )
     try:
         try:
-            second.record()
+            _record(second)
         except Exception as error:
             failure = error
         yield second, failure
@@ -245,7 +251,7 @@ def _is_cache(run: Recording, fake: Tensor) -> bool:
     recorder = run.recorder
     value, producers = recorder.value_of(fake), recorder.builder.producers
     learned = (item.value for item in recorder.inputs.closed.values() if item.tensor.requires_grad)
-    varying = {*run.values, *run.changes, *learned, recorder.inputs.key}
+    varying = {*run.values, *run.changes, *learned, *recorder.reader.fed, recorder.inputs.key}
     for op in recorder.builder.ops:
         if draws(op) or not varying.isdisjoint(op.inputs):
             varying.update(op.results)

@@ -8,6 +8,7 @@ the way is chosen once for each op, and the last two walk a call's arguments onl
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from fshard.capture.advice import PLAIN_OPS, READS_DATA, STATIC_SHAPES, remedy_for_read
+from fshard.capture.advice import PLAIN_OPS, READS_DATA, STATIC_SHAPES
 from fshard.capture.aliasing import Storages, View
-from fshard.capture.constants import Checks, Constants
+from fshard.capture.constants import Checks, Constants, run_ops
 from fshard.capture.inputs import Inputs
 from fshard.capture.origins import Origins, refuse
+from fshard.capture.reads import Reader, Why
 from fshard.capture.shapes import Inferred, ShapeCache
 from fshard.capture.variance import Variance
 from fshard.capture.views import EXPLICIT, view_ops_of
@@ -36,7 +38,7 @@ from fshard.compat.ops import Target, definition, functional_form, is_op, schema
 from fshard.compat.tracing import Interceptor, no_function_modes, plain_dispatch
 from fshard.ir.builder import Builder, Turn, describe
 from fshard.ir.effects import Effect, effect_of
-from fshard.ir.graph import Value, find, freeze, leaves_of, map_arguments, map_call
+from fshard.ir.graph import Op, Value, find, freeze, leaves_of, map_arguments, map_call
 
 aten = torch.ops.aten
 
@@ -66,6 +68,7 @@ class Recorder:
             self.builder.producers, ChainMap(self.inputs.literals, self.inputs.numbers)
         )
         self.checks = Checks(self.builder, self.constants, self.inputs, self.memory)
+        self.reader = Reader(self.builder, self.constants, self.inputs)
         self.variance = Variance()
         self.attention_kernels = frozenset(SDPBackend.__members__.values())
         self._shapes = ShapeCache(self.fakes, self.inputs.adopt)
@@ -92,11 +95,36 @@ class Recorder:
         return self.constants.evaluate(self.value_of(tensor))
 
     def contents(self, tensor: Tensor, problem: str, remedy: str) -> Tensor:
-        """Returns what `known` does, but refuses any other tensor."""
-        real = self.known(tensor)
-        if real is None:
-            raise refuse(problem, remedy_for_read() or remedy)
+        """Returns the real contents of a tensor that depends only on the batch and constants."""
+        real: Tensor = self.evaluate(aten.alias.default, (tensor,), Why(problem, remedy))
         return real
+
+    def evaluate(
+        self,
+        target: Target,
+        args: Args,
+        why: Why,
+        device: torch.device | None = None,
+        kwargs: Kwargs | None = None,
+    ) -> Any:
+        """Returns the result of a call on the real contents of tensors, which must be as `contents` says.
+
+        With a `device`, the tensors in it come as fakes on that, and the trace depends only on their shapes.
+        """
+        origin = self._origins.current() if self._origins else self.builder.origin
+        call = Op(target, *map_call(args, kwargs or {}, Tensor, self.value_of), (), origin)
+        known = {x: real for x in call.inputs if (real := self.constants.evaluate(x)) is not None}
+        if not known.keys() >= set(call.inputs):
+            return map_arguments(self.reader.ask(call, why, device), Value, self.inputs.fake_for)
+        with plain_dispatch():
+            result = run_ops([call], known)
+        if device is None:
+            return result
+        return map_arguments(result, Tensor, lambda real: self._literal_on(real, device))
+
+    def _literal_on(self, real: Tensor, device: torch.device) -> Tensor:
+        value = self.value_of(self.inputs.literal(real))
+        return self.inputs.fake_for(self.builder.convert(value, replace(value, device=device)))
 
     def _intercept(self, op: Target, args: Args, kwargs: Kwargs) -> Any:
         handler = self._handlers.get(id(op))
@@ -225,14 +253,10 @@ class Recorder:
 
     def _evaluate(self, target: Target, args: Args, kwargs: Kwargs) -> Any:
         if is_op(target) and torch.Tag.dynamic_output_shape in schema_of(target).tags:
-            why = f"The shape of the result of {target} depends on data", STATIC_SHAPES
+            why = Why(f"The shape of the result of {target} depends on data", STATIC_SHAPES)
         else:
-            why = "The step reads a tensor's value into Python", READS_DATA
-        device = find(args, Tensor)[0].device
-        args, kwargs = map_call(args, kwargs, Tensor, lambda tensor: self.contents(tensor, *why))
-        with plain_dispatch():
-            result = target(*args, **kwargs)
-        return map_arguments(result, Tensor, lambda real: self.inline(self.inputs.literal(real).to, device))
+            why = Why("The step reads a tensor's value into Python", READS_DATA)
+        return self.evaluate(target, args, why, find(args, Tensor)[0].device, kwargs)
 
     def _adopted(self, op: Target, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Returns the arguments with a fake for each closed-over tensor."""

@@ -24,16 +24,17 @@ def trace(
     device: torch.device,
     roots: Sequence[object] = (),
     statics: Callable[[], object] = tuple,
+    paths: Callable[[], Sequence[tuple[str, ...]]] = tuple,
 ) -> Trace:
     """Runs `fn` on one fake tensor for each leaf, and records what it does.
 
     The holders of closed-over tensors are looked for in `roots`, and in the modules and functions that run.
     If this machine has no such `device`, the graph is the one for the CPU. After a run, `statics` returns a
-    key for the step's results that are not tensors.
+    key for the step's results that are not tensors, and `paths` the path of each that is.
     """
     run = Recording(fn, leaves, device, roots, statics)
     try:
-        return _trace(run)
+        return _trace(run, paths)
     except RuntimeError as error:
         if advice := advice_for(error):
             raise TraceError(advice) from error
@@ -41,7 +42,7 @@ def trace(
             raise
     run.closure.undo()
     with sdpa_kernel(SDPBackend.MATH):
-        return _trace(Recording(fn, leaves, device, roots, statics))
+        return _trace(Recording(fn, leaves, device, roots, statics), paths)
 
 
 def _needs_math_attention(error: RuntimeError) -> bool:
@@ -50,14 +51,16 @@ def _needs_math_attention(error: RuntimeError) -> bool:
     return "_scaled_dot_product" in message and ("derivative" in message or "forward AD" in message)
 
 
-def _trace(run: Recording) -> Trace:
+def _trace(run: Recording, paths: Callable[[], Sequence[tuple[str, ...]]]) -> Trace:
     reads, advances = record_without_leftovers(run)
     run.gradients.refuse_dropped(run.leaves)
     recorder, values, results, changes = run.recorder, run.values, run.results, run.changes
     outputs = run.outputs
     ops = live_ops(recorder.builder.ops, outputs)
     used = {value for op in ops for value in op.inputs}.union(outputs, changes)
-    captured, tensors_change = capture(recorder, run.closure.reach, run.gradients, used)
+    needed = used | recorder.reader.closed_over()
+    captured, tensors_change = capture(recorder, run.closure.reach, run.gradients, needed)
+    fed = tuple(value for value in recorder.reader.fed if value in used)
     guards = reads.guards(recorder.inputs, is_spent=advances is not None)
     literals = {value: data for value, data in recorder.inputs.literals.items() if value in used}
     random = recorder.inputs.key in used or any(map(draws, ops))
@@ -69,11 +72,13 @@ def _trace(run: Recording) -> Trace:
             )
     warn_of_draws(run.closure.drawn())
     _warn_of_bypassed_parameters(run, ops)
-    inputs = (*values, *captured, *literals, *([recorder.inputs.key] if random else []))
+    inputs = (*values, *captured, *fed, *literals, *([recorder.inputs.key] if random else []))
     positions = {value: index for index, value in enumerate(inputs)}
     written = sorted(zip(map(positions.__getitem__, changes), outputs[len(results) :], strict=True))
+    graph = Graph(inputs, tuple(ops), (*outputs[: len(results)], *(value for _, value in written)))
+    recorder.reader.refuse_state(graph, paths(), changes)
     return Trace(
-        graph=Graph(inputs, tuple(ops), (*outputs[: len(results)], *(value for _, value in written))),
+        graph=graph,
         captured=tuple(captured.values()),
         literals=tuple(literals.values()),
         random=random,
@@ -85,6 +90,8 @@ def _trace(run: Recording) -> Trace:
         reads_grad=tuple(run.gradients.inherited()),
         leaves_grad=tuple(run.gradients.left()),
         attention_kernels=recorder.attention_kernels,
+        reads=recorder.reader.finish(captured, changes),
+        fed=fed,
     )
 
 

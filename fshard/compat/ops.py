@@ -14,6 +14,9 @@ from torch.utils._pytree import tree_map_only
 Target = Callable[..., Any]
 """What an op calls: an `OpOverload`, or a plain function where ATen has no functional op."""
 
+PACK_PADDED: Target = torch._pack_padded_sequence
+PAD_PACKED: Target = torch._pad_packed_sequence
+
 _C: Any = torch._C
 _OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory"})
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})

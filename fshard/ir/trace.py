@@ -1,13 +1,14 @@
 """What tracing takes and gives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend
 
 from fshard.compat.hooks import Hooks
-from fshard.ir.graph import Graph
+from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.mesh import Shape
 
 
@@ -45,6 +46,23 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Read:
+    """A question that the step asked of its batch. A trace holds only for batches that give its answer.
+
+    The ops start from `leaves`, `closed`, `literals`, and what earlier reads have fed.
+    """
+
+    ops: tuple[Op, ...]  # the last one is the question
+    source: str = ""  # the user's line
+    code: bytes = b""  # equal for reads that ask the same, in any trace
+    answer: Hashable = None
+    fed: tuple[Value, ...] = ()  # the question's results, if Python saw only their shapes
+    leaves: Mapping[Value, int] = field(default_factory=dict)  # each one's number
+    closed: Mapping[Value, Callable[[], Any]] = field(default_factory=dict)  # how a call finds each
+    literals: Mapping[Value, torch.Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Modules:
     """What the step's modules say about the arguments. Paths are those of the argument's own leaves."""
 
@@ -57,7 +75,7 @@ class Modules:
 class Trace:
     """A step as a graph.
 
-    `graph.inputs` are the leaves, the captured tensors, the literals, then the key if it is `random`.
+    `graph.inputs` are the leaves, the captured tensors, `fed`, the literals, then the key if it is `random`.
     `graph.outputs` are the step's results, then the final value of each input in `written`.
     """
 
@@ -73,6 +91,8 @@ class Trace:
     reads_grad: tuple[int, ...] = ()  # leaves whose earlier `.grad` counts in eager torch, but not in `graph`
     leaves_grad: tuple[int, ...] = ()  # leaves whose `.grad` eager torch fills, but `graph` doesn't
     attention_kernels: frozenset[SDPBackend] = frozenset()  # those that every call of attention was allowed
+    reads: tuple[Read, ...] = ()  # in the order in which the step made them
+    fed: tuple[Value, ...] = ()  # the inputs that each call gets from evaluating `reads`
 
     def still_valid(self) -> bool:
         return self.change() is None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fshard.capture.signature import MODES, Signature
 from fshard.errors import warn
 from fshard.ir import spell
-from fshard.ir.trace import Change
+from fshard.ir.trace import Change, Read
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
 from fshard.policy.dataflow import Dataflow
@@ -16,6 +16,10 @@ _SHAPE_RETRACES, _VALUE_RETRACES = 8, 3  # caused by one argument, before a warn
 _AS_TENSOR = "Each Python value needs a trace of its own: pass a number that changes as a 0-d tensor."
 _IN_CLOSURE = (
     "Make a number that changes a 0-d tensor, and pass other values that change as tensor arguments."
+)
+_READ = (
+    "Each answer needs a trace of its own: keep the value as a tensor, and mask in place of selecting, or "
+    "return it and read it outside the step."
 )
 _ADVANCED = "Keep a count in a tensor, and call next() outside the step: then one trace serves every call."
 
@@ -100,6 +104,11 @@ class Retraces:
         elif before.statics != now.statics:
             change = "an argument is a new object on each call"
             self._count(change, _VALUE_RETRACES, change, _AS_TENSOR)
+
+    def note_read(self, read: Read) -> None:
+        """Counts a trace that was made because the batch gave this read a new answer."""
+        change = f"what it reads of its batch at {read.source} changes"
+        self._count(change, _SHAPE_RETRACES, change, _READ)
 
     def note_advance(self, state: Change) -> None:
         """Counts a trace that serves one call only."""

@@ -24,10 +24,8 @@ aten = torch.ops.aten
 
 def index(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
     x, indices = named["self"], named["indices"]
-    if any(map(_is_mask, indices)):  # as positions, which must be known while tracing
-        return op(
-            x, [i for item in indices for i in (item.nonzero().unbind(1) if _is_mask(item) else [item])]
-        )
+    if any(map(_is_mask, indices)):
+        return op(x, _as_positions(x, indices))
     lined = _line_up(recorder, x, indices)
     return NotImplemented if lined is None else lined.read(x)
 
@@ -36,6 +34,9 @@ def index_put(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
     x, indices, values, accumulate = (named[key] for key in ("self", "indices", "values", "accumulate"))
     if any(map(_is_mask, indices)):
         result = _put_where(x, indices, values, accumulate)
+        masks = map(recorder.value_of, filter(_is_mask, indices))
+        if result is None and all(recorder.reader.has_fed(aten.nonzero.default, mask) for mask in masks):
+            result = aten.index_put.default(x, _as_positions(x, indices), values, accumulate)
     elif (lined := _line_up(recorder, x, indices)) and values.dtype == x.dtype:
         result = lined.write(x, values.to(x.device), accumulate)
     else:
@@ -43,6 +44,40 @@ def index_put(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
     if result is None:
         return NotImplemented
     return x.copy_(result) if schema_of(op).written else result
+
+
+def masked_select(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
+    """Selects by position, so that only the mask is read."""
+    if named["mask"].dtype != torch.bool:
+        raise RuntimeError("masked_select: expected BoolTensor for mask")
+    x, mask = torch.broadcast_tensors(*torch.atleast_1d(named["self"], named["mask"]))
+    return aten.index.Tensor(x, [mask])
+
+
+def weighted_bincount(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
+    """Adds the weights up in the graph, so that only the bins are read."""
+    bins, weights = named["self"], named["weights"]
+    if weights is None or weights.shape != bins.shape:
+        return NotImplemented
+    weights = weights if weights.dtype == torch.float32 else weights.double()
+    counts = op(bins, None, named["minlength"])
+    return weights.new_zeros(counts.shape).index_add(0, bins.long(), weights)
+
+
+def _as_positions(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Returns the indices with the positions that each mask selects in its place. That reads the masks."""
+    positions: list[Tensor | None] = []
+    for item in indices:
+        if item is None or not _is_mask(item):
+            positions.append(item)
+        elif item.shape != x.shape[len(positions) : len(positions) + item.ndim]:
+            raise IndexError(
+                f"The shape of the mask {list(item.shape)} does not match the shape of the indexed tensor "
+                f"{list(x.shape)} at index {len(positions)}"
+            )
+        else:
+            positions += item.nonzero().unbind(1)
+    return positions
 
 
 def _is_mask(item: Tensor | None) -> bool:

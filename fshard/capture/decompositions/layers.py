@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fshard.capture.reads import Why
 from fshard.capture.recorder import Recorder
 from fshard.compat.ops import Target, aten_op, schema_of
-from fshard.compat.tracing import plain_dispatch
 
 BATCH_NORM_FORWARD = frozenset(
     {
@@ -155,9 +155,12 @@ def _operands(recorder: Recorder, named: dict[str, Any]) -> tuple[Tensor, ...]:
 
 
 def _padded(recorder: Recorder, targets: Tensor, lengths: Tensor) -> Tensor:
-    """Returns concatenated targets, one to a row."""
-    why = "The shape of ctc_loss's workspace depends on data", "Pad the targets to the shape [batch, length]."
-    real = recorder.contents(lengths, *why)
-    with plain_dispatch():
-        sizes = real.tolist()
-    return torch.stack([F.pad(row, (0, max(sizes) - len(row))) for row in targets.split(sizes)])
+    """Returns concatenated targets, one to a row. Past its length, a row has any of them."""
+    remedy = "Pad the targets to the shape [batch, length]."
+    why = Why("The shape of ctc_loss's workspace depends on data", remedy)
+    longest = recorder.evaluate(Tensor.__int__, (lengths.max(),), why)
+    if not recorder.evaluate(Tensor.__bool__, (lengths.sum() == targets.shape[0],), why):
+        raise RuntimeError("ctc_loss's concatenated targets must have as many elements as their lengths say.")
+    lengths = lengths.to(targets.device)
+    positions = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(longest, device=targets.device)
+    return targets[positions.clamp(max=targets.shape[0] - 1)]

@@ -18,6 +18,8 @@ from fshard.capture.decompositions.indexing import (
     index_put,
     masked_scatter_backward,
     masked_scatter_forward,
+    masked_select,
+    weighted_bincount,
 )
 from fshard.capture.decompositions.layers import (
     BATCH_NORM_BACKWARD,
@@ -146,6 +148,8 @@ _BY_NAME: dict[str, Decomposer] = {
     "_embedding_bag_forward_only": embedding_bag_forward,
     "_embedding_bag_backward": embedding_bag_backward,
     "_embedding_bag_per_sample_weights_backward": per_sample_weights_backward,
+    "masked_select": masked_select,
+    "bincount": weighted_bincount,
     "masked_scatter": masked_scatter_forward,
     "masked_scatter_backward": masked_scatter_backward,
     "_ctc_loss": ctc_forward,

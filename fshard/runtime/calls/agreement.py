@@ -64,8 +64,8 @@ def compare(control: ControlPlane, what: str, mine: Report, scheduled: Scheduled
         first, other = next(pair for pair in pairs if pair[0] != pair[1])
         raise RankMismatchError(
             f"The ranks made different plans for {what}: rank 0 has {first[:300]} where rank {outlines.rank} "
-            f"has {other[:300]}. The policy, the modules' modes, and the Python values that the step reads "
-            "must not depend on the rank."
+            f"has {other[:300]}. The policy, the modules' modes, and the Python values and plain tensors "
+            "that the step reads must not depend on the rank."
         )
     if sums := control.compare([value for _, value in mine.checksums], what):
         named = zip(mine.checksums, sums.first, sums.other, strict=True)

@@ -1,6 +1,7 @@
 """A step's traces and schedules, of which it keeps the most recently used."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.capture.call import Traced
 from fshard.capture.inputs import allowing_meta
+from fshard.capture.reads import reading
 from fshard.capture.signature import Signature
 from fshard.errors import TraceError, warn
 from fshard.passes.diagnostics import Retraces
@@ -17,6 +19,7 @@ from fshard.passes.pipeline import Scheduled, assign_call, capture_call, schedul
 from fshard.planner import AbstractMesh, Hardware
 from fshard.planner.search import Auto, Chosen, choose
 from fshard.policy import Assignment
+from fshard.runtime.calls.reads import Batch, PlannedBatch
 from fshard.runtime.ranks.calibrate import calibrate, calibrated
 from fshard.runtime.ranks.comm import communicator
 from fshard.runtime.ranks.control import ControlPlane, all_or_none
@@ -76,7 +79,7 @@ _LIMIT = 32
 
 @dataclass(eq=False)
 class _Variant:
-    """A trace. One signature has several if the Python state that the step reads has changed."""
+    """A trace. One signature has several if the Python state or the batch that it reads has changed."""
 
     traced: Traced
     schedules: dict[Assignment, Scheduled] = field(default_factory=dict)
@@ -108,14 +111,22 @@ class TraceCache:
     def signature(self, items: Sequence[Any], structure: Structure) -> Signature:
         return Signature.of(items, structure, self._options, self._device.type)
 
-    def scheduled(self, items: Sequence[Any], structure: Structure, *, planning: bool = False) -> Scheduled:
-        """For the flattened `(args, kwargs)` of a call."""
+    def scheduled(
+        self,
+        items: Sequence[Any],
+        structure: Structure,
+        batch: Batch | None = None,
+        *,
+        planning: bool = False,
+    ) -> Scheduled:
+        """For the flattened `(args, kwargs)` of a call. A plan needs no `batch`."""
         signature = self.signature(items, structure)
+        batch = batch or PlannedBatch(self._options, [items[position] for position in signature.positions])
         layouts = (layout_held(items[position]) for position in signature.positions)
         incoming = [
             held if held and len(held.states) == self._options.mesh.ndim else None for held in layouts
         ]
-        variant = self._variant(signature, items, planning)
+        variant = self._variant(signature, items, batch, planning)
         if written := variant.traced.trace.written:
             exact = Signature.of(items, structure, self._options, self._device.type, written)
             if exact != signature and (state := variant.traced.trace.advances):
@@ -123,7 +134,7 @@ class TraceCache:
                     f"The step advances {state.name}, and writes to an argument that is a slice of another "
                     "tensor. Pass a contiguous one."
                 )
-            variant = variant if exact == signature else self._variant(exact, items, planning)
+            variant = variant if exact == signature else self._variant(exact, items, batch, planning)
         options = replace(self._options, policy=variant.chosen.policy) if variant.chosen else self._options
         assignment = assign_call(options, variant.traced, incoming)
         if assignment not in variant.schedules:
@@ -133,20 +144,24 @@ class TraceCache:
     def chosen(self, scheduled: Scheduled) -> Chosen | None:
         return next(variant.chosen for variant in self._variants if variant.traced is scheduled.traced)
 
-    def _variant(self, signature: Signature, items: Sequence[Any], planning: bool) -> _Variant:
+    def _variant(self, signature: Signature, items: Sequence[Any], batch: Batch, planning: bool) -> _Variant:
         real = [v for v in self._variants if not v.meta]
         usable = real + [v for v in self._variants if v.meta and planning]
         matching = [v for v in usable if v.traced.signature == signature]
-        variant = next((v for v in matching if v.traced.trace.still_valid()), None)
+        valid = [v for v in matching if v.traced.trace.still_valid()]
+        with batch.together() if self._chooser else nullcontext():
+            variant = next((v for v in valid if batch.fits(v.traced.trace)), None)
         if self._chooser and not planning and self._chooser.on_any_rank(variant is None):
             self._variants = [v for v in self._variants if v is not variant]  # all ranks search, or none
             variant = None
         if variant is None:
-            if real:
+            if real and not valid:
                 stale = matching[-1].traced.trace.change() if matching else None
                 self._retraces.note(real[-1].traced.signature, signature, stale)
             with allowing_meta(planning) as allowance:
-                variant = self._new_variant(signature, items)
+                variant = self._new_variant(signature, items, batch)
+            if valid and batch.missed:  # only now, since a batch that the step rejects leaves no trace
+                self._retraces.note_read(batch.missed)
             if state := variant.traced.trace.advances:
                 self._retraces.note_advance(state)
             # Ranks must reuse a search's trace together, though only some may have a meta model.
@@ -155,9 +170,10 @@ class TraceCache:
             self._variants = [*self._variants[1 - _LIMIT :], variant]
         return variant
 
-    def _new_variant(self, signature: Signature, items: Sequence[Any]) -> _Variant:
+    def _new_variant(self, signature: Signature, items: Sequence[Any], batch: Batch) -> _Variant:
         def trace() -> Traced:
-            return capture_call(self._options, signature, items, self._device)
+            with reading(batch), batch.together() if self._chooser else nullcontext():
+                return capture_call(self._options, signature, items, self._device)
 
         if self._chooser is None:
             return _Variant(trace())

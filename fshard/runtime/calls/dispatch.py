@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from fshard.capture.signature import ambient_modes, snapshot, traced_strides
 from fshard.compat.hooks import hooks_of
 from fshard.compat.tensors import is_ordinary
-from fshard.errors import TraceError, warn
+from fshard.errors import RankMismatchError, TraceError, warn
 from fshard.ir.random import draw_key
 from fshard.passes.diagnostics import diagnose
 from fshard.passes.lower import lower
@@ -23,6 +23,7 @@ from fshard.runtime.calls import agreement
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.entry import Entry
 from fshard.runtime.calls.executable import Arena, Executable
+from fshard.runtime.calls.reads import Batch, Exchange
 from fshard.runtime.calls.watch import LateScalars, Watched
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import Fault, digest, report_instead_of_agreeing
@@ -41,7 +42,18 @@ class _AgreedCall:
     lines: list[str]  # its signature
     code: int  # their digest
     plan: int  # a digest of its schedule
+    answers: int  # a digest of what it read of the batch
     watched: Watched
+
+
+class Prepared(NamedTuple):
+    """A call that is ready to run."""
+
+    entry: Entry
+    items: list[Any]  # the leaves of its arguments
+    tensors: list[Tensor]  # among those
+    fed: Sequence[Tensor]  # by the trace's reads
+    seed: int
 
 
 class Dispatcher:
@@ -55,49 +67,42 @@ class Dispatcher:
         self._built: dict[Scheduled, tuple[Executable, int]] = {}
         self._arena, self._late = Arena(), LateScalars()
 
-    def prepare(self, comm: Communicator, arguments: object) -> tuple[Entry, list[Any], list[Tensor], int]:
-        """Returns the entry for `(args, kwargs)`, their leaves, the tensors among those, and a seed."""
+    def prepare(self, comm: Communicator, arguments: object) -> Prepared:
+        """Returns what it takes to call the step with `(args, kwargs)`."""
         try:
             items, structure = flatten(arguments)
             tensors, kinds = self._kinds(items, structure)
             key = (structure, kinds, ambient_modes(comm.device.type))
-            known = self._find(key)
-            lines = known.lines if known else self._lines(items, structure)
+            calls = self._known.get(key, [])
+            lines, code = (calls[0].lines, calls[0].code) if calls else (self._lines(items, structure), None)
+            exchange = Exchange(comm.control, self._what, lines, code) if self._check_ranks else None
+            batch = Batch(self._options, tensors, exchange)
+            known = _find(calls, batch)
             watching = self._check_ranks and comm.control.size > 1
-            detail = known.plan ^ known.watched.code(tensors) ^ self._late.code() if known and watching else 0
+            detail = 0
+            if known and watching:
+                detail = known.plan ^ known.answers ^ known.watched.code(tensors) ^ self._late.code()
+        except RankMismatchError:  # all have heard of it
+            raise
         except Exception as error:
             if self._check_ranks:  # the others must not wait for a rank that has given up
                 report_instead_of_agreeing(comm.control, self._what, error)
             raise
-        seed = _draw(known) if known else 0
-        unsettled = known is None
-        if self._check_ranks:
-            flag, seed = comm.control.agree(
-                self._what, lines, known.code if known else None, unsettled, seed, detail
-            )
-            unsettled = bool(flag)
+        unsettled, seed = batch.agree(known is None, _draw(known) if known else 0, detail)
         if known is None or unsettled:
             drawn = known is not None
             known = None if self._traces.is_collective else known
-            known = self._first_call(comm, known, key, lines, items, structure, tensors)
+            known = self._first_call(comm, known, key, lines, items, structure, tensors, batch)
             seed = seed if drawn else _draw(known)
-        if known.entry.scheduled.traced.trace.random and (unsettled or not self._check_ranks):
+        trace = known.entry.scheduled.traced.trace
+        if trace.random and (unsettled or not self._check_ranks):
             _, seed = comm.control.agree(f"the random key of {self._what}", (), key=seed)
         if watching:
             self._late.start(known.watched.on_gpu(tensors))
         self._traces.touch(known.entry.scheduled)
-        if (state := known.entry.scheduled.traced.trace.generator) is not None:
-            _reseed(state, comm.device)
-        return known.entry, items, tensors, seed
-
-    def _find(self, key: Hashable) -> _AgreedCall | None:
-        """Returns the call whose trace's guards hold, and puts it first for the next search."""
-        calls = self._known.get(key, [])
-        for index, call in enumerate(calls):
-            if call.entry.scheduled.traced.trace.still_valid():
-                calls.insert(0, calls.pop(index))
-                return call
-        return None
+        if trace.generator is not None:
+            _reseed(trace.generator, comm.device)
+        return Prepared(known.entry, items, tensors, batch.fed(trace) if trace.fed else (), seed)
 
     def _kinds(self, items: Sequence[Any], structure: Structure) -> tuple[list[Tensor], tuple[Hashable, ...]]:
         """Returns the tensors, and all that tells this call from another. It runs on every call."""
@@ -154,12 +159,16 @@ class Dispatcher:
         items: Sequence[Any],
         structure: Structure,
         tensors: Sequence[Tensor],
+        batch: Batch,
     ) -> _AgreedCall:
         """Builds the entry unless this rank has it, and compares it in full with the other ranks'."""
         checking = self._check_ranks and comm.control.size > 1
         try:
-            new = known or self._build(comm, self._traces.scheduled(items, structure), lines, tensors)
-            scheduled = new.entry.scheduled
+            with batch.together():
+                scheduled = (
+                    known.entry.scheduled if known else self._traces.scheduled(items, structure, batch)
+                )
+            new = known or self._build(comm, scheduled, lines, tensors)
             sums = agreement.checksums(scheduled, self._options, tensors) if checking else ()
             report = agreement.Report(None, new.plan, (*sums, (LateScalars.NAME, self._late.take())))
         except BaseException as error:
@@ -198,7 +207,18 @@ class Dispatcher:
         incoming = [spec_held(x) for x in tensors]
         watched = Watched(scheduled, tensors)
         entry = Entry(scheduled, executable, incoming, self._options, comm)
-        return _AgreedCall(entry, lines, digest("\n".join((self._what, *lines))), plan, watched)
+        answers = digest(repr([read.answer for read in scheduled.traced.trace.reads]))
+        return _AgreedCall(entry, lines, digest("\n".join((self._what, *lines))), plan, answers, watched)
+
+
+def _find(calls: list[_AgreedCall], batch: Batch) -> _AgreedCall | None:
+    """Returns the call whose trace's guards and reads hold, and puts it first for the next search."""
+    for index, call in enumerate(calls):
+        trace = call.entry.scheduled.traced.trace
+        if trace.still_valid() and (not trace.reads or batch.fits(trace)):
+            calls.insert(0, calls.pop(index))
+            return call
+    return None
 
 
 def _unusable(x: Tensor) -> str | None:

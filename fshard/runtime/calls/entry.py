@@ -1,9 +1,9 @@
 """Takes a call from the user's tensors to a program's buffers, and from its buffers back to tensors.
 
 A call's *inputs* are numbered as its trace's are: the tensors among the arguments, those that the step
-closes over, its literals, and its random key. Its *outputs* are the results that the program computes, then
-the final values of the inputs that the step changes in place. Those that a unit stores cross in *bundles*,
-one flat buffer each. The others are *loose*, and cross one by one.
+closes over, those that its reads feed it, its literals, and its random key. Its *outputs* are the results
+that the program computes, then the final values of the inputs that the step changes in place. Those that a
+unit stores cross in *bundles*, one flat buffer each. The others are *loose*, and cross one by one.
 
 `Entry._run` shows the whole way. It runs on every call, so whatever can be known earlier is worked out
 in the constructors.
@@ -75,7 +75,7 @@ class Entry:
         self._donation = Donation(donated, self._trace.written, incoming)
         self._inputs = _Packer(schedule, incoming, executable.overwrites, self._donation, comm)
         self._outputs = _Outputs(scheduled, comm)
-        devices = self._inputs.devices[len(incoming) + len(self._trace.captured) :]
+        devices = self._inputs.devices[len(incoming) + len(self._trace.captured) + len(self._trace.fed) :]
         self._literals = [x.to(device) for x, device in zip(self._trace.literals, devices, strict=False)]
 
         # Each tensor of the result is an output, or an input that is returned. Both go by their position
@@ -94,10 +94,10 @@ class Entry:
         self._resized = {i for i, final in finals if final.shape != graph.inputs[i].shape}  # all closed over
         self._may_draw = comm.control.size > 1 and any(op.effect is Effect.UNKNOWN for op in graph.ops)
 
-    def __call__(self, arguments: list[Tensor], seed: int) -> list[Any]:
+    def __call__(self, arguments: list[Tensor], fed: Sequence[Tensor], seed: int) -> list[Any]:
         """Returns the leaves of the step's result, given the tensors among its arguments."""
         closed_over: list[Any] = [captured.read() for captured in self._trace.captured]
-        tensors = [*arguments, *closed_over, *self._literals]
+        tensors = [*arguments, *closed_over, *fed, *self._literals]
         self._checked = self._executable.has_written = False
         generators = drawing_alike(self._comm) if self._may_draw else nullcontext()
         try:

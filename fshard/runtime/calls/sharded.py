@@ -127,7 +127,8 @@ class Sharded(Generic[P, R]):
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Returns what a call with these arguments would do. They and buffers may be meta tensors.
 
-        Nothing communicates, unless the policy is `auto()` on a real mesh: then every rank must call it.
+        What the step reads of its batch must have real values. Nothing communicates, unless that is sharded
+        or the policy is `auto()` on a real mesh: then every rank must call it.
         """
         _refuse_nesting()
         with outside_inference_mode():
@@ -149,12 +150,12 @@ class Sharded(Generic[P, R]):
             )
         comm = communicator(self._mesh)
         with outside_inference_mode():
-            entry, items, tensors, seed = self._dispatcher.prepare(comm, (args, kwargs))
+            entry, items, tensors, fed, seed = self._dispatcher.prepare(comm, (args, kwargs))
         if self._shared:
             counted_on(comm.disconnect)
         traced = entry.scheduled.traced
         objects = locate((args, kwargs), traced.edited) if traced.edited else {}
-        results = entry(tensors, seed)
+        results = entry(tensors, fed, seed)
         if self._latest is not None:
             self._latest.note(results, self._check_ranks)
         for position in traced.copied:
