@@ -325,9 +325,14 @@ class _State(NamedTuple):
                     return True
             elif path[-len(leaf.keys) :] == leaf.keys and self._returns(leaf.arg, path[: -len(leaf.keys)]):
                 inputs = self._inputs_of(result)
-                if value in inputs and not (leaf.shape and inputs.isdisjoint(self.parameters)):
+                learns = not inputs.isdisjoint(self.parameters) or self._is_named_as_a_parameter(leaf)
+                if value in inputs and (learns or not leaf.shape):
                     return True
         return False
+
+    def _is_named_as_a_parameter(self, leaf: Leaf) -> bool:
+        others = map(self.leaves.__getitem__, self.parameters)
+        return any(x.shape == leaf.shape and f".{leaf.path}".endswith(f".{x.path}") for x in others)
 
     def _returns(self, argument: int | str, prefix: tuple[str, ...]) -> bool:
         """Returns whether a part of the result, at `prefix`, is shaped as the whole argument."""
