@@ -100,7 +100,9 @@ def run_ops(ops: Sequence[Op], known: dict[Value, Tensor]) -> Any:
 
 
 def _run(op: Op, known: dict[Value, Tensor]) -> Any:
-    args, kwargs = map_call(op.args, op.kwargs, Value, lambda value: known[value].contiguous())
+    args, kwargs = map_call(op.args, op.kwargs, Value, known.__getitem__)
+    if op.target is not aten.select.int:  # which may undo a large `expand`
+        args, kwargs = map_call(args, kwargs, Tensor, Tensor.contiguous)
     args, kwargs = map_call(args, kwargs, torch.device, lambda _: torch.device("cpu"))
     args, kwargs = map_call(args, kwargs, torch.SymInt, operator.index)
     return op.target(*args, **kwargs)

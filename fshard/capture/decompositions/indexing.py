@@ -24,6 +24,8 @@ aten = torch.ops.aten
 
 def index(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
     x, indices = named["self"], named["indices"]
+    if (rows := _row_mask(x, indices)) is not None:
+        return op(x, [rows]).flatten(0, indices[0].ndim - rows.ndim)
     if any(map(_is_mask, indices)):
         return op(x, _as_positions(x, indices))
     lined = _line_up(recorder, x, indices)
@@ -34,9 +36,7 @@ def index_put(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
     x, indices, values, accumulate = (named[key] for key in ("self", "indices", "values", "accumulate"))
     if any(map(_is_mask, indices)):
         result = _put_where(x, indices, values, accumulate)
-        masks = map(recorder.value_of, filter(_is_mask, indices))
-        if result is None and all(recorder.reader.has_fed(aten.nonzero.default, mask) for mask in masks):
-            result = aten.index_put.default(x, _as_positions(x, indices), values, accumulate)
+        result = _put_at_positions(recorder, x, indices, values, accumulate) if result is None else result
     elif (lined := _line_up(recorder, x, indices)) and values.dtype == x.dtype:
         result = lined.write(x, values.to(x.device), accumulate)
     else:
@@ -62,6 +62,38 @@ def weighted_bincount(recorder: Recorder, op: Target, named: dict[str, Any]) -> 
     weights = weights if weights.dtype == torch.float32 else weights.double()
     counts = op(bins, None, named["minlength"])
     return weights.new_zeros(counts.shape).index_add(0, bins.long(), weights)
+
+
+def _row_mask(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    """Returns a lone mask without the trailing dimensions that it is expanded to, if it has any.
+
+    So a mask of tokens that is expanded to their embeddings costs a position for each token.
+    """
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or not _is_mask(mask) or not mask.numel() or mask.shape != x.shape[: mask.ndim]:
+        return None
+    rows = mask
+    while rows.ndim > 1 and rows.stride(-1) == 0:
+        rows = rows.select(-1, 0)
+    return None if rows is mask else rows
+
+
+def _put_at_positions(
+    recorder: Recorder, x: Tensor, indices: Sequence[Any], values: Tensor, add: bool
+) -> Tensor | None:
+    """Returns `x[mask] = values` in a form that can be split, if the step has read the masks anyway."""
+    rows = _row_mask(x, indices)
+    masks = filter(_is_mask, indices) if rows is None else [rows]
+    if not all(recorder.reader.has_fed(aten.nonzero.default, recorder.value_of(mask)) for mask in masks):
+        return None
+    positions: Any = _as_positions(x, indices if rows is None else [rows])
+    if rows is not None:
+        count, stop = positions[0].shape[0], indices[0].ndim
+        selection = count * math.prod(x.shape[rows.ndim : stop]), *x.shape[stop:]
+        values = values.reshape(values.shape[-len(selection) :]).expand(selection)
+        values = values.reshape(count, *x.shape[rows.ndim :])
+    result: Tensor = aten.index_put.default(x, positions, values, add)
+    return result
 
 
 def _as_positions(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:

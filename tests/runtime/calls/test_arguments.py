@@ -193,9 +193,9 @@ def test_bad_input_names_its_cause():
     with pytest.raises(TraceError, match=r"argument x is on the meta device"):
         sharded(loss)(p, x.to("meta"))
     with pytest.raises(TraceError, match=r"(?s)test_arguments\.py:\d+.*torch\.where"):
-        sharded(lambda p, x: x if x.sum() > 0 else -x)(p, x)
+        sharded(lambda p, x: x if p["w"].sum() > 0 else -x)(p, x)
     with pytest.raises(TraceError, match=r"test_arguments\.py:\d+"):
-        sharded(lambda p, x: x[x > 0])(p, x)
+        sharded(lambda p, x: x[x > p["w"].sum()])(p, x)
     with pytest.raises(PolicyError, match="'yes' for w"):
         fshard.shard(loss, mesh(dp=2), lambda node: "yes" if node.path == "w" else None)(p, x)
     with pytest.raises(PolicyError, match="donate_argnums names the argument 2"):
