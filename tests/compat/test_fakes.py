@@ -59,7 +59,7 @@ def test_a_constant_can_be_mapped_in_python():
 
 @pytest.mark.parametrize("export", [lambda x: x, torch.utils.dlpack.to_dlpack])
 def test_dlpack_is_refused(export):
-    with pytest.raises(TraceError, match="no data|__dlpack__"):
+    with pytest.raises(TraceError, match=r"no data|__dlpack__"):
         traced(lambda x: torch.from_dlpack(export(x[1:])) + 1, X)
 
 
