@@ -11,6 +11,7 @@ from fshard.capture.closure.frozen import warn_of_draws
 from fshard.capture.closure.tensors import capture
 from fshard.capture.leftovers import record_without_leftovers
 from fshard.capture.recording import FlatFunction, Recording
+from fshard.capture.selections import with_marked_selections
 from fshard.compat.ops import is_op, schema_of
 from fshard.errors import TraceError, warn
 from fshard.ir.builder import draws, live_ops
@@ -72,6 +73,7 @@ def _trace(run: Recording, paths: Callable[[], Sequence[tuple[str, ...]]]) -> Tr
             )
     warn_of_draws(run.closure.drawn())
     _warn_of_bypassed_parameters(run, ops)
+    ops = with_marked_selections(ops, fed) if fed else ops
     inputs = (*values, *captured, *fed, *literals, *([recorder.inputs.key] if random else []))
     positions = {value: index for index, value in enumerate(inputs)}
     written = sorted(zip(map(positions.__getitem__, changes), outputs[len(results) :], strict=True))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.distributed.tensor import Placement, Replicate, Shard
 
+from fshard.capture.selections import SELECTED
 from fshard.errors import MeshError, PolicyError
 from fshard.ir import VARYING, WHOLE, Layout, MeshShape, Pending, Place, Split, State, from_placements, spell
 from fshard.ir.graph import Op
@@ -83,6 +84,9 @@ def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Se
     if op.target is SPREAD:
         layout = _local(have[0]) if varying else _spread(op, mesh)
         return Choice(Execution.IDENTITY, (layout,), (layout,))
+    if op.target is SELECTED:
+        layout = _local(have[0]) if varying else _selected(op, have[0], mesh, data_axes)
+        return Choice(Execution.IDENTITY, (layout,), (layout,))
     if not varying and op.target not in COLLECTIVES:
         return None
     result = Layout(tuple(VARYING if axis in varying else WHOLE for axis in range(mesh.ndim)))
@@ -95,6 +99,19 @@ def _spread(op: Op, mesh: MeshShape) -> Layout:
     """Returns the layout that splits dimension 0 over all the ranks."""
     shape = op.inputs[0].shape
     return from_placements(shape, (Shard(0),) * mesh.ndim, mesh) if shape else Layout.whole(mesh)
+
+
+def _selected(op: Op, have: Layout, mesh: MeshShape, data_axes: Sequence[int]) -> Layout:
+    """Returns the layout that splits the selection over the data axes that split nothing else, or none."""
+    dim, split = op.args[1:]
+    along = [axis for axis, state in enumerate(have.states) if isinstance(state, Split) and state.dim == dim]
+    if have.slot or bool(along) == split:
+        return have
+    if not split:
+        return Layout(tuple(WHOLE if axis in along else state for axis, state in enumerate(have.states)))
+    axes = [axis for axis in data_axes if not isinstance(have.states[axis], Split)]
+    dealt = from_placements(op.inputs[0].shape, _placements(dict.fromkeys(axes, dim), mesh), mesh)
+    return Layout(tuple((dealt if axis in axes else have).states[axis] for axis in range(mesh.ndim)))
 
 
 def _enter(op: Op, have: Layout, mesh: MeshShape) -> Choice:

@@ -317,3 +317,15 @@ def test_a_transformer_checks_the_mask_that_it_is_given():
     causal = nn.Transformer.generate_square_subsequent_mask(4, dtype=torch.float64)
     for mask in (causal, causal.T.contiguous()):
         assert_same(step, fn, params, {"x": x, "mask": mask})
+
+
+def test_selected_rows_are_split_again():
+    def loss(p, b):
+        return ((b["x"] @ p["w"])[b["mask"]].tanh() @ p["w"].T).sin().sum()
+
+    step = fshard.shard(grad(loss), fshard.abstract_mesh(dp=2), one_unit)
+    moves = [str(c) for c in step.plan(weights(), batch_of(LENGTHS[1])).collectives if c.unit is None]
+    assert moves == [
+        "reduce_scatter f64[10, 4]+dp -> f64[10@dp, 4]",
+        "all_gather f64[10@dp, 4] -> f64[10, 4]",
+    ]
