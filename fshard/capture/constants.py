@@ -1,7 +1,6 @@
 """Values that are known while tracing, and the checks of data that must wait until the step runs."""
 
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +12,13 @@ from fshard.compat.ops import aten_op, has_tag
 from fshard.compat.tensors import innermost
 from fshard.compat.tracing import plain_dispatch
 from fshard.ir.builder import Builder
-from fshard.ir.graph import Op, Value, leaves_of, map_call
+from fshard.ir.graph import Op, Value, find_in_call, leaves_of, map_call
 from fshard.ir.simplify import RESHAPES, Producers
+from fshard.ir.sizes import SYMBOLIC, hint
 
 aten = torch.ops.aten
 
+_SYMBOLIC: Any = SYMBOLIC  # where one type is asked for
 _DEEPEST_FILLING = 8
 _LONGEST_MESSAGE = 250  # in bytes: CUDA's kernel refuses more
 
@@ -27,7 +28,7 @@ class Constants:
         self._producers, self._literals = producers, literals
 
     def evaluate(self, value: Value, *, only_aten: bool = False) -> Tensor | None:
-        """Returns the value's contents on the CPU, or None if they depend on the step's inputs.
+        """Returns the value's contents on the CPU, or None if they depend on the step's inputs or sizes.
 
         A caller that can do without them asks for `only_aten`: other ops may need the mesh, or have effects.
         """
@@ -43,6 +44,8 @@ class Constants:
                     known[top] = self._literals[top].cpu()
                 elif op is None or top.device.type == "meta" or (only_aten and not _is_aten(op)):
                     return None
+                elif _is_sized(op):
+                    return None
                 elif (outcome := self.certain(op)) is not None:
                     known[top] = torch.full(top.shape, outcome, device="cpu")
                 elif missing := [x for x in op.inputs if x not in known]:
@@ -57,7 +60,7 @@ class Constants:
         Call it under `plain_dispatch`.
         """
         op, shape = self._producers.get(value), [1] * len(value.shape)
-        if op is None or not depth:
+        if op is None or not depth or _has_sized_number(op):
             return None
         if op.target is aten.full.default:
             return torch.full(shape, op.args[1], dtype=value.dtype, device="cpu")
@@ -86,25 +89,36 @@ def _is_aten(op: Op) -> bool:
     return getattr(op.target, "namespace", None) == "aten"
 
 
-def run_ops(ops: Sequence[Op], known: dict[Value, Tensor]) -> Any:
+def _is_sized(op: Op) -> bool:
+    """Returns whether a symbolic number is among its arguments."""
+    return bool(find_in_call(op.args, op.kwargs, _SYMBOLIC))
+
+
+def _has_sized_number(op: Op) -> bool:
+    """Returns whether such a number is an operand, and not just a part of a shape."""
+    return any(type(item) in SYMBOLIC for item in (*op.args, *op.kwargs.values()))
+
+
+def run_ops(ops: Sequence[Op], known: dict[Value, Tensor], number: Callable[[Any], Any] = hint) -> Any:
     """Runs ops on the CPU, adds their results to `known`, and returns the last one's as it comes.
 
-    It skips any other whose results are known. Call it under `plain_dispatch`.
+    It skips any other whose results are known. `number` gives each symbolic one its value.
+    Call it under `plain_dispatch`.
     """
     result = None
     for op in ops:
         if op is ops[-1] or any(value not in known for value in op.results):
-            result = _run(op, known)
+            result = _run(op, known, number)
             known.update((x, real) for x, real in zip(op.outputs, leaves_of(result), strict=False) if x)
     return result
 
 
-def _run(op: Op, known: dict[Value, Tensor]) -> Any:
+def _run(op: Op, known: dict[Value, Tensor], number: Callable[[Any], Any] = hint) -> Any:
     args, kwargs = map_call(op.args, op.kwargs, Value, known.__getitem__)
     if op.target is not aten.select.int:  # which may undo a large `expand`
         args, kwargs = map_call(args, kwargs, Tensor, Tensor.contiguous)
     args, kwargs = map_call(args, kwargs, torch.device, lambda _: torch.device("cpu"))
-    args, kwargs = map_call(args, kwargs, torch.SymInt, operator.index)
+    args, kwargs = map_call(args, kwargs, _SYMBOLIC, number)
     return op.target(*args, **kwargs)
 
 

@@ -31,6 +31,7 @@ from fshard.compat.attention import enabled_kernels
 from fshard.compat.fakes import geometry_of, is_fake
 from fshard.compat.frames import Unwatched, called_from
 from fshard.compat.ops import PACK_PADDED, PAD_PACKED, schema_of
+from fshard.compat.symbolic import through_python
 from fshard.compat.tensors import innermost, storage_id
 from fshard.compat.tracing import (
     active_transforms,
@@ -41,6 +42,7 @@ from fshard.compat.tracing import (
     rerun_node,
 )
 from fshard.ir.graph import leaves_of, map_arguments
+from fshard.ir.sizes import current_symbols
 
 Function = Callable[..., Any]
 
@@ -105,6 +107,8 @@ class FunctionMode(TorchFunctionMode):
             (_fake_quantize, (torch.fused_moving_avg_obs_fake_quant,)),
             (_ctc_loss, (F.ctc_loss, torch.ctc_loss)),
         ]
+        if current_symbols():
+            wrappers.append((through_python, (F.interpolate,)))
         self._replacements |= {func: partial(wrapper, func) for wrapper, funcs in wrappers for func in funcs}
         self._handlers: dict[object, Function] = {}
 
@@ -168,13 +172,13 @@ class FunctionMode(TorchFunctionMode):
         problem = f"The step reads a tensor's values into Python with {func.__name__}()"
         if innermost(tensor).ndim != tensor.ndim:
             raise refuse(f"{problem} under vmap", "Read it outside vmap.")
-        if func in _NUMBER_READS:
+        if func in _NUMBER_READS or func is Tensor.tolist:
             return self._recorder.evaluate(func, (innermost(tensor),), Why(problem, READS_DATA))
         real = self._recorder.contents(innermost(tensor), problem, READS_DATA)
         of_batch = self._recorder.known(innermost(tensor)) is None
         with plain_dispatch():
             copy = real.clone()
-            if of_batch and func is not Tensor.tolist:
+            if of_batch:
                 self._recorder.reader.lend(copy)
             return func(copy, *args, **kwargs)
 

@@ -3,7 +3,8 @@
 A step *reads* when it takes a value into Python, or makes a tensor whose shape depends on data. If the
 operands come from the batch and constants alone, the ops that lead to them are run on the real batch. The
 trace then holds for every batch that gives the same answer. The answer is only what Python saw: a truth
-value, a number, or a shape. The tensors that have that shape are *fed* to the graph, as inputs.
+value, a number, or a shape. The tensors that have that shape are *fed* to the graph, as inputs. In a trace
+with symbolic sizes, such shapes and ints are symbols too.
 """
 
 import hashlib
@@ -21,16 +22,18 @@ from fshard.capture.constants import Constants, run_ops
 from fshard.capture.inputs import Inputs
 from fshard.capture.origins import refuse
 from fshard.compat.fakes import is_fake
-from fshard.compat.ops import Target, is_op, op_name, schema_of
+from fshard.compat.ops import Target, aten_op, is_op, op_name, schema_of
 from fshard.compat.tracing import plain_dispatch
 from fshard.errors import TraceError
 from fshard.ir.builder import Builder, draws
 from fshard.ir.effects import Effect
-from fshard.ir.graph import Graph, Op, Value, find, map_arguments, map_call
+from fshard.ir.graph import Graph, Op, Value, find, leaves_of, map_arguments, map_call
+from fshard.ir.sizes import Size, current_symbols
 from fshard.ir.trace import Captured, Leaf, Read
 
 aten = torch.ops.aten
 
+_COUNTING, _MOST_COUNTS = (aten_op("_local_scalar_dense.default"), Tensor.item, Tensor.tolist), 32
 _ONLY_THE_BATCH = "Only what is computed from the batch and constants can be read."
 _ON_META = "Pass real values: the plan depends on them."
 
@@ -70,16 +73,35 @@ class Why(NamedTuple):
 
 def answer_of(result: Any, only_shapes: bool) -> Hashable:
     """Returns a key that is equal for two results that Python could not tell apart."""
+    if isinstance(result, Value):
+        return result.shape
     if isinstance(result, Tensor):
         return tuple(result.shape) if only_shapes else (tuple(result.shape), _digest_of(result))
     if isinstance(result, (list, tuple)):
         return tuple([answer_of(part, only_shapes) for part in result])
-    return repr(result)  # NaN equals itself, and -0.0 differs from 0.0
+    return result if type(result) in (int, Size) else repr(result)  # NaN equals itself, -0.0 is not 0.0
 
 
-def fed_value(real: Tensor, device: torch.device) -> Value:
-    """Returns the graph's input for a tensor whose shape depends on the batch."""
-    return Value(tuple(real.shape), real.dtype, device)
+def _fed_value(real: Tensor, call: Op, code: bytes, device: torch.device) -> Value:
+    """Returns the graph's input for a tensor whose shape depends on the batch. Equal sizes share a symbol."""
+    shape = [*real.shape]
+    if symbols := current_symbols():
+        stop = 1 if call.target is aten.nonzero.default else None
+        shape[:stop] = [symbols.new(size, (code, size)) for size in shape[:stop]]
+    return Value(tuple(shape), real.dtype, device)
+
+
+def _with_symbols(result: Any, source: Hashable) -> Any:
+    """Returns an int, or nested lists of them, with a symbol for each if the trace is symbolic."""
+    if isinstance(result, list):
+        return [_with_symbols(part, (source, k)) for k, part in enumerate(result)]
+    return symbols.new(result, source) if (symbols := current_symbols()) else result
+
+
+def _are_counts(call: Op, result: Any) -> bool:
+    """Returns whether the call gives a few ints. `int()` gives no symbolic one, whatever it is handed."""
+    parts = leaves_of(result)
+    return call.target in _COUNTING and len(parts) <= _MOST_COUNTS and all(type(x) is int for x in parts)
 
 
 def _digest_of(x: Tensor) -> bytes:
@@ -133,24 +155,26 @@ class Reader:
                 self._codes.update((x, _code(self._code_of(op), k)) for k, x in enumerate(op.outputs) if x)
             code = _code(self._code_of(call), feed_to is None)
             if code in self._made:
-                return self._made[code].result
+                return map_arguments(self._made[code].result, Value, lambda x: x)  # in new lists
             for value, index in read.leaves.items():
                 self._real[value] = self._source.whole(index)
             self._real |= {value: get().detach().cpu() for value, get in read.closed.items()}
             self._real |= read.literals
             result = run_ops(read.ops, self._real)
-            answer = answer_of(result, feed_to is not None)
+            if counts := _are_counts(call, result):
+                result = _with_symbols(result, code)
             fed: list[Value] = []
             if feed_to is not None:
                 reals = find([result], Tensor)
-                result = map_arguments(result, Tensor, lambda real: fed_value(real, feed_to))
+                result = map_arguments(result, Tensor, lambda real: _fed_value(real, call, code, feed_to))
                 fed = find([result], Value)
                 self._real.update(zip(fed, reals, strict=True))
                 self._codes.update((value, _code(code, k)) for k, value in enumerate(fed))
                 self.fed += fed
-        read = replace(read, source=call.origin.source, code=code, answer=answer, fed=tuple(fed))
+            answer, counts = answer_of(result, feed_to is not None), counts or bool(fed)
+        read = replace(read, source=call.origin.source, code=code, answer=answer, counts=counts, fed=tuple(fed))
         self._made[code] = _Made(read, result, str(refuse(why.problem, "")), why.remedy)
-        return result
+        return map_arguments(result, Value, lambda x: x)
 
     def lend(self, copy: Tensor) -> None:
         """Notes that the step has the memory of a tensor's copy. A write to it would miss the tensor."""

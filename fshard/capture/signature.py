@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fshard.compat.hooks import hooks_of
 from fshard.ir import spell
+from fshard.ir.sizes import SYMBOLIC
 from fshard.ir.trace import Leaf
 from fshard.trees import Structure, refuse_opaque, without_addresses
 
@@ -39,7 +40,7 @@ def snapshot(value: object, depth: int = 6) -> Hashable:
     kind: Any = type(value)
     if kind in _ATOMS or isinstance(value, _BY_IDENTITY):
         return kind, value
-    if kind in (float, complex):
+    if kind in (float, complex, *SYMBOLIC):
         return kind, repr(value)  # NaN equals itself, and -0.0 differs from 0.0
     if isinstance(value, torch.device):
         return kind, value.type  # its index differs by rank
@@ -173,7 +174,7 @@ class Signature:
                 )
                 statics += [hooks] if hooks else []
                 leaves.append(leaf)
-                facts[name] = _spell_leaf(leaf)
+                facts[name] = spell_leaf(leaf)
             else:
                 refuse_opaque(item, f"The argument {name}")
                 statics.append(snapshot(item))
@@ -184,7 +185,8 @@ class Signature:
         return Signature(structure, tuple(positions), tuple(leaves), tuple(statics), modes, facts)
 
 
-def _spell_leaf(leaf: Leaf) -> str:
+def spell_leaf(leaf: Leaf) -> str:
+    """Returns what `Signature.facts` says of it."""
     strides = f" with strides {leaf.strides}" if leaf.strides else ""
     hooks = f" and has {len(leaf.hooks.functions)} hooks" if leaf.hooks else ""
     return spell(leaf.shape, leaf.dtype) + strides + " that requires grad" * leaf.requires_grad + hooks

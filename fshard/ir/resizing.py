@@ -7,14 +7,16 @@ numbers. That goes for the closures of a rule's handlers too.
 import copy
 import dataclasses
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from fshard.ir.graph import Op
-from fshard.ir.sizes import SYMBOLIC
+from fshard.ir.sizes import SYMBOLIC, Size, hint
 
 T = TypeVar("T")
 _NEVER_SIZED = (type(None), bool, int, float, str, bytes, type, types.ModuleType, Tensor, nn.Module)
@@ -24,9 +26,17 @@ class Binding:
     """A value for each symbol. It resizes each object once, so that those that were one stay one."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self.sizes = tuple(sizes)
+        self.sizes = list(sizes)
         self._scope: dict[str, Any] = {f"s{k}": size for k, size in enumerate(sizes)}
         self._made: dict[Recipe, Any] = {}
+
+    def bind(self, symbol: Size, size: int) -> None:
+        """Gives a symbol its value. Nothing that holds it may have been resized yet."""
+        self.sizes[int(symbol.formula[1:])] = self._scope[symbol.formula] = size
+
+    def value_of(self, number: Any) -> Any:
+        """Returns a symbolic number's value."""
+        return self.evaluate(compiled(number.formula))
 
     def evaluate(self, formula: types.CodeType) -> Any:
         return eval(formula, self._scope)
@@ -40,6 +50,7 @@ class Binding:
 Recipe = Callable[[Binding], Any]
 
 
+@functools.lru_cache(maxsize=1024)
 def compiled(formula: str) -> types.CodeType:
     """Returns a formula of the symbols, ready for `Binding.evaluate`."""
     return compile(formula, "<fshard sizes>", "eval")
@@ -80,6 +91,15 @@ class Resizer:
             return rebuild(new)
 
         return recipe if changing else None
+
+
+def at_hints(item: T) -> T:
+    """Returns the item with the hint for each symbolic number, in it or in its tuples and lists."""
+    if type(item) in (tuple, list, torch.Size):
+        assert isinstance(item, Iterable)
+        parts = [*map(at_hints, item)]
+        return item if all(map(operator.is_, parts, item)) else cast(Any, type(item))(parts)
+    return cast(T, hint(item))
 
 
 def is_sized(item: object) -> bool:

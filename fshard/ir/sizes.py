@@ -12,7 +12,7 @@ import math
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -31,7 +31,6 @@ _GROWTH = 16  # how far past its hint a symbol may go. The passes' choices were 
 _REPORTS = frozenset(("print", "debug", "info", "warning", "warn", "warning_once", "error"))
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"fshard", "torch", "optree"}
 _OWN_HASH = ("fshard", "torch", "collections", "dataclasses")
-_PIPELINE = "fshard.runtime.calls.sizes"
 
 
 class Symbols:
@@ -46,17 +45,20 @@ class Symbols:
         self.hints: list[int] = []
         self.is_open = True
         self._sizes: dict[frozenset[tuple[tuple[str, ...], int]], Size] = {}
+        self._by_source: dict[Hashable, int] = {}
         self._solved: dict[str, Terms] = {}  # the symbols that a condition equates with a polynomial
+        self._solved_at: dict[str, str] = {}
         self._hints: dict[str, int] = {}  # of each factor
 
-    def new(self, hint: int) -> int:
-        """Returns the next symbol. It is never 0 or 1, which broadcast, and which many kernels treat apart."""
-        assert hint > 1
+    def new(self, hint: int, source: Hashable) -> int:
+        """Returns the symbol for what `source` names, or `hint` if that is 0 or 1, which broadcast."""
+        if hint <= 1 or source in self._by_source:
+            return self._by_source.get(source, hint)
         name = f"s{len(self.hints)}"
         self.hints.append(hint)
         self.require(f"1 < {name} <= {_GROWTH * max(hint, _GROWTH)}")
-        symbol: int = self.factor(name, hint)
-        return symbol
+        self._by_source[source] = self.factor(name, hint)
+        return self._by_source[source]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -69,9 +71,10 @@ class Symbols:
             _current.reset(token)
             self.is_open = False
 
-    def pinned(self) -> set[int]:
-        """Returns the numbers of the symbols that the conditions allow only one value."""
-        return {k for k in range(len(self.hints)) if not any(self.canonical(self._sizes[_only(f"s{k}")]))}
+    def pinned(self) -> dict[int, str]:
+        """Returns the numbers of the symbols that can have only one value, each with the line that says so."""
+        symbols = enumerate(self._by_source.values())
+        return {k: self._solved_at[f"s{k}"] for k, symbol in symbols if not any(self.canonical(symbol))}
 
     def size(self, terms: Terms) -> Any:
         """Returns the polynomial as an int if it is constant, or else as the one `Size` for it."""
@@ -106,6 +109,7 @@ class Symbols:
             sign = difference.get((symbol,))
             if sign in (1, -1) and sum(symbol in factors for factors in difference) == 1:
                 self._solved[symbol] = {k: -sign * n for k, n in difference.items() if k != (symbol,)}
+                self._solved_at[symbol] = _user_line()
                 return
 
     def canonical(self, number: Any) -> Terms:
@@ -128,10 +132,6 @@ def current_symbols() -> Symbols | None:
     return _current.get()
 
 
-def _only(factor: str) -> frozenset[tuple[tuple[str, ...], int]]:
-    return frozenset({((factor,), 1)})
-
-
 def _spell(terms: Terms) -> str:
     products = ["*".join([str(n)] * (n != 1 or not factors) + [*factors]) for factors, n in sorted(terms.items())]
     return products[0] if len(products) == 1 and "*" not in products[0] else f"({'+'.join(products[::-1])})"
@@ -142,10 +142,14 @@ def _package(frame: FrameType) -> str:
     return "torch" if name == Node.__module__ else name.partition(".")[0]
 
 
+def _is_call(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("fshard.runtime.calls.")
+
+
 def _user_line() -> str:
     """Returns the running line of the step, or nothing in a pass."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and _package(frame) in _LIBRARIES and frame.f_globals.get("__name__") != _PIPELINE:
+    while frame and _package(frame) in _LIBRARIES and not _is_call(frame):
         frame = frame.f_back
     return "" if not frame or _package(frame) == "fshard" else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -323,9 +327,9 @@ def _number(kind: Any, symbols: Symbols, formula: str, hint: float) -> Any:
     return number
 
 
-def hint(number: int) -> int:
+def hint(number: Any) -> Any:
     """Returns what a size is now, for a choice that is right at any size, and only faster or leaner at some."""
-    return number.hint if type(number) is Size else number
+    return number.hint if type(number) in SYMBOLIC else number
 
 
 def _operand(number: Any) -> Any:
@@ -344,10 +348,6 @@ def _formula(number: Any) -> str:
     return f"({number!r})" if number - number == 0 else f"float('{number}')"
 
 
-def _hint(number: Any) -> Any:
-    return number.hint if type(number) in SYMBOLIC else number
-
-
 def _equal(number: _Symbolic, other: Any) -> Any:
     """Compares two numbers. That they differ is no condition for fshard's own code, but for 0 and 1.
 
@@ -356,7 +356,7 @@ def _equal(number: _Symbolic, other: Any) -> Any:
     """
     if (operand := _operand(other)) is None:
         return number.pinned() == other if hasattr(other, "__array_interface__") else NotImplemented
-    equal = number.hint == _hint(operand)
+    equal = number.hint == hint(operand)
     if equal or (type(operand) is int and 0 <= operand <= 1) or _package(sys._getframe(2)) != "fshard":
         number.symbols.require(f"{number.formula} {'==' if equal else '!='} {_formula(operand)}")
     if equal and type(number) is Size and isinstance(operand, int):
@@ -469,7 +469,7 @@ def _floor_division(symbols: Symbols, left: Any, right: Any) -> Any:
     quotient, rest = map(symbols.size, _long_division(symbols.canonical(left), symbols.canonical(right)))
     if type(rest) is int and (type(right) is int or not rest):
         return quotient + (rest and rest // right)
-    return quotient + symbols.factor(f"({_formula(rest)}//{_formula(right)})", _hint(rest) // _hint(right))
+    return quotient + symbols.factor(f"({_formula(rest)}//{_formula(right)})", hint(rest) // hint(right))
 
 
 _ON_INTS: dict[str, Callable[[Symbols, Any, Any], Any]] = {
@@ -487,7 +487,7 @@ def _computed(name: str, symbols: Symbols, left: Any, right: Any) -> Any:
     ints, plain = isinstance(left, int) and isinstance(right, int), getattr(operator, f"__{name}__")
     if ints and name in _ON_INTS:
         return _ON_INTS[name](symbols, left, right)
-    result = plain(_hint(left), _hint(right))
+    result = plain(hint(left), hint(right))
     if name in _ORDERS:
         if left is not right:
             symbols.require(f"{_formula(left)} {_ORDERS[name][not result]} {_formula(right)}")

@@ -55,7 +55,8 @@ class Read:
     ops: tuple[Op, ...]  # the last one is the question
     source: str = ""  # the user's line
     code: bytes = b""  # equal for reads that ask the same, in any trace
-    answer: Hashable = None
+    answer: Hashable = None  # in a symbolic trace, with a symbol for each count
+    counts: bool = False  # the answer is shapes, or ints that the step can take as symbolic
     fed: tuple[Value, ...] = ()  # the question's results, if Python saw only their shapes
     leaves: Mapping[Value, int] = field(default_factory=dict)  # each one's number
     closed: Mapping[Value, Callable[[], Any]] = field(default_factory=dict)  # how a call finds each

@@ -1,6 +1,6 @@
 """Finds the ways in which a step costs more than it needs to, or may not do what was meant."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fshard.capture.signature import MODES, Signature
@@ -13,6 +13,11 @@ from fshard.policy.dataflow import Dataflow
 
 _LARGE_CLOSURE = 1 << 22  # bytes
 _SHAPE_RETRACES, _VALUE_RETRACES = 8, 3  # caused by one argument, before a warning
+_CALLS_A_TRACE = 500  # with more between two traces, those cost little
+_SIZES = (
+    "One trace serves all sizes unless the step makes one a plain number, as len(), int(), range() and a "
+    "loop do. Compute with tensor.shape[i] itself, or pad to a few shapes, as from_local(multiple=) does."
+)
 _AS_TENSOR = "Each Python value needs a trace of its own: pass a number that changes as a 0-d tensor."
 _IN_CLOSURE = (
     "Make a number that changes a 0-d tensor, and pass other values that change as tensor arguments."
@@ -79,7 +84,10 @@ class Retraces:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._causes: Counter[str] = Counter()
+        self._causes: defaultdict[str, list[int]] = defaultdict(list)  # the calls that each made a trace for
+        self._warned: set[str] = set()
+        self.calls = 0
+        self.obstacle = ""  # what has kept a symbolic trace to one size, if anything has
 
     def note(self, before: Signature, now: Signature, stale: Change | None) -> None:
         """Counts a new trace, given the last one's signature. Warns once if one cause keeps recurring.
@@ -97,13 +105,19 @@ class Retraces:
             name = changed[0]
             change = f"{name} changes, this time from {before.facts.get(name)} to {now.facts[name]}"
             if any(name == self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves):
-                remedy = "Make it contiguous." if "strides" in change else "Pad it to a few fixed shapes."
+                change += f", and {self.obstacle}" if self.obstacle else ""
+                remedy = "Make it contiguous." if "strides" in change else _SIZES
                 self._count(name, _SHAPE_RETRACES, change, remedy)
             else:
                 self._count(name, _VALUE_RETRACES, change, _AS_TENSOR)
         elif before.statics != now.statics:
             change = "an argument is a new object on each call"
             self._count(change, _VALUE_RETRACES, change, _AS_TENSOR)
+
+    def note_condition(self, obstacle: str, of_user: bool) -> None:
+        """Counts a symbolic trace for sizes that failed a condition. Uneven splits take a few of those."""
+        limit = _SHAPE_RETRACES if of_user else 2 * _SHAPE_RETRACES
+        self._count(obstacle, limit, f"a size of its batch changes, and {obstacle}", _SIZES)
 
     def note_read(self, read: Read) -> None:
         """Counts a trace that was made because the batch gave this read a new answer."""
@@ -115,8 +129,9 @@ class Retraces:
         self._count(state.name, _VALUE_RETRACES, f"it reads and advances {_spell_change(state)}", _ADVANCED)
 
     def _count(self, cause: str, limit: int, change: str, remedy: str) -> None:
-        self._causes[cause] += 1
-        if self._causes[cause] == limit:
+        recent = self._causes[cause] = [*self._causes[cause], self.calls][-limit:]
+        if len(recent) == limit and self.calls - recent[0] <= limit * _CALLS_A_TRACE and cause not in self._warned:
+            self._warned.add(cause)
             warn(f"The step keeps retracing because {change}. {remedy}")
 
 

@@ -158,7 +158,7 @@ def _padded(recorder: Recorder, targets: Tensor, lengths: Tensor) -> Tensor:
     """Returns concatenated targets, one to a row. Past its length, a row has any of them."""
     remedy = "Pad the targets to the shape [batch, length]."
     why = Why("The shape of ctc_loss's workspace depends on data", remedy)
-    longest = recorder.evaluate(Tensor.__int__, (lengths.max(),), why)
+    longest = recorder.evaluate(Tensor.item, (lengths.max(),), why)
     if not recorder.evaluate(Tensor.__bool__, (lengths.sum() == targets.shape[0],), why):
         raise RuntimeError("ctc_loss's concatenated targets must have as many elements as their lengths say.")
     lengths = lengths.to(targets.device)

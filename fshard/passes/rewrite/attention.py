@@ -20,10 +20,10 @@ from fshard.capture import graph_of
 from fshard.capture.constants import Constants
 from fshard.compat.attention import KERNELS
 from fshard.ir.editor import Editor
-from fshard.ir.graph import Op, Value, find
+from fshard.ir.graph import Op, Value
 from fshard.ir.patterns import aten_name, match
 from fshard.ir.simplify import RESHAPES, TRANSPOSES, constant_of
-from fshard.ir.sizes import Size, hint
+from fshard.ir.sizes import hint
 from fshard.ir.trace import Trace
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS
 from fshard.kernels.attention import Causal, admits_later_keys, ever_fails
@@ -256,17 +256,8 @@ class AttentionRewriter:
         return None
 
     def _constant(self, value: Value) -> Tensor | None:
-        """Returns its contents, if they are the same on every call: so not if a size of them may change."""
-        if type(value.numel) is Size or value.numel > _LARGEST_CONSTANT:
-            return None
-        pending, seen = [value], {value}
-        for each in pending:
-            if op := self._lookup(each):
-                if find((each.shape, op.args, *op.kwargs.values()), Size):
-                    return None
-                pending += [x for x in op.inputs if x not in seen]
-                seen.update(op.inputs)
-        return self._constants.evaluate(value, only_aten=True)
+        large = hint(value.numel) > _LARGEST_CONSTANT
+        return None if large else self._constants.evaluate(value, only_aten=True)
 
     def _first_number(self, value: Value) -> int | None:
         """Returns the first element of a value that is known to count up by one, in any single dimension."""

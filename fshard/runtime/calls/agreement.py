@@ -1,17 +1,55 @@
-"""Checks, on a signature's first call, that every rank could trace it and traced the same thing."""
+"""Checks that all ranks make the same call and, the first time, that each could trace it to the same thing."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
+from fshard.capture.signature import Signature, spell_leaf, traced_strides
 from fshard.errors import RankMismatchError, TraceError
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
 from fshard.runtime.ranks.control import ControlPlane, Fault, digest, earlier
 from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.values import spec_held
+
+
+class Spelling:
+    """Puts the signatures of calls that differ only in their tensors' forms into words, for ranks to compare."""
+
+    def __init__(
+        self,
+        what: str,
+        options: Options,
+        signature: Signature,
+        forms: Sequence[Hashable],
+        tensors: Sequence[Tensor],
+    ) -> None:
+        self._what, self._options, self._leaves = what, options, signature.leaves
+        self._names = [options.name(leaf.arg, leaf.keys) for leaf in signature.leaves]
+        self._places = {name: place for place, name in enumerate(signature.facts)}
+        self._lines = [f"{name} = {fact}" for name, fact in signature.facts.items()]
+        self._lines += map(_layout_line, self._names, tensors)
+        self._forms, self._code = forms, digest("\n".join((what, *self._lines)))
+
+    def of(self, forms: Sequence[Hashable], tensors: Sequence[Tensor]) -> tuple[list[str], int]:
+        """Returns the lines, and their digest."""
+        if forms != self._forms:
+            for i in itertools.compress(itertools.count(), map(operator.ne, forms, self._forms)):
+                x, leaf, name = tensors[i], self._leaves[i], self._names[i]
+                strides = None if leaf.arg in self._options.params else traced_strides(x, False)
+                fact = spell_leaf(replace(leaf, shape=tuple(x.shape), strides=strides))
+                self._lines[self._places[name]] = f"{name} = {fact}"
+                self._lines[len(self._places) + i] = _layout_line(name, x)
+            self._forms, self._code = forms, digest("\n".join((self._what, *self._lines)))
+        return self._lines, self._code
+
+
+def _layout_line(name: str, x: Tensor) -> str:
+    return f"{name} laid out as {spec_held(x) or 'a plain tensor'}"
 
 
 def outline(scheduled: Scheduled) -> list[str]:

@@ -13,12 +13,13 @@ from fshard.capture.inputs import allowing_meta
 from fshard.capture.reads import reading
 from fshard.capture.signature import Signature
 from fshard.errors import TraceError, warn
+from fshard.ir import Layout
 from fshard.passes.diagnostics import Retraces
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled, assign_call, capture_call, schedule_call
 from fshard.planner import AbstractMesh, Hardware
 from fshard.planner.search import Auto, Chosen, choose
-from fshard.policy import Assignment
+from fshard.policy import Assignment, Policy
 from fshard.runtime.calls.reads import Batch, PlannedBatch
 from fshard.runtime.ranks.calibrate import calibrate, calibrated
 from fshard.runtime.ranks.comm import communicator
@@ -85,13 +86,14 @@ class _Variant:
     schedules: dict[Assignment, Scheduled] = field(default_factory=dict)
     chosen: Chosen | None = None  # by `auto`
     meta: bool = False  # the step closed over a meta tensor, so only plans may use it
+    symbolic: bool = False  # so it is found by its conditions, and not by its signature
 
 
 class TraceCache:
     def __init__(self, options: Options, device: torch.device, chooser: Chooser | None = None) -> None:
         self._options, self._device, self._chooser = options, device, chooser
         self._variants: list[_Variant] = []
-        self._retraces = Retraces(options)
+        self.retraces = Retraces(options)
 
     @property
     def is_collective(self) -> bool:
@@ -103,6 +105,7 @@ class TraceCache:
 
     def touch(self, scheduled: Scheduled) -> None:
         """Notes that a call uses the schedule. That spends a trace that advanced Python state."""
+        self.retraces.calls += 1
         if scheduled.traced.trace.advances:
             self._variants = [variant for variant in self._variants if variant.traced is not scheduled.traced]
         elif self._variants[-1].traced is not scheduled.traced:
@@ -122,10 +125,6 @@ class TraceCache:
         """For the flattened `(args, kwargs)` of a call. A plan needs no `batch`."""
         signature = self.signature(items, structure)
         batch = batch or PlannedBatch(self._options, [items[position] for position in signature.positions])
-        layouts = (layout_held(items[position]) for position in signature.positions)
-        incoming = [
-            held if held and len(held.states) == self._options.mesh.ndim else None for held in layouts
-        ]
         variant = self._variant(signature, items, batch, planning)
         if written := variant.traced.trace.written:
             exact = Signature.of(items, structure, self._options, self._device.type, written)
@@ -136,16 +135,29 @@ class TraceCache:
                 )
             variant = variant if exact == signature else self._variant(exact, items, batch, planning)
         options = replace(self._options, policy=variant.chosen.policy) if variant.chosen else self._options
-        assignment = assign_call(options, variant.traced, incoming)
+        assignment = assign_call(options, variant.traced, self._incoming(signature, items))
         if assignment not in variant.schedules:
             variant.schedules[assignment] = schedule_call(options, variant.traced, assignment)
         return variant.schedules[assignment]
+
+    def symbolic(self, signature: Signature, items: Sequence[Any], batch: Batch, policy: Policy) -> Scheduled:
+        """Returns a new schedule for a signature that has symbolic sizes."""
+        options = replace(self._options, policy=policy)
+        with reading(batch):
+            traced = capture_call(options, signature, items, self._device)
+        scheduled = schedule_call(options, traced, assign_call(options, traced, self._incoming(signature, items)))
+        self._variants = [*self._variants[1 - _LIMIT :], _Variant(traced, symbolic=True)]
+        return scheduled
+
+    def _incoming(self, signature: Signature, items: Sequence[Any]) -> list[Layout | None]:
+        layouts = (layout_held(items[position]) for position in signature.positions)
+        return [held if held and len(held.states) == self._options.mesh.ndim else None for held in layouts]
 
     def chosen(self, scheduled: Scheduled) -> Chosen | None:
         return next(variant.chosen for variant in self._variants if variant.traced is scheduled.traced)
 
     def _variant(self, signature: Signature, items: Sequence[Any], batch: Batch, planning: bool) -> _Variant:
-        real = [v for v in self._variants if not v.meta]
+        real = [v for v in self._variants if not (v.meta or v.symbolic)]
         usable = real + [v for v in self._variants if v.meta and planning]
         matching = [v for v in usable if v.traced.signature == signature]
         valid = [v for v in matching if v.traced.trace.still_valid()]
@@ -157,13 +169,13 @@ class TraceCache:
         if variant is None:
             if real and not valid:
                 stale = matching[-1].traced.trace.change() if matching else None
-                self._retraces.note(real[-1].traced.signature, signature, stale)
+                self.retraces.note(real[-1].traced.signature, signature, stale)
             with allowing_meta(planning) as allowance:
                 variant = self._new_variant(signature, items, batch)
             if valid and batch.missed:  # only now, since a batch that the step rejects leaves no trace
-                self._retraces.note_read(batch.missed)
+                self.retraces.note_read(batch.missed)
             if state := variant.traced.trace.advances:
-                self._retraces.note_advance(state)
+                self.retraces.note_advance(state)
             # Ranks must reuse a search's trace together, though only some may have a meta model.
             shared = planning and self._chooser
             variant.meta = shared.on_any_rank(allowance.used) if shared else allowance.used

@@ -1,7 +1,7 @@
 """Finds the cached entry for a call's arguments, or builds it, once all the ranks agree on the call."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,39 +11,54 @@ from torch.distributed.tensor import DTensor
 from fshard.capture.signature import ambient_modes, snapshot, traced_strides
 from fshard.compat.hooks import hooks_of
 from fshard.compat.tensors import is_ordinary
-from fshard.errors import RankMismatchError, TraceError, warn
+from fshard.errors import RankMismatchError, TraceError
 from fshard.ir.random import draw_key
-from fshard.passes.diagnostics import diagnose
-from fshard.passes.lower import lower
-from fshard.passes.lower.inductor import Cache
-from fshard.passes.lower.linking import link
 from fshard.passes.options import Options
-from fshard.passes.pipeline import Scheduled, paused_collector
+from fshard.passes.pipeline import paused_collector
 from fshard.runtime.calls import agreement
+from fshard.runtime.calls.builder import EntryBuilder, Ready
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.entry import Entry
-from fshard.runtime.calls.executable import Arena, Executable
 from fshard.runtime.calls.reads import Batch, Exchange
-from fshard.runtime.calls.watch import LateScalars, Watched
+from fshard.runtime.calls.symbolic import Arguments, Form, SymbolicCall, SymbolicCompiler
+from fshard.runtime.calls.watch import LateScalars
 from fshard.runtime.ranks.comm import Communicator
-from fshard.runtime.ranks.control import Fault, digest, report_instead_of_agreeing
+from fshard.runtime.ranks.control import Fault, report_instead_of_agreeing
 from fshard.runtime.ranks.signals import counted_on
 from fshard.runtime.tensors.donated import GONE
 from fshard.runtime.tensors.flat_shard import FlatShard
 from fshard.runtime.tensors.values import is_donated, spec_held
-from fshard.trees import Structure, flatten
+from fshard.trees import flatten
 
 
-@dataclass(frozen=True)
-class _AgreedCall:
-    """A call that the ranks have agreed on."""
+@dataclass
+class _Family:
+    """The compilations for calls that differ only in the sizes of their tensors. The last used come first."""
 
-    entry: Entry
-    lines: list[str]  # its signature
-    code: int  # their digest
-    plan: int  # a digest of its schedule
-    answers: int  # a digest of what it read of the batch
-    watched: Watched
+    spelling: agreement.Spelling
+    fixed: dict[tuple[Form, ...], list[Ready]] = field(default_factory=dict)
+    symbolic: list[SymbolicCall] = field(default_factory=list)
+
+    def find(self, call: Arguments, batch: Batch) -> Ready | None:
+        """Returns the entry whose trace's guards, reads and conditions hold."""
+        calls = self.fixed.get(call.forms, [])
+        for index, ready in enumerate(calls):
+            trace = ready.entry.scheduled.traced.trace
+            if trace.still_valid() and (not trace.reads or batch.fits(trace)):
+                calls.insert(0, calls.pop(index))
+                return ready
+        for index, each in enumerate(self.symbolic):
+            if each.scheduled.traced.trace.still_valid() and (found := each.ready(call, batch)):
+                self.symbolic.insert(0, self.symbolic.pop(index))
+                return found
+        return None
+
+    def forget_all_but(self, traces: TraceCache) -> bool:
+        """Drops what belongs to traces that are no longer kept. Returns whether anything is left."""
+        kept = ((forms, [x for x in xs if traces.holds(x.entry.scheduled)]) for forms, xs in self.fixed.items())
+        self.fixed = {forms: calls for forms, calls in kept if calls}
+        self.symbolic = [each for each in self.symbolic if traces.holds(each.scheduled)]
+        return bool(self.fixed or self.symbolic)
 
 
 class Prepared(NamedTuple):
@@ -61,23 +76,21 @@ class Dispatcher:
 
     def __init__(self, options: Options, traces: TraceCache, compile: bool, check_ranks: bool) -> None:
         self._options, self._traces, self._check_ranks = options, traces, check_ranks
-        self._compiled: Cache | None = {} if compile else None
         self._what = f"the step {getattr(options.fn, '__name__', type(options.fn).__name__)}"
-        self._known: dict[Hashable, list[_AgreedCall]] = {}
-        self._built: dict[Scheduled, tuple[Executable, int]] = {}
-        self._arena, self._late = Arena(), LateScalars()
+        self._families: dict[Hashable, _Family] = {}
+        self._builder, self._late = EntryBuilder(options, compile, check_ranks), LateScalars()
+        self._symbolic = SymbolicCompiler(options, traces, self._builder)
 
     def prepare(self, comm: Communicator, arguments: object) -> Prepared:
         """Returns what it takes to call the step with `(args, kwargs)`."""
         try:
-            items, structure = flatten(arguments)
-            tensors, kinds = self._kinds(items, structure)
-            key = (structure, kinds, ambient_modes(comm.device.type))
-            calls = self._known.get(key, [])
-            lines, code = (calls[0].lines, calls[0].code) if calls else (self._lines(items, structure), None)
+            call, kinds = self._flattened(arguments)
+            tensors, key = call.tensors, (call.structure, kinds, ambient_modes(comm.device.type))
+            family = self._families.get(key) or self._new_family(call)
+            lines, code = family.spelling.of(call.forms, tensors)
             exchange = Exchange(comm.control, self._what, lines, code) if self._check_ranks else None
             batch = Batch(self._options, tensors, exchange)
-            known = _find(calls, batch)
+            known = family.find(call, batch)
             watching = self._check_ranks and comm.control.size > 1
             detail = 0
             if known and watching:
@@ -91,8 +104,7 @@ class Dispatcher:
         unsettled, seed = batch.agree(known is None, _draw(known) if known else 0, detail)
         if known is None or unsettled:
             drawn = known is not None
-            known = None if self._traces.is_collective else known
-            known = self._first_call(comm, known, key, lines, items, structure, tensors, batch)
+            known = self._first_call(comm, known, key, family, call, batch)
             seed = seed if drawn else _draw(known)
         trace = known.entry.scheduled.traced.trace
         if trace.random and (unsettled or not self._check_ranks):
@@ -102,22 +114,21 @@ class Dispatcher:
         self._traces.touch(known.entry.scheduled)
         if trace.generator is not None:
             _reseed(trace.generator, comm.device)
-        return Prepared(known.entry, items, tensors, batch.fed(trace) if trace.fed else (), seed)
+        return Prepared(known.entry, call.items, tensors, batch.fed(trace) if trace.fed else (), seed)
 
-    def _kinds(self, items: Sequence[Any], structure: Structure) -> tuple[list[Tensor], tuple[Hashable, ...]]:
-        """Returns the tensors, and all that tells this call from another. It runs on every call."""
+    def _flattened(self, arguments: object) -> tuple[Arguments, tuple[Hashable, ...]]:
+        """Returns the arguments, and all but their forms that tells one call from another."""
+        items, structure = flatten(arguments)
         tensors: list[Tensor] = []
         kinds: list[Hashable] = []
+        forms: list[Form] = []
         for position, item in enumerate(items):
             if type(item) is FlatShard and item.buffer is not None:
                 kinds += (item.spec, item.requires_grad and (hooks_of(item) or True))
+                forms.append(None)
             elif type(item) is Tensor and is_ordinary(item):
-                kinds += (
-                    item.shape,
-                    item.dtype,
-                    item.requires_grad and (hooks_of(item) or True),
-                    item.is_contiguous() or traced_strides(item, True),
-                )
+                kinds += (item.dtype, item.requires_grad and (hooks_of(item) or True))
+                forms.append((item.shape, None if item.is_contiguous() else traced_strides(item, True), None))
             elif not isinstance(item, Tensor):
                 kinds.append(snapshot(item))
                 continue
@@ -126,50 +137,37 @@ class Dispatcher:
                 name = self._options.name(int(argument) if side == "0" else argument, tuple(keys))
                 raise TraceError(f"The argument {name} {problem}")
             else:
-                kinds += (
-                    spec_held(item),
-                    item.shape,
-                    item.dtype,
-                    item.requires_grad and (hooks_of(item) or True),
-                    traced_strides(item, True),
-                )
+                kinds += (item.dtype, item.requires_grad and (hooks_of(item) or True))
+                forms.append((item.shape, traced_strides(item, True), spec_held(item)))
             tensors.append(item)
-        return tensors, tuple(kinds)
+        return Arguments(items, structure, tensors, tuple(forms)), tuple(kinds)
 
-    def _lines(self, items: Sequence[Any], structure: Structure) -> list[str]:
-        """Returns the call's signature in words, for the ranks to compare."""
-        signature = self._traces.signature(items, structure)
-        specs = (
-            (leaf, spec_held(items[position]))
-            for leaf, position in zip(signature.leaves, signature.positions, strict=True)
-        )
-        layouts = [
-            f"{self._options.name(leaf.arg, leaf.keys)} laid out as {spec or 'a plain tensor'}"
-            for leaf, spec in specs
-        ]
-        return [*(f"{name} = {fact}" for name, fact in signature.facts.items()), *layouts]
+    def _new_family(self, call: Arguments) -> _Family:
+        signature = self._traces.signature(call.items, call.structure)
+        return _Family(agreement.Spelling(self._what, self._options, signature, call.forms, call.tensors))
 
     @paused_collector()
     def _first_call(
         self,
         comm: Communicator,
-        known: _AgreedCall | None,
+        known: Ready | None,
         key: Hashable,
-        lines: list[str],
-        items: Sequence[Any],
-        structure: Structure,
-        tensors: Sequence[Tensor],
+        family: _Family,
+        call: Arguments,
         batch: Batch,
-    ) -> _AgreedCall:
+    ) -> Ready:
         """Builds the entry unless this rank has it, and compares it in full with the other ranks'."""
         checking = self._check_ranks and comm.control.size > 1
+        if known and (self._traces.is_collective or known not in family.fixed.get(call.forms, ())):
+            known = None  # all ranks make these together
         try:
             with batch.together():
+                symbolic, new = self._symbolic.compile(comm, call, batch, family.symbolic) or (None, known)
                 scheduled = (
-                    known.entry.scheduled if known else self._traces.scheduled(items, structure, batch)
+                    new.entry.scheduled if new else self._traces.scheduled(call.items, call.structure, batch)
                 )
-            new = known or self._build(comm, scheduled, lines, tensors)
-            sums = agreement.checksums(scheduled, self._options, tensors) if checking else ()
+            new = new or self._builder.fixed(comm, scheduled, call.tensors)
+            sums = agreement.checksums(scheduled, self._options, call.tensors) if checking else ()
             report = agreement.Report(None, new.plan, (*sums, (LateScalars.NAME, self._late.take())))
         except BaseException as error:
             if checking:
@@ -180,45 +178,18 @@ class Dispatcher:
             raise
         if checking:
             agreement.compare(comm.control, self._what, report, scheduled)
-        if known is None:
-            if not scheduled.traced.trace.advances:
-                self._known.setdefault(key, []).insert(0, new)
-            self._built = {old: built for old, built in self._built.items() if self._traces.holds(old)}
-            alive = (
-                (old, [k for k in entries if k.entry.scheduled in self._built])
-                for old, entries in self._known.items()
-            )
-            self._known = {old: entries for old, entries in alive if entries}
+        self._symbolic.note(scheduled)
+        if symbolic:
+            family.fixed.pop(call.forms, None)  # a rank that still has one must not prefer it
+        if new is not known and not scheduled.traced.trace.advances:
+            if symbolic:
+                family.symbolic.insert(0, symbolic)
+            else:
+                family.fixed.setdefault(call.forms, []).insert(0, new)
+        self._builder.forget_all_but(self._traces)
+        families = self._families | {key: family}
+        self._families = {old: each for old, each in families.items() if each.forget_all_but(self._traces)}
         return new
-
-    def _build(
-        self, comm: Communicator, scheduled: Scheduled, lines: list[str], tensors: Sequence[Tensor]
-    ) -> _AgreedCall:
-        if scheduled not in self._built:
-            for warning in diagnose(scheduled):
-                warn(warning)
-            program = lower(
-                scheduled.schedule, comm.coords, comm.device, functional=self._compiled is not None
-            )
-            linked = link(program, comm.device, self._compiled)
-            executable = Executable(linked, comm, self._arena, self._check_ranks)
-            self._built[scheduled] = executable, agreement.plan_code(scheduled)
-        executable, plan = self._built[scheduled]
-        incoming = [spec_held(x) for x in tensors]
-        watched = Watched(scheduled, tensors)
-        entry = Entry(scheduled, executable, incoming, self._options, comm)
-        answers = digest(repr([read.answer for read in scheduled.traced.trace.reads]))
-        return _AgreedCall(entry, lines, digest("\n".join((self._what, *lines))), plan, answers, watched)
-
-
-def _find(calls: list[_AgreedCall], batch: Batch) -> _AgreedCall | None:
-    """Returns the call whose trace's guards and reads hold, and puts it first for the next search."""
-    for index, call in enumerate(calls):
-        trace = call.entry.scheduled.traced.trace
-        if trace.still_valid() and (not trace.reads or batch.fits(trace)):
-            calls.insert(0, calls.pop(index))
-            return call
-    return None
 
 
 def _unusable(x: Tensor) -> str | None:
@@ -236,7 +207,7 @@ def _unusable(x: Tensor) -> str | None:
     return None
 
 
-def _draw(known: _AgreedCall) -> int:
+def _draw(known: Ready) -> int:
     return draw_key() if known.entry.scheduled.traced.trace.random else 0
 
 

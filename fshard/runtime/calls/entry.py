@@ -9,8 +9,9 @@ unit stores cross in *bundles*, one flat buffer each. The others are *loose*, an
 in the constructors.
 """
 
+import copy
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ from fshard.runtime.tensors.values import (
     wrap_member,
 )
 
+Resize = Callable[[Any], Any]
+
 _INTACT, _TAKEN, _OVERWRITTEN = range(3)  # how far a call that failed had got with its inputs
 
 
@@ -58,7 +61,10 @@ class _Write(NamedTuple):
 
 
 class Entry:
-    """Makes the calls that have one signature, and whose tensors come in the layouts `incoming`."""
+    """Makes the calls that have one signature, and whose tensors come in the layouts `incoming`.
+
+    `resize` gives the sizes of a symbolic schedule their values.
+    """
 
     def __init__(
         self,
@@ -67,14 +73,16 @@ class Entry:
         incoming: Sequence[TensorSpec | None],
         options: Options,
         comm: Communicator,
+        resize: Resize = lambda item: item,
     ) -> None:
         traced, schedule = scheduled.traced, scheduled.schedule
-        self.scheduled, self._trace, self._executable, self._comm = scheduled, traced.trace, executable, comm
+        self.scheduled, self._trace, self.executable, self._comm = scheduled, traced.trace, executable, comm
         self._checks, self._checked = InputChecks(traced, options), False
         donated = {i for i, leaf in enumerate(traced.signature.leaves) if leaf.arg in options.donated}
         self._donation = Donation(donated, self._trace.written, incoming)
-        self._inputs = _Packer(schedule, incoming, executable.overwrites, self._donation, comm)
-        self._outputs = _Outputs(scheduled, comm)
+        self._inputs = _Packer(schedule, incoming, executable.overwrites, self._donation, comm, resize)
+        self._outputs = _Outputs(scheduled, comm, resize)
+        self._template = resize(traced.template)
         devices = self._inputs.devices[len(incoming) + len(self._trace.captured) + len(self._trace.fed) :]
         self._literals = [x.to(device) for x, device in zip(self._trace.literals, devices, strict=False)]
 
@@ -94,19 +102,27 @@ class Entry:
         self._resized = {i for i, final in finals if final.shape != graph.inputs[i].shape}  # all closed over
         self._may_draw = comm.control.size > 1 and any(op.effect is Effect.UNKNOWN for op in graph.ops)
 
+    def resized(self, resize: Resize, executable: Executable, arguments: Sequence[Tensor]) -> "Entry":
+        """Returns the entry for arguments of other sizes. Only the loose inputs and outputs can differ."""
+        new, schedule = copy.copy(self), self.scheduled.schedule
+        new.executable, new._template = executable, resize(self.scheduled.traced.template)
+        new._inputs = self._inputs.resized(schedule.inputs, resize, arguments)
+        new._outputs = self._outputs.resized(schedule.outputs, resize)
+        return new
+
     def __call__(self, arguments: list[Tensor], fed: Sequence[Tensor], seed: int) -> list[Any]:
         """Returns the leaves of the step's result, given the tensors among its arguments."""
         closed_over: list[Any] = [captured.read() for captured in self._trace.captured]
         tensors = [*arguments, *closed_over, *fed, *self._literals]
-        self._checked = self._executable.has_written = False
+        self._checked = self.executable.has_written = False
         generators = drawing_alike(self._comm) if self._may_draw else nullcontext()
         try:
             with generators:
-                results, writes = self._executable.all_or_none(
+                results, writes = self.executable.all_or_none(
                     lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
                 )
         except BaseException as error:
-            if self._donation.inputs or self._executable.overwrites:
+            if self._donation.inputs or self.executable.overwrites:
                 self._abandon(tensors, error)
             raise
         if writes:  # only now that no rank has failed
@@ -117,8 +133,8 @@ class Entry:
 
     def _abandon(self, tensors: Sequence[Tensor], error: BaseException) -> None:
         """Leaves each input of a call that has failed either as it was, or unusable. All ranks do alike."""
-        mine = _OVERWRITTEN if self._executable.has_written else _TAKEN if self._checked else _INTACT
-        damage = self._executable.worst(mine, error)
+        mine = _OVERWRITTEN if self.executable.has_written else _TAKEN if self._checked else _INTACT
+        damage = self.executable.worst(mine, error)
         if damage == _INTACT:
             return
         overwritten = self._inputs.overwritten(tensors)
@@ -134,7 +150,7 @@ class Entry:
             tensors.append(torch.full((), seed, dtype=torch.int64, device=self._inputs.devices[-1]))
 
         buffers, loose, views = self._inputs.place(tensors)
-        results = list(self.scheduled.traced.template)
+        results = list(self._template)
         for position, i in self._returned_as_given:
             results[position] = self._inputs.as_result(tensors[i], i, buffers, loose)
 
@@ -142,7 +158,7 @@ class Entry:
         operands: list[Any] = [seed, *(buffer.data for buffer in buffers), *loose.values()]
         del buffers, loose
         self._donation.take(tensors, views)
-        outputs = self._outputs.wrap(self._executable(operands))
+        outputs = self._outputs.wrap(self.executable(operands))
 
         for position, output in zip(self._computed, outputs, strict=False):
             results[position] = output
@@ -195,15 +211,24 @@ class _Packer:
         overwrites: Collection[Bundle],
         donation: Donation,
         comm: Communicator,
+        resize: Resize,
     ) -> None:
         self._donation, self._overwrites, self._device = donation, bool(overwrites), comm.device
-        self._specs = _specs(schedule.inputs, comm)
+        self._specs = [_spec(local, comm, resize) for local in schedule.inputs]
         self.devices = [local.value.device for local in schedule.inputs]
         # For each argument, whether it comes laid out as the program wants it.
         self.laid_out = [lies_in(held, spec) for held, spec in zip(incoming, self._specs, strict=False)]
         self._bundles = [self._bundle(bundle, bundle in overwrites) for bundle in schedule.input_bundles]
         self._bundle_of = {i: k for k, bundle in enumerate(self._bundles) for i in bundle.inputs}
         self._loose = _loose(self._specs)
+
+    def resized(self, inputs: Sequence[LocalValue], resize: Resize, arguments: Sequence[Tensor]) -> "_Packer":
+        new = copy.copy(self)
+        new._specs, new.laid_out = _resized(self._specs, self._loose, inputs, resize), self.laid_out.copy()
+        for i in self._loose:
+            if i < len(arguments):
+                new.laid_out[i] = lies_in(spec_held(arguments[i]), new._specs[i])
+        return new
 
     def _bundle(self, bundle: Bundle, overwritten: bool) -> _InputBundle:
         inputs, finder = (
@@ -301,8 +326,8 @@ class _Packer:
 class _Outputs:
     """Turns what the program returns into the tensors that users hold, without a copy."""
 
-    def __init__(self, scheduled: Scheduled, comm: Communicator) -> None:
-        self.specs = _specs(scheduled.schedule.outputs, comm)
+    def __init__(self, scheduled: Scheduled, comm: Communicator, resize: Resize) -> None:
+        self.specs = [_spec(local, comm, resize) for local in scheduled.schedule.outputs]
         # A result keeps the `requires_grad` of the argument that it replaces.
         self._requires_grad = [False] * len(self.specs)
         for i, k in enumerate(scheduled.computed):
@@ -311,6 +336,11 @@ class _Outputs:
                 self._requires_grad[i] = scheduled.traced.signature.leaves[replaced].requires_grad
         self._bundles = [(b.positions, self._splitter(b)) for b in scheduled.schedule.output_bundles]
         self._loose = _loose(self.specs)
+
+    def resized(self, outputs: Sequence[LocalValue], resize: Resize) -> "_Outputs":
+        new = copy.copy(self)
+        new.specs = _resized(self.specs, self._loose, outputs, resize)
+        return new
 
     def _splitter(self, bundle: Bundle) -> BufferSplitter:
         specs = [self.specs[i] for i in bundle.positions]
@@ -327,8 +357,19 @@ class _Outputs:
         return outputs
 
 
-def _specs(values: Sequence[LocalValue], comm: Communicator) -> list[TensorSpec]:
-    return [make_spec(local.value.shape, local.value.dtype, local.layout, comm) for local in values]
+def _spec(local: LocalValue, comm: Communicator, resize: Resize) -> TensorSpec:
+    if local.layout.slot:
+        return make_spec(local.value.shape, local.value.dtype, local.layout, comm)
+    return make_spec(resize(local.value.shape), local.value.dtype, resize(local.layout), comm)
+
+
+def _resized(
+    specs: list[TensorSpec], loose: Sequence[int], values: Sequence[LocalValue], resize: Resize
+) -> list[TensorSpec]:
+    new = specs.copy()
+    for i in loose:
+        new[i] = _spec(values[i], specs[i].comm, resize)
+    return new
 
 
 def _loose(specs: Sequence[TensorSpec]) -> list[int]:

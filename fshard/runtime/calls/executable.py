@@ -1,7 +1,7 @@
 """Binds a linked program to real groups and memory, and runs it."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any, TypeVar
@@ -13,7 +13,8 @@ from fshard.errors import FshardError, MeshError
 from fshard.ir.groups import bind_axes
 from fshard.ir.resizing import Binding, Resizer
 from fshard.passes.lower.codegen import failed_call, labelled, to_python
-from fshard.passes.lower.linking import Linked, before_any_overwrite
+from fshard.passes.lower.inductor import Cache
+from fshard.passes.lower.linking import Linked, before_any_overwrite, link
 from fshard.passes.lower.program import GroupOf, Program, Var
 from fshard.passes.pipeline import paused_collector
 from fshard.runtime.calls.recovery import Recovery, Reshards, is_recoverable
@@ -98,9 +99,15 @@ class SymbolicExecutable(Executable):
 
     _sized: tuple[Any, Resizer, list[str]] | None = None  # a function, and its globals that hold sizes
 
-    def at(self, binding: Binding) -> Executable:
+    def at(self, sizes: Sequence[int]) -> Executable:
         """Returns the executable for these sizes, which shares this one's code, constants and arena."""
-        return _SizedExecutable(self, binding)
+        return _SizedExecutable(self, sizes)
+
+    @paused_collector()
+    def fixed_at(self, sizes: Sequence[int], inductor: Cache) -> Executable:
+        """Returns one with code of its own, which takes far longer to make."""
+        linked = link(self.at(sizes).program(), self._comm.device, inductor)
+        return Executable(linked, self._comm, self._arena, self._check_ranks)
 
     def function_at(self, binding: Binding, profiled: bool) -> Callable[[list[Any]], list[Any]]:
         if profiled not in self._bound:
@@ -120,8 +127,8 @@ class SymbolicExecutable(Executable):
 
 
 class _SizedExecutable(Executable):
-    def __init__(self, symbolic: SymbolicExecutable, binding: Binding) -> None:
-        self._symbolic, self._sizes = symbolic, binding.sizes
+    def __init__(self, symbolic: SymbolicExecutable, sizes: Sequence[int]) -> None:
+        self._symbolic, self._sizes = symbolic, sizes
         super().__init__(symbolic._linked, symbolic._comm, symbolic._arena, symbolic._check_ranks)
 
     def program(self) -> Program:

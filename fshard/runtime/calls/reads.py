@@ -15,7 +15,9 @@ from torch import Tensor
 from fshard.capture.constants import run_ops
 from fshard.capture.reads import answer_of
 from fshard.compat.tracing import plain_dispatch
-from fshard.ir.graph import Value, find
+from fshard.ir.graph import Value, find, leaves_of, map_arguments
+from fshard.ir.resizing import Binding
+from fshard.ir.sizes import Size
 from fshard.ir.trace import Leaf, Read, Trace
 from fshard.passes.options import Options
 from fshard.runtime.ranks.control import ControlPlane
@@ -84,17 +86,20 @@ class Batch:
         finally:
             self.agree()
 
-    def fits(self, trace: Trace) -> bool:
-        """Returns whether each of the trace's reads has the answer that it had. Its guards must hold."""
+    def fits(self, trace: Trace, binding: Binding | None = None) -> bool:
+        """Returns whether each of the trace's reads has the answer that it had. Its guards must hold.
+
+        A symbolic trace needs a `binding` of the leaves' sizes, to which this adds the counts that it reads.
+        """
         known: dict[Value, Tensor] = {}
         closed: dict[Value, Any] = {}
         for position, read in enumerate(trace.reads):
             closed |= {value: get() for value, get in read.closed.items()}
-            key = read.code, *map(id, closed.values())
+            key = read.code, binding and tuple(binding.sizes), *map(id, closed.values())
             if key not in self._outcomes:
-                self._outcomes[key] = self._evaluate(read, closed, known)
+                self._outcomes[key] = self._evaluate(read, closed, known, binding)
             answer, tensors = self._outcomes[key]
-            if answer != read.answer:  # later reads may not even run on this batch
+            if answer != (_bound(read.answer, answer, binding) if binding else read.answer):  # later reads may not even run on this batch
                 if position > self._matched:
                     self._matched, self.missed = position, read
                 return False
@@ -108,7 +113,9 @@ class Batch:
             raise AssertionError("A trace does not fit the batch that it was made for.")
         return [self._fed[value].contiguous() for value in trace.fed]
 
-    def _evaluate(self, read: Read, closed: Mapping[Value, Tensor], known: dict[Value, Tensor]) -> _Outcome:
+    def _evaluate(
+        self, read: Read, closed: Mapping[Value, Tensor], known: dict[Value, Tensor], binding: Binding | None
+    ) -> _Outcome:
         if not all(map(self.has_values, read.leaves.values())):
             return _FAILED
         with plain_dispatch():
@@ -116,7 +123,7 @@ class Batch:
             try:
                 known |= {value: closed[value].detach().cpu() for value in read.closed if value not in known}
                 known |= read.literals
-                result = run_ops(read.ops, known)
+                result = run_ops(read.ops, known, (binding or Binding(())).value_of)
             except Exception:  # a new trace raises it, from the user's line
                 return _FAILED
             return _Outcome(answer_of(result, bool(read.fed)), find([result], Tensor))
@@ -129,6 +136,14 @@ class Batch:
 
     def _gather(self, index: int) -> None:
         self._whole[index] = whole_of(self._tensors[index]).resolve_conj().resolve_neg().cpu()
+
+
+def _bound(expected: Hashable, answer: Hashable, binding: Binding) -> object:
+    """Returns the expected answer, once its symbols have taken their values from the one that was given."""
+    for symbol, size in zip(leaves_of(expected), leaves_of(answer), strict=False):
+        if type(symbol) is Size and type(size) is int:
+            binding.bind(symbol, size)
+    return map_arguments(expected, Size, binding.value_of)
 
 
 class PlannedBatch(Batch):

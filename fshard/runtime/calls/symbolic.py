@@ -1,0 +1,252 @@
+"""Compiles a step once for all the sizes that its batch takes, and makes the entry for each.
+
+A step's first call is compiled at fixed sizes. When a size changes, the step is compiled once more with a
+symbol for each that has (`fshard.ir.sizes`). A later call that meets that compilation's conditions only has
+the numbers filled in. The ranks share their conditions, so all of them reuse a compilation or none does.
+"""
+
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fshard.capture.signature import Signature, traced_strides
+from fshard.errors import MeshError
+from fshard.ir import Shape, Split
+from fshard.ir.resizing import Binding, Resizer, compiled
+from fshard.ir.sizes import Size, Symbols
+from fshard.passes.lower.inductor import Cache
+from fshard.passes.lower.program import Program
+from fshard.passes.options import Options
+from fshard.passes.pipeline import Scheduled
+from fshard.policy import Policy
+from fshard.runtime.calls.builder import EntryBuilder, Ready
+from fshard.runtime.calls.cache import TraceCache
+from fshard.runtime.calls.executable import SymbolicExecutable
+from fshard.runtime.calls.reads import Batch
+from fshard.runtime.calls.sizes import Groups, History, obstacle_at, with_symbols, without_sizes
+from fshard.runtime.calls.watch import Watched
+from fshard.runtime.ranks.comm import Communicator
+from fshard.runtime.tensors.flat_shard import TensorSpec
+from fshard.trees import Structure
+
+Form = tuple[Shape, Hashable, TensorSpec | None] | None
+"""What may change with a tensor's sizes: its shape, strides and spec. None for a shard of a unit."""
+
+_WHAT = "a compilation for changing sizes"
+_KEPT_ENTRIES = _KEPT_HISTORIES = 32
+_FREQUENT = 32, 1 / 8  # the calls, and the share of all, that earn a size its own run of Inductor
+
+
+class Arguments(NamedTuple):
+    """The flattened arguments of a call."""
+
+    items: list[Any]
+    structure: Structure
+    tensors: list[Tensor]  # among the items
+    forms: tuple[Form, ...]  # of those
+
+
+class SymbolicCall:
+    """A compilation with symbolic sizes, and its entries for the sizes that were used last.
+
+    `groups` are the dimensions of its first symbols. Reads of the batch give the others their values.
+    """
+
+    def __init__(
+        self,
+        first: Ready,
+        forms: Sequence[Form],
+        groups: Groups,
+        hints: Sequence[int],
+        conditions: Mapping[str, str],
+        inductor: Cache | None,
+    ) -> None:
+        self.scheduled, self._first, self._hints, self._inductor = first.entry.scheduled, first, hints, inductor
+        self._sources = [group[0] for group in groups]
+        self._leaves = {i: self.scheduled.traced.signature.leaves[i] for group in groups for i, _ in group}
+        self._forms, self._conditions = self._without_sizes(forms), conditions
+        self._holds = compiled(f"all([{', '.join(conditions)}])")
+        self._resizer = Resizer()
+        self._entries: OrderedDict[tuple[int, ...], Ready] = OrderedDict()
+        self._uses: Counter[tuple[int, ...] | None] = Counter()  # of the kept entries, and under None of all
+        self.failed: str | None = None  # the user's line for the condition that the last call did not meet
+
+    def ready(self, call: Arguments, batch: Batch) -> Ready | None:
+        """Returns the entry for the call, if its tensors meet all the conditions. The guards must hold."""
+        binding = self._binding(call, batch)
+        if binding is None:
+            return None
+        sizes, symbolic = tuple(binding.sizes), self._first.entry.executable
+        assert isinstance(symbolic, SymbolicExecutable)
+        executable = None if sizes in self._entries else symbolic.at(sizes)
+        if self._inductor is not None:
+            self._uses.update((sizes, None))
+            if self._uses[sizes] >= max(_FREQUENT[0], _FREQUENT[1] * self._uses[None]):
+                executable = symbolic.fixed_at(sizes, self._inductor)
+                self._uses[sizes] = -sys.maxsize  # so that it is not done again
+        if executable is not None:
+            resize = partial(self._resizer.resized, binding=binding)
+            entry = self._first.entry.resized(resize, executable, call.tensors)
+            watched, answers = Watched(self.scheduled, call.tensors), self._first.answers ^ abs(hash(sizes)) >> 2
+            self._entries[sizes] = Ready(entry, self._first.plan, answers, watched)
+            if len(self._entries) > _KEPT_ENTRIES:
+                del self._uses[self._entries.popitem(last=False)[0]]
+        self._entries.move_to_end(sizes)
+        return self._entries[sizes]
+
+    def _binding(self, call: Arguments, batch: Batch) -> Binding | None:
+        self.failed, trace, tensors = None, self.scheduled.traced.trace, call.tensors
+        if self._without_sizes(call.forms) != self._forms:
+            return None
+        given = [tensors[i].shape[dim] for i, dim in self._sources]
+        binding = Binding([*given, *self._hints[len(given) :]])
+        for i, leaf in self._leaves.items():
+            expected = self._resizer.resized(leaf, binding)
+            strides = traced_strides(tensors[i], i in trace.written)
+            if (tensors[i].shape, strides) != (expected.shape, expected.strides):
+                return None
+        if trace.reads and not batch.fits(trace, binding):
+            return None
+        if _meets(binding, self._holds):
+            return binding
+        self.failed = next(at for text, at in self._conditions.items() if not _meets(binding, compiled(text)))
+        return None
+
+    def _without_sizes(self, forms: Sequence[Form]) -> list[object]:
+        """Returns the forms, with only the mesh and the split dimensions of those that have symbols."""
+        fixed: list[object] = list(forms)
+        for i in self._leaves:
+            spec = (forms[i] or (None,))[-1]
+            states = spec.layout.states if spec else ()
+            fixed[i] = spec and spec.comm, [s.dim if isinstance(s, Split) else s for s in states]
+        return fixed
+
+
+def _meets(binding: Binding, condition: CodeType) -> bool:
+    try:
+        return bool(binding.evaluate(condition))
+    except (ArithmeticError, TypeError):  # as one may that comes after another which fails
+        return False
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What the ranks have made of a symbolic compilation."""
+
+    failure: str = ""
+    conditions: Mapping[str, str] = field(default_factory=dict)  # each with the user's line, if it has one
+    pinned: Mapping[int, str] = field(default_factory=dict)  # likewise, by symbol
+
+    def merged(self, other: "_Outcome") -> "_Outcome":
+        return _Outcome(
+            max(self.failure, other.failure),
+            {**other.conditions, **self.conditions},
+            {**other.pinned, **self.pinned},
+        )
+
+
+class SymbolicCompiler:
+    """Makes one step's symbolic compilations. All ranks call it together, when any lacks an entry."""
+
+    def __init__(self, options: Options, traces: TraceCache, builder: EntryBuilder) -> None:
+        self._options, self._traces, self._builder = options, traces, builder
+        self._histories: dict[Hashable, History] = {}  # the last used comes last
+        self._failure = ""  # of the last attempt
+        self._reads_counts = self._advanced = False  # of any trace so far, and of the last one
+
+    def compile(
+        self, comm: Communicator, call: Arguments, batch: Batch, earlier: Sequence[SymbolicCall]
+    ) -> tuple[SymbolicCall, Ready] | None:
+        """Returns a new compilation and the call's entry, or None if the call is for one at fixed sizes."""
+        signature, self._failure = self._traces.signature(call.items, call.structure), ""
+        history = self._history(signature)
+        groups = history.changing(signature)
+        self._traces.retraces.obstacle = history.obstacle
+        if not (history.is_worth_trying(groups, self._reads_counts) and self._all_want(comm, groups, batch)):
+            return None
+        policy, limits = history.searched() or (self._options.policy, None)
+        if self._traces.is_collective and limits is None:
+            return None
+        symbols, first = Symbols(), None
+        try:
+            with batch.together(), symbols.in_use():
+                first = self._compiled(comm, call, batch, with_symbols(signature, groups, symbols), policy)
+                for k, group in enumerate(groups if limits else ()):
+                    symbols.require(f"s{k} <= {min((limits or {})[dim] for dim in group)}")
+            mine = _Outcome("", symbols.conditions, symbols.pinned())
+        except (MeshError, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # a trace at fixed sizes raises it again, if the step is to blame
+            mine = _Outcome(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
+        outcome = comm.control.reduce(mine, _Outcome.merged, _WHAT)
+        if outcome.failure or first is None:
+            self._failure = outcome.failure
+            return None
+        symbolic = SymbolicCall(
+            first, call.forms, groups, symbols.hints, outcome.conditions, self._builder.inductor
+        )
+        if (ready := symbolic.ready(call, batch)) is None:
+            self._failure = "an argument is laid out in memory in a way that depends on its size"
+            return None
+        history.note_success(groups, len(symbols.hints), outcome.pinned)
+        self._note_cause(signature, batch, earlier)  # only now, since a warning may be raised as an error
+        if state := symbolic.scheduled.traced.trace.advances:
+            self._traces.retraces.note_advance(state)
+        return symbolic, ready
+
+    def note(self, scheduled: Scheduled) -> None:
+        """Takes note of what the call was compiled to, whichever way, once all ranks have agreed on it."""
+        trace, history = scheduled.traced.trace, next(reversed(self._histories.values()))
+        self._reads_counts |= any(read.counts for read in trace.reads)
+        self._advanced = trace.advances is not None
+        if self._failure:
+            history.note_failure(self._failure)
+        if chosen := self._traces.chosen(scheduled):
+            history.note_search(chosen.policy)
+
+    def _history(self, signature: Signature) -> History:
+        key = without_sizes(signature, self._options)
+        history = self._histories[key] = self._histories.pop(key, None) or History(signature)
+        if len(self._histories) > _KEPT_HISTORIES:
+            del self._histories[next(iter(self._histories))]
+        return history
+
+    def _all_want(self, comm: Communicator, groups: Groups, batch: Batch) -> bool:
+        """Returns whether some size or count has changed, and no rank expects a trace that serves one call."""
+        changed = bool(groups or (batch.missed and batch.missed.counts))
+        return comm.control.agree(_WHAT, (), flag=2 if self._advanced else changed)[0] == 1
+
+    def _note_cause(self, signature: Signature, batch: Batch, earlier: Sequence[SymbolicCall]) -> None:
+        retraces = self._traces.retraces
+        if not earlier:
+            return
+        changes = [each.scheduled.traced.trace.change() for each in earlier]
+        if all(changes):
+            retraces.note(signature, signature, changes[0])
+        elif batch.missed:
+            retraces.note_read(batch.missed)
+        elif (line := next((each.failed for each in earlier if each.failed is not None), None)) is not None:
+            retraces.note_condition(obstacle_at(line), of_user=bool(line))
+
+    def _compiled(
+        self, comm: Communicator, call: Arguments, batch: Batch, signature: Signature, policy: Policy
+    ) -> Ready:
+        scheduled = self._traces.symbolic(signature, call.items, batch, policy)
+        ready = self._builder.symbolic(comm, scheduled, call.tensors)
+        _require_broadcasts_alike(scheduled, ready.entry.executable.program())
+        return ready
+
+
+def _require_broadcasts_alike(scheduled: Scheduled, program: Program) -> None:
+    """Makes it a condition that no size becomes, or ceases to be, 0 or 1. Passes look for those by bytes."""
+    shapes = [value.shape for op in scheduled.traced.trace.graph.ops for value in op.results]
+    shapes += [var.shape for call in program.calls for var in call.outs if var is not None]
+    for size in {size for shape in shapes for size in shape if type(size) is Size}:
+        if size <= 1:
+            int(size)
