@@ -14,7 +14,7 @@ import fshard
 from benchmarks import measure
 from benchmarks.chart import bar_chart
 from benchmarks.measure import SYSTEMS, Record
-from benchmarks.report import check_losses, progress, ratio, table
+from benchmarks.report import breakdown, check_losses, progress, ratio, table, totals
 from benchmarks.workloads import WORKLOADS
 
 CAVEAT = "These CPU ratios reflect Gloo and framework overhead. They predict nothing about a GPU cluster."
@@ -27,10 +27,19 @@ class Command:
     unit: str
     workloads: tuple[str, ...]
     steps: int
+    systems: tuple[str, ...] = ("fsdp2", "fsdp1", "ddp", "fshard", "fshard-no-shard")
 
 
 COMMANDS = {
     "speed": Command(measure.speed, "Median step time, and speed", "ms", ("small", "wide", "long"), 20),
+    "whole": Command(
+        measure.whole_run,
+        "Time of the whole run, set-up and first call included, and speed",
+        "s",
+        ("ragged",),
+        100,
+        ("fsdp2", "fshard"),
+    ),
     "memory": Command(measure.memory, "Peak memory of a rank, and that", "MiB", ("big",), 4),
     "activations": Command(
         partial(measure.memory, at_rest=True), "Peak memory above that at rest, and that", "MiB", ("deep",), 1
@@ -47,12 +56,13 @@ def parse() -> argparse.Namespace:
         "--systems",
         nargs="+",
         choices=SYSTEMS,
-        default=["fsdp2", "fsdp1", "ddp", "fshard", "fshard-no-shard"],
         metavar="SYSTEM",
         help="any of %(choices)s; ratios are to fsdp2, or without it to the first",
     )
     parser.add_argument("--steps", type=int, help="measured steps")
-    parser.add_argument("--warmup", type=int, default=3, help="steps taken first, and not measured")
+    parser.add_argument(
+        "--warmup", type=int, default=3, help="steps taken first, and not measured; whole has none"
+    )
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the speeds in")
     options = parser.parse_args()
     if options.warmup < 0 or (options.steps is not None and options.steps < 1):
@@ -62,7 +72,8 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     options = parse()
-    command, systems = COMMANDS[options.command], list(dict.fromkeys(options.systems))
+    command = COMMANDS[options.command]
+    systems = list(dict.fromkeys(options.systems or command.systems))
     baseline = "fsdp2" if "fsdp2" in systems else systems[0]
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     runs = [systems]
@@ -80,7 +91,10 @@ def main() -> None:
             )[0]
 
     print(f"\n{command.title} as a multiple of {baseline}'s (torch {torch.__version__}, 2 ranks):\n")
-    print(table(results, baseline, command.unit, speedup=options.command == "speed"))
+    if options.command == "whole":
+        print(f"{table(totals(results), baseline, command.unit, speedup=True)}\n\n{breakdown(results)}")
+    else:
+        print(table(results, baseline, command.unit, speedup=options.command == "speed"))
     if options.command == "speed":
         print(f"\n{progress(results)}")
     for workload, records in results.items():

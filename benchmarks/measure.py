@@ -33,6 +33,22 @@ def speed(workload: str, systems: Sequence[str], warmup: int, steps: int) -> dic
     )
 
 
+def whole_run(workload: str, systems: Sequence[str], warmup: int, steps: int) -> dict[str, Record]:
+    """Seconds a step, with no warm-up. The first also counts building, planning and sharding the model."""
+    WORKLOADS[workload].model()  # so that no system pays for importing the model's code
+    built, setup = {}, {}
+    for name in systems:
+        dist.barrier()
+        start = time.perf_counter()
+        built[name] = SYSTEMS[name](WORKLOADS[workload])
+        dist.barrier()
+        setup[name] = time.perf_counter() - start
+    records = take_turns(built, WORKLOADS[workload], 0, steps, time.perf_counter)
+    for name, record in records.items():
+        record.samples[0] += _join_ranks([setup[name]], []).samples[0]
+    return records
+
+
 def traffic(workload: str, systems: Sequence[str], warmup: int, steps: int) -> dict[str, Record]:
     """MiB that a rank writes in a step."""
     return take_turns(
@@ -58,6 +74,10 @@ def memory(
         losses.append(step(WORKLOADS[workload].batch(index)).item())
     peak = (_read_proc("status", "VmHWM") - before) * 1024 / MIB
     return {system: _join_ranks([peak], losses)}
+
+
+def resident_mib() -> float:
+    return _read_proc("status", "VmRSS") * 1024 / MIB
 
 
 def _built(workload: str, systems: Sequence[str]) -> dict[str, Step]:

@@ -61,8 +61,8 @@ def tensor_parallel(workload: Workload) -> Step:
     return _started(workload, fshard.make_mesh("cpu", tp=-1), policy)
 
 
-class Trainer:
-    """Plans a workload's step. `start` then makes its state."""
+class UnplannedTrainer:
+    """Shards a workload's step, and leaves all compilation to its first call. `start` makes its state."""
 
     def __init__(
         self, workload: Workload, mesh: DeviceMesh, policy: fshard.Policy, compile: bool = False
@@ -81,22 +81,13 @@ class Trainer:
             updates, state = optimizer.update(grads, state, params)
             return optim.apply_updates(params, updates), state, loss
 
-        self.model, self._optimizer, self._mesh = model, optimizer, mesh
+        self.model, self._optimizer, self._mesh, self._policy = model, optimizer, mesh, policy
         self._step = fshard.shard(
             train_step, mesh, policy, params_argnums=(0, 1), donate_argnums=(0, 2), compile=compile
         )
-        shapes, frozen = _halves(
-            {
-                name: torch.empty_like(p, device="meta", requires_grad=p.requires_grad)
-                for name, p in model.named_parameters()
-            }
-        )
-        self.plan = self._step.plan(shapes, frozen, optimizer.init(shapes), workload.batch(0))
-        if self.plan.fallbacks:
-            raise AssertionError(f"Some ops have no rule, and would run replicated: {self.plan.fallbacks}")
 
     def start(self) -> Step:
-        params, frozen = _halves(fshard.distribute(self.model, self._mesh, self.plan.policy))
+        params, frozen = _halves(fshard.distribute(self.model, self._mesh, self._policy))
         state = self._optimizer.init(params)
 
         def step(batch: Batch) -> Tensor:
@@ -105,6 +96,25 @@ class Trainer:
             return loss
 
         return step
+
+
+class Trainer(UnplannedTrainer):
+    """Plans the step ahead of its first call, and checks that every op has a rule."""
+
+    def __init__(
+        self, workload: Workload, mesh: DeviceMesh, policy: fshard.Policy, compile: bool = False
+    ) -> None:
+        super().__init__(workload, mesh, policy, compile)
+        shapes, frozen = _halves(
+            {
+                name: torch.empty_like(p, device="meta", requires_grad=p.requires_grad)
+                for name, p in self.model.named_parameters()
+            }
+        )
+        self.plan = self._step.plan(shapes, frozen, self._optimizer.init(shapes), workload.batch(0))
+        if self.plan.fallbacks:
+            raise AssertionError(f"Some ops have no rule, and would run replicated: {self.plan.fallbacks}")
+        self._policy = self.plan.policy
 
 
 def _halves(params: Params) -> tuple[Params, Params]:

@@ -41,11 +41,32 @@ def progress(results: Mapping[str, Mapping[str, Record]]) -> str:
         third = max(count // 3, 1)
         untrained = workload.untrained_loss(range(count)[-third:]) if isinstance(workload, FineTune) else None
         for system, record in records.items():
-            speed = 1e3 * workload.rows * workload.length / median(record.samples)
+            timed = zip(range(count)[-len(record.samples) :], record.samples, strict=True)
+            speed = median(1e3 * workload.batch(step)[0].numel() / ms for step, ms in timed)
             before, after = untrained or mean(record.losses[:third]), mean(record.losses[-third:])
             lines.append(
                 f"{name}, {system}: {speed:,.0f} tokens a second, loss from {before:.3f} to {after:.3f}"
             )
+    return "\n".join(lines)
+
+
+def totals(results: Mapping[str, Mapping[str, Record]]) -> dict[str, dict[str, Record]]:
+    """The same results, with each system's sum over the steps as its only sample."""
+    return {
+        name: {system: Record([sum(record.samples)], record.losses) for system, record in records.items()}
+        for name, records in results.items()
+    }
+
+
+def breakdown(results: Mapping[str, Mapping[str, Record]]) -> str:
+    """Where the seconds of each whole run went."""
+    lines = []
+    for name, records in results.items():
+        for system, record in records.items():
+            first, *later = record.samples
+            lines.append(f"{name}, {system}: {first:.2f} s to the end of the first step")
+            if later:
+                lines[-1] += f"; later steps {median(later):.3f} s at the median and {max(later):.3f} at most"
     return "\n".join(lines)
 
 

@@ -1,5 +1,6 @@
 """The standard workloads, and what a system must offer to be measured on them."""
 
+import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -123,6 +124,19 @@ class _OwnLoss(nn.Module):
 
 
 @dataclass(frozen=True)
+class Ragged(HuggingFace):
+    """Each step has a random length from `shortest` to `length`, as when a collator pads each batch."""
+
+    shortest: int = 17
+
+    def batch(self, step: int) -> Batch:
+        return self.batch_of_length(step, random.Random(step).randint(self.shortest, self.length))
+
+    def batch_of_length(self, step: int, length: int) -> Batch:
+        return tuple(part[:, :length].contiguous() for part in super().batch(step))
+
+
+@dataclass(frozen=True)
 class FineTune(HuggingFace):
     """Published weights, on the English of Python's manual, shuffled. Every step has new text."""
 
@@ -175,6 +189,7 @@ WORKLOADS = {
     "vocab": HuggingFace(
         Config(128, 1, 65_536, head_dim=16, kv_heads=2), 4, 1024, settings={"intermediate_size": 768}
     ),
+    "ragged": Ragged(Config(256, 8, 4096, kv_heads=2), 8, 128, settings={"intermediate_size": 768}),
     # Dropout gives this loss a standard deviation of 1% in eager torch, so 6% is four of a difference's.
     "finetune-gpt2": FineTune(
         Config(768, 12, 50_257), 2, 1024, GPT2_BLOCKS, 6e-2, learning_rate=5e-5, name="openai-community/gpt2"
