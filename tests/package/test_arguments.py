@@ -95,7 +95,7 @@ def cases(folder):
         "launch": ({"fn": lambda: 0, "nprocs": 1}, None),
         "calibrate": ({"mesh": mesh}, None),
         "distribute": ({"model_or_tree": nn.Linear(2, 2, device="meta"), **laid_out}, None),
-        "from_local": ({"tree": params(), "mesh": mesh}, None),
+        "from_local": ({"tree": params(), "mesh": mesh, "pad": {"w": 0}}, None),
         **{name: ({"tree": params()}, None) for name in ("gather", "to_local", "as_dtensors", "global_norm")},
         "partition": ({"tree": params(), "predicate": lambda path, leaf: True}, None),
         "combine": ({"trees": params()}, None),

@@ -2,12 +2,13 @@
 
 A steady call is one exchange of a fixed size. Each rank predicts every rank's rows from its own: that
 they are as they were the last time that it had these, or else all equal. The ranks compare digests of
-their predictions, and only if those differ do they tell each other their shapes.
+their predictions, and only if those differ do they tell each other their shapes. With `pad`, they
+first agree on the lengths, in `padding.py`.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -24,8 +25,9 @@ from fshard.runtime.ranks.control import all_or_none, before_agreeing, digest
 from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.checksums import checksum
 from fshard.runtime.tensors.flat_shard import make_spec
+from fshard.runtime.tensors.padding import longest_lengths, paddings
 from fshard.runtime.tensors.values import spec_held, wrap
-from fshard.trees import flatten, refuse_opaque
+from fshard.trees import Path, flatten, refuse_opaque
 
 T = TypeVar("T")
 
@@ -57,16 +59,31 @@ _UNEVEN: dict[tuple[Communicator, tuple[int, ...], tuple[int, ...]], list[_RowCo
 
 @checks_arguments()
 @uninterrupted()
-def from_local(tree: T, mesh: DeviceMesh, axes: str | Sequence[str] | None = None) -> T:
+def from_local(
+    tree: T,
+    mesh: DeviceMesh,
+    axes: str | Sequence[str] | None = None,
+    *,
+    pad: Mapping[str, float] | Mapping[int, float] | None = None,
+    multiple: int = 1,
+) -> T:
     """Joins the ranks' batches on dim 0, in rank order over `axes`.
 
     Sizes may differ on dim 0, in which case rows move so that the pieces are `DTensor`'s. Ranks that
     differ only along other axes must pass the same values, as must all ranks for a 0-d tensor.
 
+    Args:
+        pad: A fill for each tensor that may also differ on dim 1, by the last key of its path. Each is
+            padded on the right, to its own longest among the ranks.
+        multiple: What the padded lengths are rounded up to.
+
     >>> import fshard, torch
     >>> mesh = fshard.make_mesh("cpu", dp=-1)
     >>> len(from_local(torch.ones(4, 16), mesh)) == 4 * mesh.size()
     True
+    >>> batch = from_local({"labels": torch.tensor([[7, 8, 9]])}, mesh, pad={"labels": -100}, multiple=4)
+    >>> fshard.gather(batch)["labels"][0]
+    tensor([   7,    8,    9, -100])
     """
     comm = communicator(mesh)
     joined = _joined_axes(comm, axes)
@@ -74,21 +91,38 @@ def from_local(tree: T, mesh: DeviceMesh, axes: str | Sequence[str] | None = Non
     with before_agreeing(comm.control, _WHAT):
         leaves, structure = flatten(tree)
         tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-        paths = [".".join(path) or "the batch" for path in structure.paths()]
+        paths = structure.paths()
         for i in range(len(leaves)):
             if i not in tensors:
-                refuse_opaque(leaves[i], f"In from_local, {paths[i]}")
-        summaries = [_summary(x, replicas) for x in tensors.values()]
-        for (i, x), summary in zip(tensors.items(), summaries, strict=True):
-            if not summary.sharded:
+                refuse_opaque(leaves[i], f"In from_local, {_spelled(paths[i])}")
+        padded = paddings(leaves, paths, pad, multiple)
+        summaries = {i: _summary(x, replicas) for i, x in tensors.items()}
+        for i, x in tensors.items():
+            if not summaries[i].sharded:
                 leaves[i] = x.detach().to(comm.device, non_blocking=comm.device.type != "cpu")
                 leaves[i] = leaves[i].contiguous() if x.ndim else leaves[i]
-    rows = _agree_on_rows([(paths[i], x) for i, x in tensors.items()], summaries, joined, comm)
+    lines = [f"axes {comm.shape.named(joined)}"]
+    for i, x in tensors.items():
+        padding = f" with {padded[i]}" if i in padded else ""
+        lines.append(f"{_spelled(paths[i])}: a {x.ndim}-d tensor of {x.dtype}{padding}")
+    if padded:
+        lengths = longest_lengths([tensors[i].shape[1] for i in padded], comm.control, _WHAT, lines)
+        with before_agreeing(comm.control, _WHAT):
+            for i, longest in zip(padded, lengths, strict=True):
+                if not summaries[i].sharded:
+                    leaves[i] = padded[i].apply(leaves[i], longest)
+                    summaries[i] = summaries[i]._replace(shape=tuple(leaves[i].shape))
+    named = [(paths[i], x) for i, x in tensors.items()]
+    rows = _agree_on_rows(named, [*summaries.values()], lines, joined, comm)
     for (i, x), its_rows in zip(tensors.items(), rows, strict=True):
         if x.ndim:
             leaves[i] = _join(leaves[i], its_rows, joined, comm, x.requires_grad)
     result: T = structure.unflatten(leaves)
     return result
+
+
+def _spelled(path: Path) -> str:
+    return ".".join(path) or "the batch"
 
 
 def _joined_axes(comm: Communicator, axes: str | Sequence[str] | None) -> tuple[int, ...]:
@@ -109,17 +143,17 @@ def _summary(x: Tensor, replicas: bool) -> _Summary:
 
 
 def _agree_on_rows(
-    named: Sequence[tuple[str, Tensor]], mine: list[_Summary], joined: tuple[int, ...], comm: Communicator
+    named: Sequence[tuple[Path, Tensor]],
+    mine: list[_Summary],
+    lines: Sequence[str],
+    joined: tuple[int, ...],
+    comm: Communicator,
 ) -> list[_RowCounts]:
     """Returns each tensor's rows. If the ranks' batches can't be joined, it raises on all of them."""
     mesh, own = comm.shape, tuple(s.shape[0] if s.shape else 0 for s in mine)
     key = (comm, joined, own)
     rows = _UNEVEN.get(key) or [_RowCounts(count * mesh.count(joined)) for count in own]
     common = [(r.total, r.code, s.shape[1:] if s.shape else s) for r, s in zip(rows, mine, strict=True)]
-    lines = [
-        f"axes {mesh.named(joined)}",
-        *(f"{path}: a {x.ndim}-d tensor of {x.dtype}" for path, x in named),
-    ]
     unsettled, _ = comm.control.agree(
         _WHAT,
         lines,
@@ -159,10 +193,10 @@ def _balance(mine: list[_Summary], joined: tuple[int, ...], comm: Communicator) 
 
 
 def _counts(
-    path: str, x: Tensor, summaries: dict[Coords, _Summary], joined: tuple[int, ...], mesh: MeshShape
+    keys: Path, x: Tensor, summaries: dict[Coords, _Summary], joined: tuple[int, ...], mesh: MeshShape
 ) -> list[int]:
     """Returns how many rows each rank along the joined axes has."""
-    first = summaries[mesh.origin]
+    path, first = _spelled(keys), summaries[mesh.origin]
     by_position: dict[int, tuple[int, _Summary]] = {}
     for rank, (coords, summary) in enumerate(summaries.items()):
         if summary.sharded:
@@ -170,8 +204,8 @@ def _counts(
         if summary.shape[1:] != first.shape[1:]:
             raise RankMismatchError(
                 f"from_local joins batches on dim 0, but {path} is {spell(first.shape, x.dtype)} on rank 0 "
-                f"and {spell(summary.shape, x.dtype)} on rank {rank}. Pad every rank's batch to the same "
-                "length."
+                f"and {spell(summary.shape, x.dtype)} on rank {rank}. "
+                + _how_to_pad(keys, first.shape, summary.shape)
             )
         twin, same = by_position.setdefault(mesh.index(joined, coords) if x.ndim else 0, (rank, summary))
         if same != summary:
@@ -184,6 +218,14 @@ def _counts(
                 f"In from_local, {path} differs between ranks {twin} and {rank}. {remedy}"
             )
     return [summary.shape[0] for _, (_, summary) in sorted(by_position.items())] if x.ndim else []
+
+
+def _how_to_pad(path: Path, shape: Shape, other: Shape) -> str:
+    if shape[2:] != other[2:]:
+        return "Pad every rank's batch to the same sizes after dim 1: pad= lengthens only that dimension."
+    if not path:
+        return "Pad it to the longest by naming it: from_local({'x': x}, mesh, pad={'x': fill})."
+    return f"Pad it to the longest by giving its fill: pad={{{path[-1]!r}: fill}}."
 
 
 def _deal(counts: list[int], joined: tuple[int, ...], comm: Communicator) -> _RowCounts:
