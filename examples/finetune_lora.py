@@ -9,6 +9,7 @@ It needs transformers and peft, and downloads the model on first use.
 
 import argparse
 import re
+from collections.abc import Iterator, Mapping
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -19,49 +20,43 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.func import functional_call, grad_and_value
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
 import fshard
 from fshard import optim
 
 Params = dict[str, Tensor]
-Batch = dict[str, Tensor]
+Row = dict[str, list[int]]
+Batch = Mapping[str, Tensor]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LENGTH = 28
 
 
-class Sentences(Dataset[Batch]):
-    """Sentences of Python's manual, all padded to one length so that each step is traced once."""
+class Sentences(Dataset[Row]):
+    """Sentences of Python's manual, each of its own length."""
 
-    def __init__(self, folder: str) -> None:
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
         prose = " ".join(" ".join(topics.values()).split())
         self.sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,]{30,55}\.(?= )", prose)))
 
     def __len__(self) -> int:
         return len(self.sentences)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> Row:
         sentence, end = self.sentences[index], self.tokenizer.eos_token_id
         prompt = self.tokenizer.encode(re.sub(r"[,.]", "", sentence.lower()) + " =>")
         answer = [*self.tokenizer.encode(f" {sentence}"), end]
-
-        def padded(values: list[int], filler: int) -> Tensor:
-            return torch.tensor((values + [filler] * LENGTH)[:LENGTH])
-
-        return {
-            "input_ids": padded(prompt + answer, end),
-            "attention_mask": padded([1] * len(prompt + answer), 0),
-            "labels": padded([-100] * len(prompt) + answer, -100),
-        }
+        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
-def loader(data: Subset[Batch], rows: int, mesh: DeviceMesh) -> DataLoader[Batch]:
-    """This rank's own rows."""
-    return DataLoader(
-        data, rows, sampler=DistributedSampler(data, mesh.size(), mesh.get_rank()), drop_last=True
-    )
+def batches(data: Dataset[Row], tokenizer: Any, rows: int, mesh: DeviceMesh) -> Iterator[Batch]:
+    """Each rank pads its own rows to their longest, and `from_local` pads those to the longest of all."""
+    sampler: DistributedSampler[Row] = DistributedSampler(data, mesh.size(), mesh.get_rank())
+    collator = DataCollatorForSeq2Seq(tokenizer)
+    fills = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0, "labels": -100}
+    for own in DataLoader(data, rows, sampler=sampler, collate_fn=collator):
+        yield fshard.from_local(own, mesh, pad=fills)
 
 
 def finetune(folder: str, steps: int, rows: int, layers: int | None) -> None:
@@ -74,7 +69,7 @@ def finetune(folder: str, steps: int, rows: int, layers: int | None) -> None:
     optimizer = optim.adamw(1e-3)
 
     def loss_of(adapters: Params, frozen: Params, batch: Batch) -> Tensor:
-        loss: Tensor = functional_call(model, (adapters, frozen), kwargs=batch).loss
+        loss: Tensor = functional_call(model, (adapters, frozen), kwargs=dict(batch)).loss
         return loss
 
     def train_step(
@@ -92,12 +87,11 @@ def finetune(folder: str, steps: int, rows: int, layers: int | None) -> None:
     step = fshard.shard(train_step, mesh, policy, params_argnums=(0, 1), donate_argnums=(0, 2))
     eval_step = fshard.shard(loss_of, mesh, policy, params_argnums=(0, 1))
 
-    data, held_out = Sentences(folder), 2 * rows * mesh.size()
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right")
+    data, held_out = Sentences(tokenizer), 2 * rows * mesh.size()
     order = torch.randperm(len(data)).tolist()
-    testing, training = (
-        loader(Subset(data, order[:held_out]), rows, mesh),
-        loader(Subset(data, order[held_out:]), rows, mesh),
-    )
+    testing = list(batches(Subset(data, order[:held_out]), tokenizer, rows, mesh))
+    training = batches(Subset(data, order[held_out:]), tokenizer, rows, mesh)
 
     def report(text: str) -> None:
         if mesh.get_rank() == 0:
@@ -105,13 +99,13 @@ def finetune(folder: str, steps: int, rows: int, layers: int | None) -> None:
 
     def evaluate(adapters: Params) -> float:
         model.eval()
-        losses = [eval_step(adapters, frozen, fshard.from_local(batch, mesh)) for batch in testing]
+        losses = [eval_step(adapters, frozen, batch) for batch in testing]
         model.train()
         return torch.stack(losses).mean().item()
 
     before = evaluate(adapters)
     for index, batch in zip(range(steps), training, strict=False):
-        adapters, state, loss = step(adapters, frozen, state, fshard.from_local(batch, mesh))
+        adapters, state, loss = step(adapters, frozen, state, batch)
         report(f"step {index + 1}: loss {loss.item():.3f}")
     report(f"held-out loss {before:.3f} -> {evaluate(adapters):.3f} on {mesh.size()} ranks")
 
