@@ -42,9 +42,7 @@ class Constants:
                     pending.pop()
                 elif top in self._literals:
                     known[top] = self._literals[top].cpu()
-                elif op is None or top.device.type == "meta" or (only_aten and not _is_aten(op)):
-                    return None
-                elif _is_sized(op):
+                elif not op or top.device.type == "meta" or _is_sized(op) or (only_aten and not _is_aten(op)):
                     return None
                 elif (outcome := self.certain(op)) is not None:
                     known[top] = torch.full(top.shape, outcome, device="cpu")

@@ -172,7 +172,9 @@ class Reader:
                 self._codes.update((value, _code(code, k)) for k, value in enumerate(fed))
                 self.fed += fed
             answer, counts = answer_of(result, feed_to is not None), counts or bool(fed)
-        read = replace(read, source=call.origin.source, code=code, answer=answer, counts=counts, fed=tuple(fed))
+        read = replace(
+            read, source=call.origin.source, code=code, answer=answer, counts=counts, fed=tuple(fed)
+        )
         self._made[code] = _Made(read, result, str(refuse(why.problem, "")), why.remedy)
         return map_arguments(result, Value, lambda x: x)
 

@@ -3,7 +3,8 @@
 Nothing here runs a step or touches a process group. `graph` and `effects` define ops, and `layout` says where
 a value lives, with `mesh`, `cut` and `segment`. `builder`, `patterns` and `editor` make and rewrite graphs.
 `listing` is the view that all the stages' forms share, which `inspection` prints and verifies, and in which
-`regions` finds what repeats. It may import `errors`, `compat` and `trees`.
+`regions` finds what repeats. `sizes` has the symbolic numbers that stand for a batch's sizes, and `resizing`
+fills them in. It may import `errors`, `compat` and `trees`.
 """
 
 from fshard.ir.cut import Cut, Spans

@@ -82,7 +82,7 @@ class Resizer:
             return functools.partial(Binding.evaluate, formula=compiled(item.formula))
         given, rebuild = _taken_apart(item)
         parts = list(given)
-        changing = [(k, recipe) for k, part in enumerate(parts) if (recipe := self.recipe(part))]
+        changing = [(k, found) for k, part in enumerate(parts) if (found := self.recipe(part))]
 
         def recipe(binding: Binding) -> Any:
             new = parts.copy()
@@ -133,7 +133,9 @@ def _taken_apart(item: Any) -> tuple[Iterable[Any], Callable[[list[Any]], Any]]:
         make, arguments = item.__reduce__()
         return arguments, lambda parts: make(*parts)
     is_record = dataclasses.is_dataclass(kind)
-    names = [field.name for field in dataclasses.fields(kind)] if is_record else [*getattr(item, "__dict__", ())]
+    names = (
+        [field.name for field in dataclasses.fields(kind)] if is_record else [*getattr(item, "__dict__", ())]
+    )
 
     def rebuild(parts: list[Any]) -> Any:
         new = object.__new__(kind) if is_record else copy.copy(item)

@@ -5,13 +5,10 @@ the passes all run on it unchanged. Whatever they learn about it, by comparing i
 int, is noted as a *condition*. What they made is right for all sizes that meet the conditions.
 """
 
-import ast
 import functools
-import linecache
 import math
 import operator
 import sys
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,16 +18,12 @@ from typing import Any, NamedTuple
 import torch
 
 from fshard.compat.symbolic import Node, ordinary_layers, unwrap_nodes
-
-Terms = dict[tuple[str, ...], int]
-"""A polynomial: the coefficient of each product of factors. A factor is a symbol or a floor division."""
+from fshard.ir.callers import in_program, is_only_shown, package_of, user_line
+from fshard.ir.polynomials import Terms, as_python, common_part, long_division, plus, times
 
 _ORDERS = {"lt": ("<", ">="), "le": ("<=", ">"), "gt": (">", "<="), "ge": (">=", "<")}  # if true, if false
 
 _GROWTH = 16  # how far past its hint a symbol may go. The passes' choices were made for speed at the hint
-_REPORTS = frozenset(("print", "debug", "info", "warning", "warn", "warning_once", "error"))
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"fshard", "torch", "optree"}
-_OWN_HASH = ("fshard", "torch", "collections", "dataclasses")
 
 
 class Symbols:
@@ -72,7 +65,7 @@ class Symbols:
             self.is_open = False
 
     def pinned(self) -> dict[int, str]:
-        """Returns the numbers of the symbols that can have only one value, each with the line that says so."""
+        """Returns the symbols that can have only one value, by number, each with the line that says so."""
         symbols = enumerate(self._by_source.values())
         return {k: self._solved_at[f"s{k}"] for k, symbol in symbols if not any(self.canonical(symbol))}
 
@@ -82,12 +75,8 @@ class Symbols:
         if not any(terms):
             return terms.get((), 0)
         if (key := frozenset(terms.items())) not in self._sizes:
-            hint = 0
-            for factors, n in terms.items():
-                for factor in factors:
-                    n *= self._hints[factor]
-                hint += n
-            self._sizes[key] = _number(Size, self, _spell(terms), hint)
+            hint = sum(n * math.prod(map(self._hints.__getitem__, factors)) for factors, n in terms.items())
+            self._sizes[key] = _number(Size, self, as_python(terms), hint)
             self._sizes[key].terms = terms
         return self._sizes[key]
 
@@ -97,19 +86,21 @@ class Symbols:
         return self.size({(formula,): 1})
 
     def require(self, condition: str) -> None:
-        if condition not in self.conditions and self.is_open:
-            self.conditions[condition] = _user_line()
+        if not self.is_open:
+            _check_not_running()
+        elif condition not in self.conditions:
+            self.conditions[condition] = user_line()
 
     def equate(self, left: Any, right: Any) -> None:
         """Notes that two sizes are equal. After `n % 4 == 0`, for one, 4 is known to divide `n`."""
         difference = self.canonical(left - right) if self.is_open else {}
-        common = _common_part(difference) if len(difference) > 1 else {(): 1}
-        difference = _long_division(difference, common)[0]
+        common: Terms = common_part(difference) if len(difference) > 1 else {(): 1}
+        difference = long_division(difference, common)[0]
         for symbol in (f"s{k}" for k in reversed(range(len(self.hints)))):
             sign = difference.get((symbol,))
             if sign in (1, -1) and sum(symbol in factors for factors in difference) == 1:
                 self._solved[symbol] = {k: -sign * n for k, n in difference.items() if k != (symbol,)}
-                self._solved_at[symbol] = _user_line()
+                self._solved_at[symbol] = user_line()
                 return
 
     def canonical(self, number: Any) -> Terms:
@@ -119,7 +110,7 @@ class Symbols:
             total: Terms = {}
             for factors, n in terms.items():
                 term = {tuple(x for x in factors if x != symbol): n}
-                total = _sum(total, functools.reduce(_product, [solution] * factors.count(symbol), term))
+                total = plus(total, functools.reduce(times, [solution] * factors.count(symbol), term))
             terms = total
         return {factors: n for factors, n in terms.items() if n}
 
@@ -132,44 +123,8 @@ def current_symbols() -> Symbols | None:
     return _current.get()
 
 
-def _spell(terms: Terms) -> str:
-    products = ["*".join([str(n)] * (n != 1 or not factors) + [*factors]) for factors, n in sorted(terms.items())]
-    return products[0] if len(products) == 1 and "*" not in products[0] else f"({'+'.join(products[::-1])})"
-
-
-def _package(frame: FrameType) -> str:
-    name: str = frame.f_globals.get("__name__") or ""
-    return "torch" if name == Node.__module__ else name.partition(".")[0]
-
-
-def _is_call(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("fshard.runtime.calls.")
-
-
-def _user_line() -> str:
-    """Returns the running line of the step, or nothing in a pass."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and _package(frame) in _LIBRARIES and not _is_call(frame):
-        frame = frame.f_back
-    return "" if not frame or _package(frame) == "fshard" else f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-@functools.lru_cache(maxsize=64)
-def _reporting_lines(filename: str) -> set[int]:
-    """Returns the lines of the statements that only print, log or check, if the file's source is at hand."""
-    try:
-        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
-    except SyntaxError:
-        return set()
-    lines: dict[bool, set[int]] = {True: set(), False: set()}
-    for node in nodes:
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            name = ast.unparse(node.value.func).rpartition(".")[2]
-            reports = name in _REPORTS or name.rpartition("_")[2] in ("assert", "check")
-            lines[reports].update(range(node.lineno, (node.end_lineno or 0) + 1))
-        elif isinstance(node, ast.stmt):
-            lines[False].add(node.lineno)
-    return lines[True] - lines[False]
+def _check_not_running() -> None:
+    assert not in_program(), "A program holds a symbolic size that was not given this call's value."
 
 
 class _Symbolic:
@@ -178,7 +133,7 @@ class _Symbolic:
     symbols: Symbols
     formula: str
     hint: Any
-    results: dict[tuple[str, Any], Any]  # of its operations so far
+    results: dict[Hashable, Any]  # of its operations so far
 
     def pinned(self) -> Any:
         """Returns the hint, which it must then always be."""
@@ -189,7 +144,7 @@ class _Symbolic:
 
     def __hash__(self) -> int:
         """The user's code gets a plain number's. The rest needs only to find the same formula again."""
-        return id(self) if _package(sys._getframe(1)) in _OWN_HASH else hash(self.pinned())
+        return id(self) if package_of(sys._getframe(1)) in ("fshard", "torch") else hash(self.pinned())
 
     def __repr__(self) -> str:
         return self._text("", sys._getframe(1))
@@ -199,10 +154,9 @@ class _Symbolic:
 
     def _text(self, spec: str, caller: FrameType) -> str:
         """Returns what the user's code would see of a plain number. That pins it, unless it is only shown."""
-        if _package(caller) in _OWN_HASH:
+        if package_of(caller) in ("fshard", "torch"):
             return self.formula
-        shown = _package(caller) == "logging" or caller.f_lineno in _reporting_lines(caller.f_code.co_filename)
-        return format(self.hint if shown else self.pinned(), spec)
+        return format(self.hint if is_only_shown(caller) else self.pinned(), spec)
 
     def __eq__(self, other: object) -> Any:
         return self is other or _equal(self, other)
@@ -232,8 +186,8 @@ class _Symbolic:
     def __pos__(self) -> Any:
         return self
 
-    def __abs__(self) -> Any:
-        return -self if operator.lt(self, 0) else self
+    def __abs__(self: Any) -> Any:
+        return -self if self < 0 else self
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -241,10 +195,10 @@ class _Symbolic:
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
 
-    def __sym_max__(self, other: Any) -> Any:
+    def __sym_max__(self: Any, other: Any) -> Any:
         return max(self, other)
 
-    def __sym_min__(self, other: Any) -> Any:
+    def __sym_min__(self: Any, other: Any) -> Any:
         return min(self, other)
 
     def __sym_float__(self) -> Any:
@@ -266,7 +220,7 @@ class _Symbolic:
 class Size(_Symbolic, torch.SymInt):  # type: ignore[misc]
     """An int that depends on symbols. There is one object for each polynomial."""
 
-    __class__ = int  # type: ignore[assignment]
+    __class__ = int
     __hash__ = _Symbolic.__hash__
     terms: Terms
 
@@ -293,7 +247,7 @@ class Size(_Symbolic, torch.SymInt):  # type: ignore[misc]
 class Real(_Symbolic, torch.SymFloat):  # type: ignore[misc]
     """A float that depends on symbols, such as `1 / length`."""
 
-    __class__ = float  # type: ignore[assignment]
+    __class__ = float
     __hash__ = _Symbolic.__hash__
 
     def __int__(self) -> int:
@@ -327,8 +281,12 @@ def _number(kind: Any, symbols: Symbols, formula: str, hint: float) -> Any:
     return number
 
 
+def is_symbolic(number: object) -> bool:
+    return type(number) in SYMBOLIC
+
+
 def hint(number: Any) -> Any:
-    """Returns what a size is now, for a choice that is right at any size, and only faster or leaner at some."""
+    """Returns what a size is now, for a choice that is right at any size, but better at some."""
     return number.hint if type(number) in SYMBOLIC else number
 
 
@@ -338,7 +296,7 @@ def _operand(number: Any) -> Any:
     if kind is int or kind is float:
         return number
     if kind in SYMBOLIC:
-        return number if number.symbols.is_open else number.hint
+        return number if number.symbols.is_open else number.pinned()
     return int(number) if isinstance(number, int) else float(number) if isinstance(number, float) else None
 
 
@@ -357,7 +315,7 @@ def _equal(number: _Symbolic, other: Any) -> Any:
     if (operand := _operand(other)) is None:
         return number.pinned() == other if hasattr(other, "__array_interface__") else NotImplemented
     equal = number.hint == hint(operand)
-    if equal or (type(operand) is int and 0 <= operand <= 1) or _package(sys._getframe(2)) != "fshard":
+    if equal or (type(operand) is int and 0 <= operand <= 1) or package_of(sys._getframe(2)) != "fshard":
         number.symbols.require(f"{number.formula} {'==' if equal else '!='} {_formula(operand)}")
     if equal and type(number) is Size and isinstance(operand, int):
         number.symbols.equate(number, operand)
@@ -369,61 +327,23 @@ def _terms(number: Any) -> Terms:
     return terms
 
 
-def _sum(left: Terms, right: Terms, sign: int = 1) -> Terms:
-    return left | {factors: left.get(factors, 0) + sign * n for factors, n in right.items()}
-
-
-def _product(left: Terms, right: Terms) -> Terms:
-    terms: Terms = {}
-    for some, m in left.items():
-        for more, n in right.items():
-            factors = tuple(sorted(some + more))
-            terms[factors] = terms.get(factors, 0) + m * n
-    return terms
-
-
-def _long_division(dividend: Terms, divisor: Terms) -> tuple[Terms, Terms]:
-    """Returns a quotient, and the terms that the divisor's leading one doesn't divide."""
-
-    def leading(terms: Terms) -> tuple[str, ...]:
-        return max(terms, key=lambda factors: (len(factors), factors[::-1]))
-
-    quotient: Terms = {}
-    rest: Terms = {}
-    lead = leading(divisor)
-    while dividend := {factors: n for factors, n in dividend.items() if n}:
-        top = leading(dividend)
-        if dividend[top] % divisor[lead] or any(top.count(x) < lead.count(x) for x in lead):
-            rest[top] = dividend.pop(top)
-            continue
-        factors = list(top)
-        for factor in lead:
-            factors.remove(factor)
-        term = {tuple(factors): dividend[top] // divisor[lead]}
-        quotient, dividend = _sum(quotient, term), _sum(dividend, _product(term, divisor), -1)
-    return quotient, rest
-
-
-def _common_part(*polynomials: Terms) -> Terms:
-    """Returns the largest single term that divides every term of them all."""
-    terms = [term for each in polynomials for term in each.items()]
-    shared = functools.reduce(operator.and_, (Counter(factors) for factors, _ in terms))
-    return {tuple(sorted(shared.elements())): math.gcd(*(n for _, n in terms))}
+def _symbols_of(*numbers: Any) -> Symbols | None:
+    return next((x.symbols for x in numbers if type(x) is Size), None)
 
 
 def gcd(*numbers: int) -> int:
     """Returns `math.gcd`, or with symbolic sizes a divisor that they have in common at every size."""
-    symbols = next((x.symbols for x in numbers if type(x) is Size), None)
+    symbols = _symbols_of(*numbers)
     if symbols is None:
         return math.gcd(*numbers)
-    if len(distinct := {id(x): x for x in numbers if type(x) is Size or x}) == 1:
+    if len(distinct := {id(x): x for x in numbers if is_symbolic(x) or x}) == 1:
         return abs(*distinct.values())
     polynomials = list(filter(None, map(symbols.canonical, numbers)))
     if not polynomials:
         return 0
-    parts = [_long_division(terms, _common_part(terms))[0] for terms in polynomials]
-    shared = (part for part in parts if not any(_long_division(other, part)[1] for other in parts))
-    divisor = _product(_common_part(*polynomials), max(shared, key=len, default={(): 1}))
+    parts = [long_division(terms, common_part(terms))[0] for terms in polynomials]
+    shared = (part for part in parts if not any(long_division(other, part)[1] for other in parts))
+    divisor = times(common_part(*polynomials), max(shared, key=len, default={(): 1}))
     found: int = abs(symbols.size(divisor))
     return found
 
@@ -435,10 +355,10 @@ def lcm(first: int, second: int) -> int:
 
 def divides(divisor: int, number: int) -> bool:
     """Returns whether a positive size divides another at every size."""
-    symbols = next((x.symbols for x in (divisor, number) if type(x) is Size), None)
+    symbols = _symbols_of(divisor, number)
     if symbols is None:
         return number % divisor == 0
-    return not _long_division(symbols.canonical(number), symbols.canonical(divisor))[1]
+    return not long_division(symbols.canonical(number), symbols.canonical(divisor))[1]
 
 
 class Window(NamedTuple):
@@ -466,16 +386,16 @@ class Window(NamedTuple):
 def _floor_division(symbols: Symbols, left: Any, right: Any) -> Any:
     if not right:
         raise ZeroDivisionError("integer division or modulo by zero")
-    quotient, rest = map(symbols.size, _long_division(symbols.canonical(left), symbols.canonical(right)))
+    quotient, rest = map(symbols.size, long_division(symbols.canonical(left), symbols.canonical(right)))
     if type(rest) is int and (type(right) is int or not rest):
         return quotient + (rest and rest // right)
     return quotient + symbols.factor(f"({_formula(rest)}//{_formula(right)})", hint(rest) // hint(right))
 
 
 _ON_INTS: dict[str, Callable[[Symbols, Any, Any], Any]] = {
-    "add": lambda symbols, a, b: symbols.size(_sum(_terms(a), _terms(b))),
-    "sub": lambda symbols, a, b: symbols.size(_sum(_terms(a), _terms(b), -1)),
-    "mul": lambda symbols, a, b: symbols.size(_product(_terms(a), _terms(b))),
+    "add": lambda symbols, a, b: symbols.size(plus(_terms(a), _terms(b))),
+    "sub": lambda symbols, a, b: symbols.size(plus(_terms(a), _terms(b), -1)),
+    "mul": lambda symbols, a, b: symbols.size(times(_terms(a), _terms(b))),
     "floordiv": _floor_division,
     "mod": lambda symbols, a, b: a - a // b * b,
 }

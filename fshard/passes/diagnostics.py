@@ -130,7 +130,11 @@ class Retraces:
 
     def _count(self, cause: str, limit: int, change: str, remedy: str) -> None:
         recent = self._causes[cause] = [*self._causes[cause], self.calls][-limit:]
-        if len(recent) == limit and self.calls - recent[0] <= limit * _CALLS_A_TRACE and cause not in self._warned:
+        if (
+            len(recent) == limit
+            and self.calls - recent[0] <= limit * _CALLS_A_TRACE
+            and cause not in self._warned
+        ):
             self._warned.add(cause)
             warn(f"The step keeps retracing because {change}. {remedy}")
 

@@ -4,7 +4,7 @@ Collectives and writes to buffers stay outside, in their order. So Inductor can'
 merge a regather with the first gather. Stretches that are alike, such as two layers', compile once.
 
 What the default program does well also stays outside: fshard's own kernels, and a stretch that has nothing to
-fuse. So do the calls whose sizes are symbolic. They all write over their operands as they do without compilation.
+fuse. So do the calls whose sizes are symbolic. All these write over their operands as they do by default.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence

@@ -83,7 +83,9 @@ class AttentionRewriter:
             return
         key, value = grouped or (key, value)
         dropout, builder = named["dropout_p"], self._editor.at(op)
-        kinds = tuple((tuple(map(hint, x.shape)), x.dtype, x.device) for x in (query, named["key"], named["value"]))
+        kinds = tuple(
+            (tuple(map(hint, x.shape)), x.dtype, x.device) for x in (query, named["key"], named["value"])
+        )
         plain = (
             kernel
             if bias is None
@@ -277,13 +279,15 @@ class AttentionRewriter:
         return start if op.target in (*RESHAPES, *TRANSPOSES) or aten_name(op) == "_to_copy" else None
 
     def _is_made_as_triangle(self, value: Value, name: str, diagonal: int, fill: object) -> bool:
-        """Whether it is `tril` or `triu` of a square that one number fills, perhaps cast or given more dims."""
+        """Whether it is `tril` or `triu` of a square that one number fills, perhaps cast or reshaped."""
         op = self._lookup(value)
         while op and (op.target in RESHAPES or (aten_name(op) == "_to_copy" and value.dtype == torch.bool)):
             op = self._lookup(op.inputs[0])
         if op is None or aten_name(op) != name or op.results[0].shape[-2:] != value.shape[-2:]:
             return False
-        return bool(op.arguments["diagonal"] == diagonal and constant_of(op.inputs[0], self._producers) == fill)
+        return bool(
+            op.arguments["diagonal"] == diagonal and constant_of(op.inputs[0], self._producers) == fill
+        )
 
     def _constant_comparison(self, condition: Value) -> tuple[str, Tensor, Tensor] | None:
         if (comparison := self._comparison(condition)) is None:

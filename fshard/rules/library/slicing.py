@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch.distributed.tensor import Shard
 
 from fshard.compat.ops import aten_op
-from fshard.ir.sizes import Size, Window, gcd
+from fshard.ir.sizes import Window, gcd, is_symbolic
 from fshard.rules.base import Call, Entry, Factor, OpInfo, Spec, Strategy, changed, named, results
 from fshard.rules.build import (
     REPLICATED,
@@ -29,7 +29,7 @@ _TAKES = aten_set("slice.Tensor select.int")
 
 
 def _is_at_most(blocks: int, most: int) -> bool:
-    return type(blocks) is not Size and blocks <= most
+    return not is_symbolic(blocks) and blocks <= most
 
 
 def _sides(info: OpInfo) -> tuple[Spec, Spec]:

@@ -1,4 +1,4 @@
-"""Checks that all ranks make the same call and, the first time, that each could trace it to the same thing."""
+"""Checks that all ranks make the same call and, the first time, that each traced the same thing."""
 
 import itertools
 import operator
@@ -18,7 +18,7 @@ from fshard.runtime.tensors.values import spec_held
 
 
 class Spelling:
-    """Puts the signatures of calls that differ only in their tensors' forms into words, for ranks to compare."""
+    """Puts into words, for the ranks to compare, the calls that differ only in their tensors' forms."""
 
     def __init__(
         self,

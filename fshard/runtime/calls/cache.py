@@ -145,7 +145,9 @@ class TraceCache:
         options = replace(self._options, policy=policy)
         with reading(batch):
             traced = capture_call(options, signature, items, self._device)
-        scheduled = schedule_call(options, traced, assign_call(options, traced, self._incoming(signature, items)))
+        scheduled = schedule_call(
+            options, traced, assign_call(options, traced, self._incoming(signature, items))
+        )
         self._variants = [*self._variants[1 - _LIMIT :], _Variant(traced, symbolic=True)]
         return scheduled
 

@@ -19,6 +19,7 @@ from fshard.runtime.calls import agreement
 from fshard.runtime.calls.builder import EntryBuilder, Ready
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.entry import Entry
+from fshard.runtime.calls.notice import Notice
 from fshard.runtime.calls.reads import Batch, Exchange
 from fshard.runtime.calls.symbolic import Arguments, Form, SymbolicCall, SymbolicCompiler
 from fshard.runtime.calls.watch import LateScalars
@@ -55,7 +56,9 @@ class _Family:
 
     def forget_all_but(self, traces: TraceCache) -> bool:
         """Drops what belongs to traces that are no longer kept. Returns whether anything is left."""
-        kept = ((forms, [x for x in xs if traces.holds(x.entry.scheduled)]) for forms, xs in self.fixed.items())
+        kept = (
+            (forms, [x for x in xs if traces.holds(x.entry.scheduled)]) for forms, xs in self.fixed.items()
+        )
         self.fixed = {forms: calls for forms, calls in kept if calls}
         self.symbolic = [each for each in self.symbolic if traces.holds(each.scheduled)]
         return bool(self.fixed or self.symbolic)
@@ -80,6 +83,7 @@ class Dispatcher:
         self._families: dict[Hashable, _Family] = {}
         self._builder, self._late = EntryBuilder(options, compile, check_ranks), LateScalars()
         self._symbolic = SymbolicCompiler(options, traces, self._builder)
+        self.notice = Notice(self._what)  # the caller stops it, after the entry has run
 
     def prepare(self, comm: Communicator, arguments: object) -> Prepared:
         """Returns what it takes to call the step with `(args, kwargs)`."""
@@ -158,6 +162,8 @@ class Dispatcher:
     ) -> Ready:
         """Builds the entry unless this rank has it, and compares it in full with the other ranks'."""
         checking = self._check_ranks and comm.control.size > 1
+        if comm.control.index == 0:
+            self.notice.start()
         if known and (self._traces.is_collective or known not in family.fixed.get(call.forms, ())):
             known = None  # all ranks make these together
         try:

@@ -80,10 +80,10 @@ class Entry:
         self._checks, self._checked = InputChecks(traced, options), False
         donated = {i for i, leaf in enumerate(traced.signature.leaves) if leaf.arg in options.donated}
         self._donation = Donation(donated, self._trace.written, incoming)
-        self._inputs = _Packer(schedule, incoming, executable.overwrites, self._donation, comm, resize)
-        self._outputs = _Outputs(scheduled, comm, resize)
-        self._template = resize(traced.template)
-        devices = self._inputs.devices[len(incoming) + len(self._trace.captured) + len(self._trace.fed) :]
+        self.inputs = _Packer(schedule, incoming, executable.overwrites, self._donation, comm, resize)
+        self.outputs = _Outputs(scheduled, comm, resize)
+        self.template = resize(traced.template)
+        devices = self.inputs.devices[len(incoming) + len(self._trace.captured) + len(self._trace.fed) :]
         self._literals = [x.to(device) for x, device in zip(self._trace.literals, devices, strict=False)]
 
         # Each tensor of the result is an output, or an input that is returned. Both go by their position
@@ -105,9 +105,9 @@ class Entry:
     def resized(self, resize: Resize, executable: Executable, arguments: Sequence[Tensor]) -> "Entry":
         """Returns the entry for arguments of other sizes. Only the loose inputs and outputs can differ."""
         new, schedule = copy.copy(self), self.scheduled.schedule
-        new.executable, new._template = executable, resize(self.scheduled.traced.template)
-        new._inputs = self._inputs.resized(schedule.inputs, resize, arguments)
-        new._outputs = self._outputs.resized(schedule.outputs, resize)
+        new.executable, new.template = executable, resize(self.scheduled.traced.template)
+        new.inputs = self.inputs.resized(schedule.inputs, resize, arguments)
+        new.outputs = self.outputs.resized(schedule.outputs, resize)
         return new
 
     def __call__(self, arguments: list[Tensor], fed: Sequence[Tensor], seed: int) -> list[Any]:
@@ -137,7 +137,7 @@ class Entry:
         damage = self.executable.worst(mine, error)
         if damage == _INTACT:
             return
-        overwritten = self._inputs.overwritten(tensors)
+        overwritten = self.inputs.overwritten(tensors)
         self._donation.take(tensors, overwritten)
         if damage == _OVERWRITTEN:
             spoil(tensors[i] for i in set(self._trace.written).intersection(overwritten))
@@ -147,18 +147,18 @@ class Entry:
         self._checks.run(tensors)
         self._checked = True
         if self._trace.random:
-            tensors.append(torch.full((), seed, dtype=torch.int64, device=self._inputs.devices[-1]))
+            tensors.append(torch.full((), seed, dtype=torch.int64, device=self.inputs.devices[-1]))
 
-        buffers, loose, views = self._inputs.place(tensors)
-        results = list(self._template)
+        buffers, loose, views = self.inputs.place(tensors)
+        results = list(self.template)
         for position, i in self._returned_as_given:
-            results[position] = self._inputs.as_result(tensors[i], i, buffers, loose)
+            results[position] = self.inputs.as_result(tensors[i], i, buffers, loose)
 
         # The program frees each operand after its last use, provided that nothing else holds it.
         operands: list[Any] = [seed, *(buffer.data for buffer in buffers), *loose.values()]
         del buffers, loose
         self._donation.take(tensors, views)
-        outputs = self._outputs.wrap(self.executable(operands))
+        outputs = self.outputs.wrap(self.executable(operands))
 
         for position, output in zip(self._computed, outputs, strict=False):
             results[position] = output
@@ -174,7 +174,7 @@ class Entry:
             if old.data_ptr() != write.local.data_ptr():
                 old.copy_(write.local)
         for position, i in self._returned_written:
-            if self._inputs.laid_out[i] and i not in self._donation.inputs:
+            if self.inputs.laid_out[i] and i not in self._donation.inputs:
                 results[position] = tensors[i]
             else:
                 results[position] = writes[i].output.requires_grad_(tensors[i].requires_grad)
@@ -182,9 +182,9 @@ class Entry:
 
     def _reshards(self, tensors: Sequence[Tensor]) -> tuple[Reshards, Reshards]:
         """Lists the moves that `_run` makes before the program and after it, for a rank that has failed."""
-        finals = zip(self._trace.written, self._outputs.specs[len(self._computed) :], strict=True)
+        finals = zip(self._trace.written, self.outputs.specs[len(self._computed) :], strict=True)
         after = [(public_spec(spec), self._spec_of(tensors[i])) for i, spec in finals]
-        return self._inputs.reshards(tensors), after
+        return self.inputs.reshards(tensors), after
 
     def _spec_of(self, x: Tensor) -> TensorSpec:
         """Returns the spec of `x`, counting a plain tensor as replicated on this mesh."""
@@ -214,26 +214,26 @@ class _Packer:
         resize: Resize,
     ) -> None:
         self._donation, self._overwrites, self._device = donation, bool(overwrites), comm.device
-        self._specs = [_spec(local, comm, resize) for local in schedule.inputs]
+        self.specs = [_spec(local, comm, resize) for local in schedule.inputs]
         self.devices = [local.value.device for local in schedule.inputs]
         # For each argument, whether it comes laid out as the program wants it.
-        self.laid_out = [lies_in(held, spec) for held, spec in zip(incoming, self._specs, strict=False)]
+        self.laid_out = [lies_in(held, spec) for held, spec in zip(incoming, self.specs, strict=False)]
         self._bundles = [self._bundle(bundle, bundle in overwrites) for bundle in schedule.input_bundles]
         self._bundle_of = {i: k for k, bundle in enumerate(self._bundles) for i in bundle.inputs}
-        self._loose = _loose(self._specs)
+        self._loose = _loose(self.specs)
 
     def resized(self, inputs: Sequence[LocalValue], resize: Resize, arguments: Sequence[Tensor]) -> "_Packer":
         new = copy.copy(self)
-        new._specs, new.laid_out = _resized(self._specs, self._loose, inputs, resize), self.laid_out.copy()
+        new.specs, new.laid_out = _resized(self.specs, self._loose, inputs, resize), self.laid_out.copy()
         for i in self._loose:
             if i < len(arguments):
-                new.laid_out[i] = lies_in(spec_held(arguments[i]), new._specs[i])
+                new.laid_out[i] = lies_in(spec_held(arguments[i]), new.specs[i])
         return new
 
     def _bundle(self, bundle: Bundle, overwritten: bool) -> _InputBundle:
         inputs, finder = (
             bundle.positions,
-            BufferFinder(bundle.run, [self._specs[i] for i in bundle.positions]),
+            BufferFinder(bundle.run, [self.specs[i] for i in bundle.positions]),
         )
         views = overwritten and not finder.all_shards and not self._donation.unwritten.isdisjoint(inputs)
         return _InputBundle(inputs, finder, all(self.laid_out[i] for i in inputs), overwritten, views)
@@ -293,7 +293,7 @@ class _Packer:
         return found
 
     def _loose_piece(self, x: Tensor, i: int) -> Tensor:
-        spec, device = self._specs[i], self.devices[i]
+        spec, device = self.specs[i], self.devices[i]
         if type(x) in (Tensor, Parameter) and spec.layout.replicated and not (x.is_conj() or x.is_neg()):
             return x.to(device, non_blocking=device.type != "cpu")
         return local_in(x, spec)
@@ -301,14 +301,14 @@ class _Packer:
     def reshards(self, tensors: Sequence[Tensor]) -> Reshards:
         """Lists the moves that `place` makes, in order. The random key, which may be missing, needs none."""
         order = (*self._bundle_of, *self._loose)
-        return [(spec_held(tensors[i]), self._specs[i]) for i in order if i < len(tensors)]
+        return [(spec_held(tensors[i]), self.specs[i]) for i in order if i < len(tensors)]
 
     def as_result(self, x: Tensor, i: int, buffers: Sequence[FlatBuffer], loose: dict[int, Tensor]) -> Tensor:
         """Returns the result for input `i`, which the step returns unchanged, given what `place` made.
 
         That is `x` itself, unless it has an autograd history, was moved or packed, or is a donated shard.
         """
-        spec = self._specs[i]
+        spec = self.specs[i]
         if spec.layout.slot is None:
             if self.laid_out[i] and x.device == self._device:
                 return x if x.grad_fn is None else x.detach().requires_grad_()

@@ -101,7 +101,7 @@ class SymbolicExecutable(Executable):
 
     def at(self, sizes: Sequence[int]) -> Executable:
         """Returns the executable for these sizes, which shares this one's code, constants and arena."""
-        return _SizedExecutable(self, sizes)
+        return _SizedExecutable(self, sizes, self._linked, self._comm, self._arena, self._check_ranks)
 
     @paused_collector()
     def fixed_at(self, sizes: Sequence[int], inductor: Cache) -> Executable:
@@ -127,9 +127,11 @@ class SymbolicExecutable(Executable):
 
 
 class _SizedExecutable(Executable):
-    def __init__(self, symbolic: SymbolicExecutable, sizes: Sequence[int]) -> None:
+    """A symbolic executable at one call's sizes. `shared` are the arguments that it was made with."""
+
+    def __init__(self, symbolic: SymbolicExecutable, sizes: Sequence[int], *shared: Any) -> None:
         self._symbolic, self._sizes = symbolic, sizes
-        super().__init__(symbolic._linked, symbolic._comm, symbolic._arena, symbolic._check_ranks)
+        super().__init__(*shared)
 
     def program(self) -> Program:
         return Resizer().resized(self._linked.source, Binding(self._sizes))

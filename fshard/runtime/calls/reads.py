@@ -99,7 +99,9 @@ class Batch:
             if key not in self._outcomes:
                 self._outcomes[key] = self._evaluate(read, closed, known, binding)
             answer, tensors = self._outcomes[key]
-            if answer != (_bound(read.answer, answer, binding) if binding else read.answer):  # later reads may not even run on this batch
+            if answer != (
+                _bound(read.answer, answer, binding) if binding else read.answer
+            ):  # later reads may not even run on this batch
                 if position > self._matched:
                     self._matched, self.missed = position, read
                 return False

@@ -149,13 +149,16 @@ class Sharded(Generic[P, R]):
                 f"{self._mesh} has no devices, so the step can only .plan(). Use make_mesh to run it."
             )
         comm = communicator(self._mesh)
-        with outside_inference_mode():
-            entry, items, tensors, fed, seed = self._dispatcher.prepare(comm, (args, kwargs))
-        if self._shared:
-            counted_on(comm.disconnect)
-        traced = entry.scheduled.traced
-        objects = locate((args, kwargs), traced.edited) if traced.edited else {}
-        results = entry(tensors, fed, seed)
+        try:
+            with outside_inference_mode():
+                entry, items, tensors, fed, seed = self._dispatcher.prepare(comm, (args, kwargs))
+            if self._shared:
+                counted_on(comm.disconnect)
+            traced = entry.scheduled.traced
+            objects = locate((args, kwargs), traced.edited) if traced.edited else {}
+            results = entry(tensors, fed, seed)
+        finally:
+            self._dispatcher.notice.stop()
         if self._latest is not None:
             self._latest.note(results, self._check_ranks)
         for position in traced.copied:

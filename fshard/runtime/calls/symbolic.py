@@ -19,7 +19,7 @@ from fshard.capture.signature import Signature, traced_strides
 from fshard.errors import MeshError
 from fshard.ir import Shape, Split
 from fshard.ir.resizing import Binding, Resizer, compiled
-from fshard.ir.sizes import Size, Symbols
+from fshard.ir.sizes import Symbols, is_symbolic
 from fshard.passes.lower.inductor import Cache
 from fshard.passes.lower.program import Program
 from fshard.passes.options import Options
@@ -67,7 +67,12 @@ class SymbolicCall:
         conditions: Mapping[str, str],
         inductor: Cache | None,
     ) -> None:
-        self.scheduled, self._first, self._hints, self._inductor = first.entry.scheduled, first, hints, inductor
+        self.scheduled, self._first, self._hints, self._inductor = (
+            first.entry.scheduled,
+            first,
+            hints,
+            inductor,
+        )
         self._sources = [group[0] for group in groups]
         self._leaves = {i: self.scheduled.traced.signature.leaves[i] for group in groups for i, _ in group}
         self._forms, self._conditions = self._without_sizes(forms), conditions
@@ -93,7 +98,10 @@ class SymbolicCall:
         if executable is not None:
             resize = partial(self._resizer.resized, binding=binding)
             entry = self._first.entry.resized(resize, executable, call.tensors)
-            watched, answers = Watched(self.scheduled, call.tensors), self._first.answers ^ abs(hash(sizes)) >> 2
+            watched, answers = (
+                Watched(self.scheduled, call.tensors),
+                self._first.answers ^ abs(hash(sizes)) >> 2,
+            )
             self._entries[sizes] = Ready(entry, self._first.plan, answers, watched)
             if len(self._entries) > _KEPT_ENTRIES:
                 del self._uses[self._entries.popitem(last=False)[0]]
@@ -212,13 +220,15 @@ class SymbolicCompiler:
 
     def _history(self, signature: Signature) -> History:
         key = without_sizes(signature, self._options)
-        history = self._histories[key] = self._histories.pop(key, None) or History(signature)
+        history = self._histories[key] = (
+            self._histories.pop(key) if key in self._histories else History(signature)
+        )
         if len(self._histories) > _KEPT_HISTORIES:
             del self._histories[next(iter(self._histories))]
         return history
 
     def _all_want(self, comm: Communicator, groups: Groups, batch: Batch) -> bool:
-        """Returns whether some size or count has changed, and no rank expects a trace that serves one call."""
+        """Returns whether some size or count has changed, and no rank's last trace served one call."""
         changed = bool(groups or (batch.missed and batch.missed.counts))
         return comm.control.agree(_WHAT, (), flag=2 if self._advanced else changed)[0] == 1
 
@@ -247,6 +257,6 @@ def _require_broadcasts_alike(scheduled: Scheduled, program: Program) -> None:
     """Makes it a condition that no size becomes, or ceases to be, 0 or 1. Passes look for those by bytes."""
     shapes = [value.shape for op in scheduled.traced.trace.graph.ops for value in op.results]
     shapes += [var.shape for call in program.calls for var in call.outs if var is not None]
-    for size in {size for shape in shapes for size in shape if type(size) is Size}:
+    for size in {size for shape in shapes for size in shape if is_symbolic(size)}:
         if size <= 1:
             int(size)

@@ -216,6 +216,52 @@ def constrain(d, x):
     return (lambda x: fshard.constrain(x, place),)
 
 
+def size_branch(d, x):
+    dim, k = d.dim(x), d.pick(2, 3, 4, 6, 9)
+    test = d.pick(lambda n: n > k, lambda n: n % k == 0, lambda n: n == k, lambda n: n in {k, k + 3})
+    return (lambda x: x.sin() if test(x.shape[dim]) else x + 1,)
+
+
+def size_scale(d, x):
+    dim = d.dim(x)
+    scale = d.pick(
+        *(lambda n: n, lambda n: 1 / (n + 1), lambda n: (n + 1) ** -0.5, math.sqrt, lambda n: n // 3 - n % 2),
+        *(lambda n: int(n * 0.7), lambda n: min(n, 5), lambda n: len(str(n)), lambda n: math.ceil(n / 4)),
+    )
+    return (lambda x: x * scale(x.size(dim)) / 3,)
+
+
+def window(d, x):
+    dim, k = d.dim(x) % x.ndim, d.pick(2, 3, 5)
+    index = d.pick(lambda n: slice(k), lambda n: slice(-k, None), lambda n: slice(n // 2, None, k - 1))
+    return (lambda x: x[(*[slice(None)] * dim, index(x.shape[dim]))],)
+
+
+def blocks(d, x):
+    need(x.ndim)
+    k = d.pick(2, 3)
+    return (lambda x: F.pad(x, (0, -x.shape[-1] % k)).unflatten(-1, (-1, k)),)
+
+
+def causal(d, x):
+    need(x.ndim >= 2 and x.numel())
+    reach = d.pick(3, 100)
+
+    def op(x):
+        at = torch.arange(x.shape[-2])
+        seen = (at[:, None] >= at) & (at[:, None] - reach < at)
+        heads = x.reshape(-1, 1, *x.shape[-2:])
+        return F.scaled_dot_product_attention(heads, heads.cos(), heads, seen).view(x.shape)
+
+    return (op,)
+
+
+def selected(d, x):
+    need(x.ndim)
+    return lambda x, keep: x[keep > 0], d.new.data(x.shape[0])
+
+
+SIZE_OPS = (size_branch, size_scale, window, blocks, causal, selected) * 2
 OPS = (
     *(unary, scalar, masked, cast, gram, flatten, permute, expand, extreme, layer_norm, batch_norm, sliced),
     *(assign, indexed, embedding, cross_entropy, join, split, pad, positions),

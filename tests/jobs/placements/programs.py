@@ -96,7 +96,8 @@ def _wrap(rng: random.Random, data_axes: list[str]) -> Wrap:
 class _Author:
     """Writes a program one line at a time, running each to learn its shape."""
 
-    def __init__(self, seed: int, ranks: int) -> None:
+    def __init__(self, seed: int, ranks: int, ops: tuple[Callable[..., Any], ...]) -> None:
+        self.ops = ops
         self.rng = rng = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
         self.program = Program(rng.choice(MESHES[ranks]))
@@ -141,7 +142,7 @@ class _Author:
         floats = [k for k, v in self.values.items() if v.is_floating_point()]
         made = [name for name, _, _ in self.program.lines]
         source = made[-1] if made and self.rng.random() < 0.7 else self.rng.choice(floats)
-        kind = self.rng.choice(OPS)
+        kind = self.rng.choice(self.ops)
         try:
             op, *others = kind(Draw(self.rng, self), self.values[source])
             result = op(*(self.values[name] for name in (source, *others)))
@@ -176,8 +177,8 @@ class _Author:
             program.options["donate_argnums"] = (0, 1)
 
 
-def draw(seed: int, ranks: int) -> Program:
-    author = _Author(seed, ranks)
+def draw(seed: int, ranks: int, ops: tuple[Callable[..., Any], ...] = OPS) -> Program:
+    author = _Author(seed, ranks, ops)
     rng, program = author.rng, author.program
     author.data(author.rows, *(author.size() for _ in range(rng.randint(0, 3))))
     author.parameter(*(author.size() for _ in range(rng.randint(0, 2))))
