@@ -56,6 +56,8 @@ class Cell:
     version: int = 0
     tie: Tie | None = None
     seen: int = 0  # how many of the tie's writes it reflects
+    source: View | None = None  # the view that it mirrors
+    mirrors: tuple["Cell", ...] = ()  # of its own views
 
     @property
     def base(self) -> View:
@@ -91,6 +93,15 @@ class Storages:
         old.tie = old.tie or Tie(maker)
         new.tie, new.seen = old.tie, old.seen
 
+    def mirror(self, copy: Tensor, source: Tensor) -> None:
+        """Has the new tensor `copy` hold what `source` does after any write to either."""
+        cell, view = self.find(copy).cell, self.find(source)
+        cell.source, view.cell.mirrors = view, (*view.cell.mirrors, cell)
+
+    def versions(self) -> dict[Cell, int]:
+        """Returns how often each storage has been written to."""
+        return {cell: cell.version for cell in self._cells.values()}
+
     def excuse(self, source: Tensor, copy: Tensor) -> None:
         """Lets `source` be read again, since the writes to `copy` are about to be made to it too."""
         old, new = self.find(source).cell, self.find(copy).cell
@@ -116,7 +127,19 @@ class Storages:
         return value
 
     def write(self, view: View, value: Value) -> None:
-        """Gives the view a new value, and updates its ancestors to match."""
+        """Gives the view a new value, and updates its ancestors and the mirrors to match."""
+        self._store(view, value)
+        cell = view.cell
+        while cell.source:
+            self._store(cell.source, self.read(cell.base))
+            cell = cell.source.cell
+        stale = list(cell.mirrors)
+        for mirror in stale:
+            assert mirror.source is not None
+            self._store(mirror.base, self.read(mirror.source))
+            stale += mirror.mirrors
+
+    def _store(self, view: View, value: Value) -> None:
         cell, updates = view.cell, []
         _check_current(cell)
         if not self._invertible(view):

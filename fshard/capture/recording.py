@@ -12,6 +12,7 @@ from fshard.capture.closure.tensors import final_values, keep_constants
 from fshard.capture.closure.watcher import ClosureWatcher
 from fshard.capture.decompositions.table import decomposer_for
 from fshard.capture.functions import FunctionMode
+from fshard.capture.loops import LoopingRecorder, Loops
 from fshard.capture.modules import ModuleWatcher
 from fshard.capture.origins import Origins
 from fshard.capture.randomness import Streams
@@ -38,15 +39,22 @@ def running_recorder() -> Recorder | None:
     return recorder
 
 
+def running_loops() -> Loops | None:
+    """Returns the loops of the step that this thread is tracing, if any."""
+    loops: Loops | None = getattr(_state, "loops", None)
+    return loops
+
+
 @contextmanager
-def _tracing(recorder: Recorder) -> Iterator[None]:
-    before, _state.recorder = running_recorder(), recorder
+def _tracing(recorder: Recorder, loops: Loops) -> Iterator[None]:
+    before = running_recorder(), running_loops()
+    _state.recorder, _state.loops = recorder, loops
     torch.clear_autocast_cache()
     try:
         with tracing.compiling(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _state.recorder = before
+        _state.recorder, _state.loops = before
         torch.clear_autocast_cache()
 
 
@@ -79,7 +87,7 @@ class Recording:
         self.fn, self.leaves, self.device, self.roots = fn, leaves, device, roots
         device = _usable(device)
         origins, self.streams = Origins(), Streams()
-        self.recorder = Recorder(device, decomposer_for, origins, self.streams.next_turn)
+        self.recorder = LoopingRecorder(device, decomposer_for, origins, self.streams.next_turn)
         self.recorder.inputs.inherited = inherited or {}
         self.values = [Value(tuple(leaf.shape), leaf.dtype, device, leaf.strides) for leaf in leaves]
         self._fakes = [self.recorder.inputs.fake_for(value, value.strides) for value in self.values]
@@ -90,6 +98,7 @@ class Recording:
         self.gradients = Gradients(self.recorder, self._fakes)
         self.closure = ClosureWatcher(roots, others)
         self.modules = ModuleWatcher(self.recorder, origins, leaves, self.values, self.closure.see_module)
+        self.loops = Loops(self.recorder, self.streams, self.closure)
         self.results: list[Value] = []
         self.statics, self.static_results = statics, object()
         self.changes: dict[Value, Value] = {}  # the final value of each input that it writes to
@@ -104,13 +113,16 @@ class Recording:
         try:
             with (
                 self.streams.counting(),
-                _tracing(recorder),
+                _tracing(recorder, self.loops),
                 self.modules.watching(),
                 recorder.recording(),
                 FunctionMode(recorder, self.gradients, self.device),
                 closure.watching(),
             ):
                 returned = self.fn(list(self._fakes))
+        except Exception:
+            self.loops.check_so_far()
+            raise
         finally:
             recorder.inputs.restore_sizes()
             self.gradients.restore()
@@ -127,3 +139,4 @@ class Recording:
                 )
             if final is not value:
                 self.changes[value] = final
+        self.loops.finish(self.outputs)

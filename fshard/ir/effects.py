@@ -10,7 +10,8 @@ import torch
 from fshard.compat.ops import Target, is_op, schema_of
 
 _KNOWN_NAMESPACES = ("aten", "prims", "fshard")
-_CHECKS = ("_assert_async", "_linalg_check_errors")
+_CHECKS = ("_assert_async", "_linalg_check_errors", "carry_on", "end_loop")  # and what else must happen
+_LOOPS = ("begin_loop", "carry", "total")
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "axis_index")
 
 
@@ -30,6 +31,7 @@ class Effect(enum.Enum):
     CHECKS = _Freedoms(merge=True, drop=False, hoist=False, repeat=False)
     # Every rank runs the same passes on the same graph, so they merge, drop and repeat the same ones.
     COMMUNICATES = _Freedoms(merge=True, drop=True, hoist=False, repeat=True)
+    LOOPS = _Freedoms(merge=False, drop=True, hoist=False, repeat=False)  # its result depends on other trips
     UNKNOWN = _Freedoms(merge=False, drop=False, hoist=False, repeat=False)
 
     def __init__(self, *freedoms: bool) -> None:
@@ -63,6 +65,8 @@ def _effect_of(target: Target) -> tuple[Effect, bool]:
         )
     elif schema.namespace == "fshard" and schema.name in _COLLECTIVES:
         effect = Effect.COMMUNICATES
+    elif schema.namespace == "fshard" and schema.name in _LOOPS:
+        effect = Effect.LOOPS
     else:
         effect = Effect.CHECKS if schema.name in _CHECKS else Effect.PURE
     return effect, "dropout_p" in schema.arguments

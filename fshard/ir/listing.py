@@ -16,6 +16,7 @@ from fshard.compat.ops import Target, op_name
 from fshard.ir.effects import Effect
 from fshard.ir.graph import Graph, Op, Origin, Value, substitute
 from fshard.ir.layout import Layout, Slot, spell
+from fshard.ir.loops import TRIP_KEY
 from fshard.ir.random import UNIFORM
 
 
@@ -74,7 +75,8 @@ class Renaming:
 
     def arguments(self, target: Target, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Returns an op's arguments, of which only a random op's salt belongs to a layer."""
-        return (*args[:2], self.owned(args[2]), *args[3:]) if target is UNIFORM else args
+        salted = target is UNIFORM or target is TRIP_KEY
+        return (*args[:2], self.owned(args[2]), *args[3:]) if salted else args
 
 
 _PATH = re.compile(r"[\w.]+")

@@ -1,20 +1,27 @@
 """Gradient accumulation over microbatches."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from fshard.capture.loops import Addition, Attempts, Trial
+from fshard.capture.recording import running_loops
 from fshard.errors import ArgumentError
 from fshard.errors.arguments import checks_arguments
+from fshard.manual.body import current_body
 from fshard.manual.linear import SETTLE, mark
 from fshard.optim.base import Scalar, is_float
-from fshard.trees import Path, flatten, leaves_like
+from fshard.trees import Path, Structure, flatten, leaves_like
 
 Params = TypeVar("Params")
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
+
+_MOST_UNROLLED = 2  # microbatches
 
 
 @checks_arguments("fn", "weight")
@@ -25,6 +32,9 @@ def accumulate(
 
     Every tensor of the batch is split on dim 0. 0-d tensors and other values go to each microbatch.
     Every tensor and Python float of the result is averaged, integer tensors as floats.
+
+    In a sharded step, `fn` is traced once for all the microbatches of one size, and runs as a loop. If it
+    changes Python state that the step reads, or reads the microbatch's values, it is traced for each.
 
     Args:
         n: How many microbatches to make. A batch with fewer rows makes one of each row.
@@ -41,19 +51,10 @@ def accumulate(
         )
 
     def accumulated(params: Params, batch: Batch) -> Result:
-        microbatches, rows = _split(batch, n)
-        shares = _shares(rows if weight is None else [weight(micro) for micro in microbatches])
-        totals, structure = flatten(fn(params, microbatches[0]))
-        totals = [_weighted(leaf, shares[0]) for leaf in totals]
-        paths = structure.paths()
-        for micro, share in zip(microbatches[1:], shares[1:], strict=True):
-            totals = [
-                _add(total, _weighted(leaf, share), path)
-                for total, leaf, path in zip(
-                    totals, leaves_like(structure, fn(params, micro)), paths, strict=True
-                )
-            ]
-        return cast(Result, structure.unflatten(totals))
+        microbatches = _Microbatches(batch, n)
+        weights = microbatches.rows if weight is None else [*map(weight, microbatches)]
+        average = _Average(lambda micro: fn(params, micro), microbatches, _fractions(weights))
+        return cast(Result, average.result())
 
     return accumulated
 
@@ -65,27 +66,41 @@ class _Share:
         self.fraction, self.scalar, self.nothing = fraction, Scalar(fraction), fraction == 0
 
 
-def _split(batch: Batch, n: int) -> tuple[list[Batch], list[int]]:
-    """Returns the microbatches, and the rows of each."""
-    leaves, structure = flatten(batch)
-    lengths = {i: len(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim}
-    if len(set(lengths.values())) != 1:
-        paths = structure.paths()
-        found = ", ".join(f"{'.'.join(('batch', *paths[i]))} has {rows}" for i, rows in lengths.items())
-        raise ArgumentError(
-            f"accumulate splits the batch's tensors on dim 0, so they need the same rows, but "
-            f"{found or 'there are none'}. Close over the tensors that are not to be split."
-        )
-    rows = next(iter(lengths.values()))
-    starts = range(max(1, min(n, rows)))
-    microbatches = [
-        structure.unflatten(leaf[start::n] if i in lengths else leaf for i, leaf in enumerate(leaves))
-        for start in starts
-    ]
-    return microbatches, [len(range(start, rows, n)) for start in starts]
+def _every_nth(x: Tensor, start: int, step: int) -> Tensor:
+    return x[start::step]
 
 
-def _shares(weights: Sequence[Tensor | float]) -> list[_Share]:
+class _Microbatches(Generic[Batch]):
+    """The microbatches of a batch. `rows` has the size of each, the larger ones first."""
+
+    def __init__(self, batch: Batch, n: int) -> None:
+        leaves, structure = flatten(batch)
+        lengths = {
+            i: leaf.shape[0] for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim
+        }
+        rows = next(iter(lengths.values()), None)
+        if rows is None or any(other != rows for other in lengths.values()):
+            paths = structure.paths()
+            found = ", ".join(f"{'.'.join(('batch', *paths[i]))} has {size}" for i, size in lengths.items())
+            raise ArgumentError(
+                f"accumulate splits the batch's tensors on dim 0, so they need the same rows, but "
+                f"{found or 'there are none'}. Close over the tensors that are not to be split."
+            )
+        self.n, self.leaves, self._structure, self._split = n, leaves, structure, lengths.keys()
+        self.larger = operator.index(rows % n)  # how many have a row more than the others
+        fewer = rows // n
+        self.rows = [fewer + 1] * self.larger + [fewer] * (n - self.larger if fewer > 0 else not self.larger)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.at(index, _every_nth) for index in range(len(self.rows)))
+
+    def at(self, index: int, pick: Callable[[Tensor, int, int], Tensor]) -> Batch:
+        leaves = (pick(x, index, self.n) if i in self._split else x for i, x in enumerate(self.leaves))
+        return cast(Batch, self._structure.unflatten(leaves))
+
+
+def _fractions(weights: Sequence[Tensor | float]) -> Tensor | list[float]:
+    """Returns each weight's fraction of their sum."""
     for weight in weights:
         if not (weight.ndim == 0 if isinstance(weight, Tensor) else isinstance(weight, int | float)):
             found = f"shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)
@@ -93,11 +108,80 @@ def _shares(weights: Sequence[Tensor | float]) -> list[_Share]:
     tensors = [weight for weight in weights if isinstance(weight, Tensor)]
     if not tensors:
         total = sum(weights) or 1
-        return [_Share(weight / total) for weight in weights]
+        return [cast(float, weight / total) for weight in weights]
     device = tensors[0].device
     stacked = torch.stack([torch.as_tensor(weight, dtype=torch.float64, device=device) for weight in weights])
-    fractions = torch.where(stacked == 0, 0, stacked / stacked.sum())
-    return [_Share(fraction) for fraction in fractions.unbind()]
+    return torch.where(stacked == 0, 0, stacked / stacked.sum())
+
+
+class _Average(Generic[Batch]):
+    """Sums the weighted results of the microbatches, in order. In a step, alike ones become a loop."""
+
+    def __init__(
+        self,
+        run: Callable[[Batch], object],
+        microbatches: _Microbatches[Batch],
+        fractions: Tensor | list[float],
+    ) -> None:
+        self._run, self._microbatches, self._fractions = run, microbatches, fractions
+        self._structure: Structure | None = None
+        self._totals: list[Any] = []
+
+    def result(self) -> object:
+        loops, attempts, index = running_loops(), Attempts(), 0
+        given = (*self._microbatches.leaves, self._fractions)
+        if current_body() or any(isinstance(x, Tensor) and x.requires_grad for x in given):
+            loops = None
+        while index < len(self._microbatches.rows):
+            trips = self._alike(index) if loops and self._microbatches.n > _MOST_UNROLLED else 1
+            with (
+                loops.trial(attempts, (self._run, *given)) if loops and trips > 1 else nullcontext() as trial
+            ):
+                index += self._add(index, trips, trial)
+        assert self._structure is not None
+        return self._structure.unflatten(self._totals)
+
+    def _alike(self, index: int) -> int:
+        """Returns how many microbatches, from this one on, differ only in the contents of tensors."""
+        larger, fractions = self._microbatches.larger, self._fractions
+        stop = larger if index < larger else len(self._microbatches.rows)
+        if isinstance(fractions, Tensor):
+            return stop - index
+        return next((i for i in range(index + 1, stop) if fractions[i] != fractions[index]), stop) - index
+
+    def _add(self, index: int, trips: int, trial: Trial | None) -> int:
+        """Adds a microbatch, and all the `trips` if the trial can be their loop. Returns how many it added."""
+        pick, fractions = trial.pick if trial else _every_nth, self._fractions
+        if isinstance(fractions, Tensor):
+            share = _Share(pick(fractions, index, self._microbatches.n).squeeze(0))
+        else:
+            share = _Share(fractions[index])
+        result, earlier = self._run(self._microbatches.at(index, pick)), self._totals
+        if self._structure is None:
+            leaves, self._structure = flatten(result)
+            self._totals = terms = [_weighted(leaf, share) for leaf in leaves]
+            earlier = [None] * len(terms)
+        else:
+            terms, self._totals = [], []
+            leaves = leaves_like(self._structure, result)
+            for total, leaf, path in zip(earlier, leaves, self._structure.paths(), strict=True):
+                terms.append(_weighted(leaf, share))
+                self._totals.append(_sum(total, terms[-1], path))
+        additions = [Addition(*x) for x in zip(self._totals, terms, earlier, strict=True)]
+        if not (trial and trial.repeat(trips, [x for x in additions if isinstance(x.total, Tensor)])):
+            return 1
+        self._totals = [
+            x.total if isinstance(x.total, Tensor) else _repeated(x.total, x.term, trips - 1)
+            for x in additions
+        ]
+        return trips
+
+
+def _repeated(total: Any, term: Any, times: int) -> object:
+    """Adds a result that is no tensor again and again, which rounds as the microbatches one by one do."""
+    for _ in range(times if isinstance(total, float) else 0):
+        total += term
+    return total
 
 
 def _weighted(leaf: object, share: _Share) -> object:
@@ -111,7 +195,7 @@ def _weighted(leaf: object, share: _Share) -> object:
     return mark(SETTLE, x * share.scalar.like(x))
 
 
-def _add(total: Any, term: Any, path: Path) -> Any:
+def _sum(total: Any, term: Any, path: Path) -> Any:
     if isinstance(total, Tensor) and isinstance(term, Tensor):
         if total.shape == term.shape:
             return total + term

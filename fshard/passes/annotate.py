@@ -1,6 +1,5 @@
-"""Notes on each op of a traced graph what later passes need to know: its effect, its phase and its salt."""
+"""Notes on each op of a traced graph what later passes need to know: its effect, phase, stage and salt."""
 
-import itertools
 from collections.abc import Container
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ from fshard.compat.ops import Target
 from fshard.ir.builder import draws, live_ops
 from fshard.ir.effects import Effect, is_seeded
 from fshard.ir.graph import Graph, Op, Phase, Value
+from fshard.ir.loops import BEGIN, END
 
 
 def with_ruled_ops_pure(graph: Graph, ruled: Container[Target]) -> Graph:
@@ -26,10 +26,27 @@ def with_ruled_ops_pure(graph: Graph, ruled: Container[Target]) -> Graph:
     return replace(graph, ops=tuple(live_ops(ops, graph.outputs)))
 
 
+def with_stages(graph: Graph) -> Graph:
+    """Returns the graph with the stage of each op: before, in or after each loop."""
+    stage, ops = 0, []
+    for op in graph.ops:
+        stage += op.target is BEGIN
+        ops.append(op.but(origin=op.origin._replace(stage=stage)) if stage else op)
+        stage += op.target is END
+    return replace(graph, ops=tuple(ops))
+
+
 def with_salts(graph: Graph) -> Graph:
-    """Returns the graph with its drawing ops numbered. Every later pass, and rank, keeps the number."""
-    salts = itertools.count()
-    ops = [op.but(origin=op.origin._replace(salt=next(salts))) if draws(op) else op for op in graph.ops]
+    """Returns the graph with its drawing ops numbered. Every later pass, and rank, keeps the number.
+
+    In a loop it is that of the first trip. Those of the later trips are left out.
+    """
+    salt, later_trips, ops = 0, 0, []
+    for op in graph.ops:
+        if op.target is BEGIN:
+            later_trips = (op.args[0] - 1) * op.args[1]
+        ops.append(op.but(origin=op.origin._replace(salt=salt)) if draws(op) else op)
+        salt += later_trips if op.target is END else draws(op)
     return replace(graph, ops=tuple(ops))
 
 

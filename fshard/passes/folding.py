@@ -15,6 +15,7 @@ from typing import NamedTuple
 from fshard.ir import Layout, Segment
 from fshard.ir.graph import Graph, Op, Phase, Value
 from fshard.ir.listing import GraphListing, Layer
+from fshard.ir.loops import BEGIN, END, PICK
 from fshard.ir.random import UNIFORM
 from fshard.ir.regions import (
     LONGEST_PERIOD,
@@ -289,6 +290,9 @@ def _attributed(
     joined: dict[Op, str | None] = {}
     loose, layer = [], None
     for position, op in enumerate(graph.ops):
+        if op.target is BEGIN or op.target is END or op.target is PICK:
+            layer = joined[op] = None
+            continue
         made = [claims[value] for value in op.inputs if value in claims]
         if made and ((best := max(made)).weight or op.origin.phase in _OUT_OF_ORDER):
             layer = best.layer

@@ -10,13 +10,14 @@ import torch
 
 from fshard.capture.call import Traced, trace_call
 from fshard.capture.functions import as_on
+from fshard.capture.loops import MustUnrollError, making_loops
 from fshard.capture.signature import Signature
 from fshard.ir import Layout
 from fshard.ir.graph import Graph
 from fshard.ir.inspection import after_pass, dump_note
 from fshard.ir.listing import GraphListing
 from fshard.ir.regions import NotPeriodicError
-from fshard.passes.annotate import with_phases, with_ruled_ops_pure, with_salts
+from fshard.passes.annotate import with_phases, with_ruled_ops_pure, with_salts, with_stages
 from fshard.passes.folding import Job, fold, worth_folding
 from fshard.passes.options import Options
 from fshard.passes.propagate import Fallback, Placed, propagate
@@ -56,7 +57,7 @@ def capture_call(
     options: Options, signature: Signature, items: Sequence[Any], device: torch.device
 ) -> Traced:
     """Traces a call, and runs the passes that don't depend on the policy."""
-    traced = trace_call(options, signature, items, device)
+    traced = _traced(options, signature, items, device)
 
     def checked(name: str, graph: Graph) -> Graph:
         after_pass(name, lambda: _listing(options, traced, graph))
@@ -66,8 +67,18 @@ def capture_call(
     graph = checked("ruled_ops", with_ruled_ops_pure(graph, options.rules))
     with as_on(device):
         graph = checked("rewrite", rewritten(replace(traced.trace, graph=graph), device).graph)
-    graph = checked("phases", with_phases(with_salts(graph)))
+    graph = checked("phases", with_phases(with_salts(with_stages(graph))))
     return replace(traced, trace=replace(traced.trace, graph=graph))
+
+
+def _traced(options: Options, signature: Signature, items: Sequence[Any], device: torch.device) -> Traced:
+    """Traces a call with loops, or again without them if the step turns out to need that."""
+    try:
+        with making_loops():
+            return trace_call(options, signature, items, device)
+    except MustUnrollError as error:
+        error.undo()
+    return trace_call(options, signature, items, device)
 
 
 def _listing(options: Options, traced: Traced, graph: Graph) -> GraphListing:

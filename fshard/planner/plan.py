@@ -10,13 +10,14 @@ import torch
 from fshard.errors import MeshError
 from fshard.errors.arguments import checks_arguments
 from fshard.passes.lower import lower
+from fshard.passes.lower.trips import as_executed
 from fshard.passes.pipeline import Scheduled
 from fshard.planner.hardware import Hardware
 from fshard.planner.html import page
 from fshard.planner.memory import memory_of
 from fshard.planner.prediction import Prediction, parameters_of
 from fshard.planner.table import table
-from fshard.planner.tasks import tasks_of
+from fshard.planner.tasks import in_order, tasks_of
 from fshard.policy import as_policy
 
 
@@ -56,7 +57,8 @@ def plan_of(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> P
 def _planned(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> Plan:
     mesh, assignment = scheduled.schedule.mesh, scheduled.assignment
     program = lower(scheduled.schedule, mesh.origin, device)
-    tasks = tasks_of(program, mesh, device)
+    executed, memory = as_executed(program.calls), memory_of(scheduled, program, device)
+    tasks = in_order(tasks_of(program, mesh, device), executed)
     return Plan(
         mesh,
         assignment.units,
@@ -66,5 +68,5 @@ def _planned(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> 
         parameters_of(scheduled),
         hardware,
         tasks,
-        memory_of(scheduled, program, device),
+        (*map(memory.__getitem__, executed), memory[-1]),
     )

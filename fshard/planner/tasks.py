@@ -21,6 +21,7 @@ from fshard.ir.groups import bind_axes
 from fshard.kernels import LINEAR_CROSS_ENTROPY
 from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Call, Collective, CollectiveKind, Program, Var
+from fshard.passes.lower.trips import is_boundary
 from fshard.passes.lower.updates import Tiled
 from fshard.planner.flops import flops
 from fshard.planner.hardware import Hardware
@@ -141,13 +142,23 @@ def tasks_of(program: Program, mesh: MeshShape, device: torch.device) -> tuple[T
             task = Task(name, phase, module, awaits=awaited[0])
         elif isinstance(call.fn, Tiled):
             task = _tiled(call, call.fn, device)
-        elif call.effect in ("view", "scratch") or call.fn is torch.empty:
+        elif call.effect in ("view", "scratch") or call.fn is torch.empty or is_boundary(call):
             task = Task(name, phase, module, launches=0)
         else:
             itemsize = reads[0].dtype.itemsize if reads and reads[0].dtype else 4
             task = Task(name, phase, module, _flops(call), itemsize, _traffic(call, reads), 1, collectives)
         tasks.append(task)
     return tuple(tasks)
+
+
+def in_order(tasks: Sequence[Task], positions: Sequence[int]) -> tuple[Task, ...]:
+    """Returns the tasks at these positions, which repeat in a loop. Each awaits the start in its own trip."""
+    latest: dict[int, int] = {}
+    ordered: list[Task] = []
+    for position in positions:
+        task, latest[position] = tasks[position], len(ordered)
+        ordered.append(task if task.awaits is None else replace(task, awaits=latest[task.awaits]))
+    return tuple(ordered)
 
 
 def launches(call: Call) -> bool:

@@ -72,6 +72,7 @@ class Advance(NamedTuple):
     change: Change
     owner: object = None  # the dict or other object that holds it
     sort: Sort = Sort.OTHER
+    is_contents: bool = False  # of an array, which has no entries that a snapshot could compare
 
 
 @dataclass(eq=False, slots=True)
@@ -93,6 +94,13 @@ class Records:
 
     def find(self, owner: object) -> Record | None:
         return self._records.get(id(owner))
+
+    def has_read(self, owner: object, key: object) -> bool:
+        """Returns whether the step has read this entry, or anything that may depend on it."""
+        record = self.find(owner)
+        return record is not None and any(
+            probe.key == key or (probe.read is MEASURE and probe is not TYPE) for probe in record.values
+        )
 
     def table_of(self, record: Record) -> Record | None:
         """Returns the record of an object's `__dict__`."""
@@ -143,7 +151,8 @@ class Records:
                     continue
                 if not comparison.holds(probe, old, new):
                     change = describe(record, probe, old, new)
-                    found.append(Advance(change, record.owner, _sort_of(record.owner, probe, old)))
+                    sort = _sort_of(record.owner, probe, old)
+                    found.append(Advance(change, record.owner, sort, probe is CONTENTS))
         return found
 
     def guards(self, inputs: Inputs, is_spent: bool) -> Guards:

@@ -1,8 +1,9 @@
-"""Writes a program as straight-line Python, with ranges for `torch.profiler` if asked."""
+"""Writes a program as Python, with ranges for `torch.profiler` if asked."""
 
 import itertools
 import math
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from fshard.compat.ops import schema_of
 from fshard.ir import Segment
 from fshard.ir.graph import leaves_of
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
+from fshard.passes.lower.trips import begin_loop, end_loop, is_boundary, loops_of
 from fshard.passes.schedule.instructions import (
     Compute,
     FlatUpdate,
@@ -34,24 +36,37 @@ def to_python(
 ) -> Callable[[list[Any]], list[Any]]:
     """Returns a function from the inputs, a list that it empties, to the outputs. `known` has the rest."""
     writer = _Writer(known or {})
-    last = {var: call for call in program.calls for var in call.reads}
+    last = _last_reads(program.calls)
     kept = {*program.outputs, *(known or ())}
     lines = [f"[{writer.names(program.inputs)}] = inputs", "inputs.clear()"]
     lines += writer.delete(var for var in program.inputs if var not in last and var not in kept)
     positions = {}  # of the call on each line
+    dying: defaultdict[int, list[Var]] = defaultdict(list)
+    for var, position in last.items():
+        dying[position].append(var)
+    indent = ""
     for position, call in enumerate(program.calls):
         positions[len(lines) + 2] = position
-        lines.append(writer.statement(call))
+        lines.append(indent + writer.statement(call))
+        indent = "    " if call.fn is begin_loop else "" if call.fn is end_loop else indent
         unread = (var for var in call.outs if var is not None and var not in last)
-        lines += writer.delete(
-            var for var in (*(v for v in call.reads if last[v] is call), *unread) if var not in kept
-        )
+        dead = writer.delete(var for var in (*dying.pop(position, ()), *unread) if var not in kept)
+        lines += [indent + line for line in dead]
     lines.append(f"return [{writer.names(program.outputs)}]")
     source = "def program(inputs):\n    " + "\n    ".join(lines)
     writer.scope["listing"] = (program.calls, positions)
     exec(compile(source, _FILE_NAME, "exec"), writer.scope)
     function: Callable[[list[Any]], list[Any]] = writer.scope.pop("program")
     return function
+
+
+def _last_reads(calls: Sequence[Call]) -> dict[Var, int]:
+    """Returns where each variable is last needed. For one that a loop only reads, that is its end."""
+    last = {var: position for position, call in enumerate(calls) for var in call.reads}
+    for begin, end in loops_of(calls):
+        made = {var for call in calls[begin + 1 : end] for var in call.outs}
+        last |= {var: end for var, position in last.items() if begin < position < end and var not in made}
+    return last
 
 
 def failed_call(error: BaseException) -> Call | None:
@@ -84,6 +99,8 @@ class _Writer:
         expression = f"{self._constant(binding(call.fn, call.args))}({', '.join(arguments)})"
         if not call.outs:
             return expression
+        if call.fn is begin_loop:
+            return f"for {self.names(call.outs)} in {expression}:"
         if call.single:
             return f"{self.names(call.outs)} = {expression}"
         return f"[{self.names(call.outs)}] = {self._constant(leaves_of)}({expression})"
@@ -136,7 +153,12 @@ def label_of(instr: Instruction, paths: Collection[str], owners: Mapping[Segment
 def labelled(program: Program) -> Program:
     """Returns the program with a profiler's range around each stretch of calls that share a label."""
     calls: list[Call] = []
-    for label, group in itertools.groupby(program.calls, lambda call: call.label):
+    for label, group in itertools.groupby(
+        program.calls, lambda call: None if is_boundary(call) else call.label
+    ):
+        if label is None:
+            calls += group
+            continue
         handle = Var()
         calls += [Call(_enter, (f"fshard: {label}",), {}, (handle,), "other"), *group]
         calls.append(Call(_leave, (handle,), {}, (), "other"))

@@ -22,6 +22,7 @@ from fshard.passes.lower.codegen import label_of
 from fshard.passes.lower.collectives import start_collective
 from fshard.passes.lower.gathers import start_gather
 from fshard.passes.lower.listing import ProgramListing
+from fshard.passes.lower.loops import LoopLowering
 from fshard.passes.lower.memory import in_place
 from fshard.passes.lower.ops import lower_op
 from fshard.passes.lower.peephole import tidy
@@ -112,6 +113,7 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
         instr.action.instr if isinstance(instr.action, Start) else instr for instr in schedule.instructions
     ]
     reductions = Reductions(state, in_flight, started, schedule.outputs)
+    loops = LoopLowering(state, reductions, schedule.instructions)
     paths = {unit.path for unit in schedule.units}
     owners = {segment: unit.path for unit in schedule.units for segment in unit.segments}
     for instr in schedule.instructions:
@@ -122,7 +124,9 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
         )
         for piece in instr.outputs:
             reductions.make_room(piece)
-        if isinstance(action, Compute) and not instr.communicates:
+        if instr in loops.ops:
+            loops.lower(instr)
+        elif isinstance(action, Compute) and not instr.communicates:
             lower_op(state, reductions, instr, action)
         elif isinstance(action, FlatUpdate):
             lower_update(state, instr, action)

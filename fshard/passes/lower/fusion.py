@@ -19,6 +19,7 @@ from fshard.ir.simplify import TRANSPOSES, dim_order
 from fshard.kernels import ATTENTION_BACKWARD, IOTA, Fused, can_fuse, part_width
 from fshard.passes.lower.program import Call, Program, Var, sole_makers
 from fshard.passes.lower.strides import CONFORMERS
+from fshard.passes.lower.trips import is_boundary
 
 aten = torch.ops.aten
 
@@ -138,6 +139,8 @@ class _Fuser:
         nodes = self._nodes
         for other in reversed(range(max(place - _LOOK_BACK, 0), place)):
             early, late, between = nodes[other], nodes[place], nodes[other + 1 : place]
+            if is_boundary(early.calls[0]):
+                break
             if not early.fusible or (merged := self._merged(early, late)) is None:
                 continue
             if all(_commute(node, late) for node in between):
@@ -283,9 +286,9 @@ def _result(call: Call) -> Var:
     return call.outs[0]
 
 
-def _phase(call: Call) -> tuple[bool, int]:
+def _phase(call: Call) -> tuple[bool, int, int]:
     """Returns the call's pass. A group stays within one, or it would undo recomputation."""
-    return call.origin.backward, call.origin.sweep
+    return call.origin.backward, call.origin.sweep, call.origin.stage
 
 
 def _commute(first: _CallGroup, second: _CallGroup) -> bool:

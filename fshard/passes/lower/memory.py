@@ -9,6 +9,7 @@ from fshard.compat.bindings import takes_out
 from fshard.kernels import Fused
 from fshard.passes.lower.program import Call, Program, Var
 from fshard.passes.lower.strides import dense_variables
+from fshard.passes.lower.trips import loops_of
 from fshard.rules import is_elementwise
 
 aten = torch.ops.aten
@@ -20,6 +21,7 @@ def lifetimes(program: Program, fresh: Container[Var] = ()) -> dict[Var, tuple[i
     """Returns, for each variable that owns memory, the first and last call during which it is needed.
 
     The copies in `fresh` don't keep their bases alive. What no call makes is there from the start.
+    What a loop reads and doesn't make is needed until its end.
     """
     spans = dict.fromkeys(program.inputs, (0, 0))
     for position, call in enumerate(program.calls):
@@ -32,6 +34,8 @@ def lifetimes(program: Program, fresh: Container[Var] = ()) -> dict[Var, tuple[i
     for var in program.outputs:
         for root in var.roots(fresh):
             spans[root] = (spans.get(root, (0,))[0], len(program.calls))
+    for begin, end in loops_of(program.calls):
+        spans |= {var: (first, end) for var, (first, last) in spans.items() if first <= begin < last < end}
     return spans
 
 

@@ -32,6 +32,8 @@ aten = torch.ops.aten
 _REINTERPRETING = (aten.view_as_complex.default, aten.view_as_real.default, aten.view.dtype)
 _TRUE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.expand, aten.slice, aten.select, aten.unsqueeze}
 
+_SHARDS = 1_000_003  # seeds for each salt
+
 _LocalCall = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 
 
@@ -86,7 +88,7 @@ def _global_indices(
 def seeded(
     seed: int,
     salt: int,
-    shard: int,
+    shard: int | Tensor,
     device: torch.device,
     fn: Callable[..., Any],
     /,
@@ -98,11 +100,15 @@ def seeded(
         torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index or 0]
     )
     saved = generator.get_state()
-    generator.manual_seed((seed + (salt * 1_000_003 + shard) * 0x9E3779B97F4A7C15) % (1 << 63))
+    generator.manual_seed((seed + (salt * _SHARDS + int(shard)) * 0x9E3779B97F4A7C15) % (1 << 63))
     try:
         return binding(fn, args)(*args, **kwargs)
     finally:
         generator.set_state(saved)
+
+
+def _later_shard(shard: int, trip: Tensor, kernel_draws: int) -> Tensor:
+    return trip * (kernel_draws * _SHARDS) + shard
 
 
 def lower_op(state: RankState, reductions: Reductions, instr: Instruction, compute: Compute) -> None:
@@ -120,7 +126,10 @@ def lower_op(state: RankState, reductions: Reductions, instr: Instruction, compu
         if (call := _local_call(state, instr, compute, inputs)) is None:
             return
         if draws(op):
-            shard = state.mesh.index(instr.outputs[0].layout.split_axes, state.coords)
+            shard: int | Var = state.mesh.index(instr.outputs[0].layout.split_axes, state.coords)
+            if instr.origin.stage % 2 and state.loop:  # each trip goes on to the next salts
+                trip, kernel_draws = state.loop
+                shard = state.code.make((), torch.int64, _later_shard, shard, trip, kernel_draws)
             fn, args, kwargs = call
             call = (
                 seeded,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fshard.ir.patterns import Bindings, Named, match_call
 from fshard.passes.lower.fusion import fuse
+from fshard.passes.lower.loops import with_totals_in_place
 from fshard.passes.lower.program import Call, Emitter, Program, Var, sole_makers
 from fshard.passes.lower.strides import CONFORMERS, dense_variables
 from fshard.rules import is_elementwise
@@ -35,7 +36,7 @@ def tidy(program: Program, device: torch.device, *, all_draws: bool) -> Program:
     program = fuse(_pruned(_with_fused_cross_entropy(program)), device, all_draws=all_draws)
     for rewrite in (_without_reshapes, _without_conformers, _with_addmm):
         program = _pruned(rewrite(program))
-    return program
+    return with_totals_in_place(program)
 
 
 def _pruned(program: Program) -> Program:

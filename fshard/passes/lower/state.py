@@ -31,6 +31,7 @@ class RankState:
         self.on_gpu = on_gpu  # so collectives are NCCL's, and each kernel costs a launch
         self.code = Emitter()
         self.seed = Var()
+        self.loop: tuple[Var, int] | None = None  # the latest one's trip, and how many kernels draw in each
         self.makers = makers_of(schedule.instructions)
         self.vars: dict[LocalValue, Var] = {}
         self.blocks: dict[LocalValue, tuple[Var, Run]] = {}
@@ -152,15 +153,16 @@ class RankState:
 def _safe_reuse(schedule: Schedule) -> dict[Bundle, Bundle]:
     """Returns the reusable bundles in which no member is read after its successor is written.
 
-    A kernel may read and replace a member in the one instruction. Anything else is written from its start.
+    A kernel may read and replace a member in the one instruction, unless a loop repeats that. Anything else
+    is written from its start.
     """
     last = last_reads(schedule.instructions, schedule.outputs)
     before_all, after_all = LastRead(-1), LastRead(len(schedule.instructions) - 1, through_view=True)
     written: dict[LocalValue, LastRead] = {}
     for position, instr in enumerate(schedule.instructions):
-        if isinstance(instr.action, FlatUpdate):
+        if isinstance(instr.action, FlatUpdate) and not instr.origin.stage % 2:
             written.update(dict.fromkeys(instr.outputs, LastRead(position)))
-        elif isinstance(instr.action, (Reduce, Wait)):
+        elif isinstance(instr.action, (FlatUpdate, Reduce, Wait)):
             written.update(dict.fromkeys(instr.outputs, before_all))
     return {
         new: old

@@ -33,6 +33,7 @@ from fshard.passes.propagate.choices import (
 )
 from fshard.passes.propagate.costs import Operand
 from fshard.passes.propagate.flat import FULL_REDUCTIONS, FlatChooser, aligned_inputs, analyse
+from fshard.passes.propagate.loops import LOOP_OPS, choose_in_loop
 from fshard.passes.propagate.markers import choose_marked, needs_no_exchange, reduce_replicas, replicas_summed
 from fshard.policy import Assignment
 from fshard.rules import Rule, own_decomposition
@@ -118,6 +119,8 @@ class _Forward:
         have = [self.layouts[value] for value in op.inputs]
         if op.target is SETTLE:
             return self._settle(op, have[0])
+        if op.origin.stage % 2 and op.target in LOOP_OPS:
+            return choose_in_loop(op, have, self.mesh)
         if needs_no_exchange(op, have, self.mesh):
             self._decompose(op, reduce_replicas, depth)
             return None

@@ -91,8 +91,8 @@ def _weight_key(
     """Returns which gather the results come from, if they are gathered weights or cheaply made from them."""
     action = instr.action
     if isinstance(action, Gather):
-        role = (computed[instr], instr.origin.sweep) if instr in computed else roles[instr.inputs[0]]
-        return action.unit, role
+        when = instr.origin.sweep, instr.origin.stage
+        return action.unit, (computed[instr], when) if instr in computed else roles[instr.inputs[0]]
     if not instr.effect.may.repeat:
         return None
     if not instr.inputs or not instr.outputs or any(local not in keys for local in instr.inputs):
@@ -111,18 +111,19 @@ def _weight_key(
 
 def _far(use: _Use, position: int, origin: Origin) -> bool:
     return use.unit.strategy == "full_shard" and (
-        use.backward != origin.backward or position - use.last > _FAR
+        use.origin.stage != origin.stage or use.backward != origin.backward or position - use.last > _FAR
     )
 
 
 def _interrupt(open_uses: list[_Use], current: _Use) -> list[_Use]:
     """Marks the uses that `current` interrupts, and returns those still open."""
     for use in open_uses:
-        use.interrupted = not _related(use.unit.path, current.unit.path)
+        use.interrupted = not related(use.unit.path, current.unit.path)
     return [use for use in open_uses if not use.interrupted and use is not current] + [current]
 
 
-def _related(first: str, second: str) -> bool:
+def related(first: str, second: str) -> bool:
+    """Returns whether one of two units lies within the other."""
     outer, inner = sorted((first, second), key=len)
     return not outer or f"{inner}.".startswith(f"{outer}.")
 

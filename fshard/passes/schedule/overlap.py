@@ -5,7 +5,8 @@
        activations.py.
     3. A constant is made just before it is first read.
 
-The first two state where they want an instruction through an `_Order`.
+The first two state where they want an instruction through an `_Order`. Each stage is ordered alone, so no
+collective is in flight where a loop begins or ends.
 """
 
 import bisect
@@ -16,6 +17,8 @@ from typing import NamedTuple
 import torch
 
 from fshard.ir import Layout
+from fshard.ir.effects import Effect
+from fshard.ir.loops import BEGIN, END, TOTAL
 from fshard.passes.propagate import Execution
 from fshard.passes.schedule.activations import hide_reshards
 from fshard.passes.schedule.instructions import (
@@ -37,12 +40,30 @@ aten = torch.ops.aten
 
 _LARGE_BYTES = 1 << 24  # of a reduction that takes turns with the gathers
 _GRADIENT_OPS = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten._to_copy.default, aten.clone.default)
+_WEIGHTING = (aten.mul.Tensor, aten.masked_fill.Scalar)  # of a microbatch's results
 
 
 def overlap(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], overwritten: Mapping[LocalValue, LocalValue]
 ) -> list[Instruction]:
     """Returns the final order. `overwritten` maps a result to the donated input whose memory it may take."""
+    stages = itertools.groupby(sorted(instrs, key=_stage), _stage)
+    ordered: list[Instruction] = []
+    for stage in reversed([list(stage) for _, stage in stages]):
+        begin, end = ([instr for instr in stage if instr.target is marker] for marker in (BEGIN, END))
+        body = [instr for instr in stage if instr not in begin and instr not in end]
+        needed = [*outputs, *(local for instr in ordered for local in instr.inputs)]
+        ordered = [*begin, *_overlap_stage(body, needed, overwritten), *end, *ordered]
+    return ordered
+
+
+def _stage(instr: Instruction) -> int:
+    return instr.origin.stage
+
+
+def _overlap_stage(
+    instrs: Sequence[Instruction], outputs: Sequence[LocalValue], overwritten: Mapping[LocalValue, LocalValue]
+) -> list[Instruction]:
     constants = _constants(instrs)
     body = [instr for instr in instrs if not (instr.outputs and instr.outputs[0] in constants)]
     body = hide_reshards(split_collectives(_free_gradients_early(body, overwritten)))
@@ -128,13 +149,15 @@ def _free_gradients_early(
         if isinstance(instr.action, FlatUpdate):
             replaced = (overwritten[local] for local in instr.outputs if local in overwritten)
             order.run_after(instr, *(instrs[reads[old].position] for old in replaced if old in reads))
-    feeding: set[Instruction] = set()  # the reductions, and the light work that leads only to them
+    feeding: set[Instruction] = set()  # the reductions and totals, and the light work that leads only to them
     for instr in reversed(instrs):
         if instr.keeps_order:
             continue
         following = [reader for local in instr.outputs for reader in readers[local]]
-        if isinstance(instr.action, Reduce) or (
-            following and feeding.issuperset(following) and _is_light_work_on_gradient(instr)
+        if (
+            isinstance(instr.action, Reduce)
+            or instr.target is TOTAL
+            or (following and feeding.issuperset(following) and _is_light_work_on_gradient(instr))
         ):
             feeding.add(instr)
             order.run_at_once(instr)
@@ -144,6 +167,8 @@ def _free_gradients_early(
 
 
 def _is_light_work_on_gradient(instr: Instruction) -> bool:
+    if instr.origin.stage % 2 and instr.target in _WEIGHTING:
+        return True
     gradient = instr.origin.backward or any(local.layout.pending_axes for local in instr.inputs)
     view = instr.aliases and not isinstance(instr.action, Gather)
     return gradient and (view or instr.target in _GRADIENT_OPS or isinstance(instr.action, Reshard))
@@ -251,6 +276,7 @@ def _constants(instrs: Sequence[Instruction]) -> dict[LocalValue, Instruction]:
     constants: dict[LocalValue, Instruction] = {}
     for instr in instrs:
         movable = isinstance(instr.action, (Compute, Reshard)) and instr.effect.may.drop
+        movable &= instr.effect is not Effect.LOOPS
         if movable and not instr.communicates and all(local in constants for local in instr.inputs):
             constants.update(dict.fromkeys(instr.outputs, instr))
     return constants

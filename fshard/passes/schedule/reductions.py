@@ -34,9 +34,8 @@ def pack_small_sums(instrs: Sequence[Instruction]) -> list[Instruction]:
     ):
         assert isinstance(instr.action, Reshard)
         move, (out,) = instr.action.moves[0], instr.outputs
-        windows = groups[
-            move.axes, move.source.states[move.axes[0]], out.value.dtype, out.value.device, depth
-        ]
+        kind = move.axes, move.source.states[move.axes[0]], out.value.dtype, out.value.device
+        windows = groups[kind, instr.origin.stage, depth]
         window: Hashable = _unit_fed(out, readers)
         if window is None:
             later = [sweep for sweep in windows if isinstance(sweep, int) and sweep >= instr.origin.sweep]
@@ -89,14 +88,15 @@ def reduce_units(instrs: Sequence[Instruction], data_axes: set[int]) -> list[Ins
     buckets: defaultdict[tuple[Hashable, bool], list[Instruction]] = defaultdict(list)
     for instr, depth in depths(instrs, reduces).items():
         slot, pending = instr.outputs[0].slot, bool(reduces[instr].axes)
-        seen[slot, depth, pending] += 1
+        when = instr.origin.stage, depth
+        seen[slot, when, pending] += 1
         placed = set(instr.outputs[0].layout.split_axes) & data_axes  # no sum can be pending on these
         key: Hashable = (
             reduces[instr].unit.path,
             slot.segment.over,
             frozenset(placed),
-            depth,
-            seen[slot, depth, pending],
+            when,
+            seen[slot, when, pending],
         )
         buckets[key, pending].append(instr)
     for (key, pending), summed in list(buckets.items()):

@@ -10,6 +10,7 @@ from fshard.compat.ops import is_view, op_name
 from fshard.ir import VARYING, WHOLE, Layout, Pending, Segment, Split
 from fshard.ir.graph import Origin, Value
 from fshard.ir.layout import moves_between
+from fshard.ir.loops import entering
 from fshard.passes.propagate import Execution, Placed
 from fshard.passes.schedule.instructions import (
     Compute,
@@ -45,6 +46,8 @@ def insert_moves(
     for op in graph.ops:
         choice = placed.choices[op]
         reason = f"for {op_name(op.target)}"
+        if (k := entering(op)) is not None:
+            supply.get(op.inputs[k], choice.inputs[k], op.origin._replace(stage=op.origin.stage - 1), reason)
         reads = tuple(
             supply.get(v, to, op.origin, reason) for v, to in zip(op.inputs, choice.inputs, strict=True)
         )

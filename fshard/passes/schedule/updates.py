@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from fshard.ir.graph import Value, freeze, substitute
+from fshard.ir.loops import TOTAL
 from fshard.passes.propagate import Execution
 from fshard.passes.schedule.instructions import (
     Compute,
@@ -27,7 +28,8 @@ def fuse_updates(
     )
     for instr, level in levels.items():
         slot = instr.outputs[0].slot
-        chains[slot.segment, level, instr.origin.sweep][slot.index].append(instr)
+        when = level, instr.origin.sweep, instr.origin.stage, instr.target is TOTAL
+        chains[slot.segment, when][slot.index].append(instr)
 
     def exported(instr: Instruction, chain: Sequence[Instruction]) -> bool:
         return instr.outputs[0] in returned or any(

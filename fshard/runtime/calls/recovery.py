@@ -14,7 +14,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -27,6 +27,7 @@ from fshard.ir.graph import leaves_of, map_call
 from fshard.ir.groups import bind_axes
 from fshard.passes.lower.linking import communicating_calls
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
+from fshard.passes.lower.trips import as_executed
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import ControlPlane, Fault, digest
 from fshard.runtime.ranks.progress import DryRun, Event, Progress
@@ -138,10 +139,11 @@ class Recovery:
     def _events(self, before: Reshards, after: Reshards) -> list[Event] | None:
         """Returns the starts and waits of a whole call, or None if a handler needs its real inputs."""
         dry_run, handles = DryRun(), dict[Var, Any]()
+        executed = tuple(map(self.program.calls.__getitem__, as_executed(self.program.calls)))
         with suppress(Exception), dry_run, torch.no_grad(), no_autocast(), bind_axes(self.comm.axes):
             for held, spec in before:
                 _dry_run_reshard(held, spec)
-            for call in communicating_calls(self.program):
+            for call in communicating_calls(replace(self.program, calls=executed)):
                 known = len(dry_run.events)
                 try:
                     self._dry_run(call, handles, _META)

@@ -1,0 +1,134 @@
+"""Lowers the ops of a loop. Its totals and its carried values lie in buffers that are made before it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fshard.ir.graph import Op
+from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END, PICK, TOTAL, entering
+from fshard.kernels import Fused
+from fshard.passes.lower.program import Call, Program, Var, sole_makers
+from fshard.passes.lower.reductions import Reductions
+from fshard.passes.lower.state import RankState
+from fshard.passes.lower.trips import begin_loop, end_loop
+from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction
+
+aten = torch.ops.aten
+
+
+def _pick(x: Tensor, trip: Tensor, start: int, step: int) -> Tensor:
+    return x[start + int(trip) :: step]
+
+
+def _keep(total: Tensor, *, out: Tensor) -> None:
+    if total is not out:
+        out.copy_(total)
+
+
+def _op_of(instr: Instruction) -> Op | None:
+    """Returns the instruction's op, or the first of a flat update's, if it is a loop's."""
+    action = instr.action.members[0][0].action if isinstance(instr.action, FlatUpdate) else instr.action
+    is_loops = isinstance(action, Compute) and action.op.target in (BEGIN, END, PICK, TOTAL, CARRY, CARRY_ON)
+    return action.op if is_loops and isinstance(action, Compute) else None
+
+
+def _columns(instr: Instruction) -> Iterator[Sequence[Instruction]]:
+    """Yields the instructions that share one buffer: those of a flat update are consecutive members."""
+    if isinstance(instr.action, FlatUpdate):
+        yield from zip(*instr.action.members, strict=True)
+    else:
+        yield (instr,)
+
+
+class LoopLowering:
+    """Emits the calls for the ops of loops."""
+
+    def __init__(self, state: RankState, reductions: Reductions, instrs: Sequence[Instruction]) -> None:
+        self._state, self._code, self._reductions = state, state.code, reductions
+        self.ops = {instr: op for instr in instrs if instr.origin.stage % 2 and (op := _op_of(instr))}
+        self._stateful: defaultdict[int, list[Instruction]] = defaultdict(list)  # by stage
+        for instr, op in self.ops.items():
+            if op.target in (TOTAL, CARRY):
+                self._stateful[instr.origin.stage].append(instr)
+        self._buffers: dict[object, Var] = {}  # by the first value that is made from each
+
+    def lower(self, instr: Instruction) -> None:
+        """Emits the calls of one of `ops`."""
+        state, code, op = self._state, self._code, self.ops[instr]
+        if op.target is BEGIN:
+            self._begin(instr, op)
+        elif op.target is END:
+            code.do(end_loop, state.var(instr.inputs[0]))
+        elif op.target is PICK:
+            x, trip = map(state.var, instr.inputs)
+            rows = state.vars[instr.outputs[0]] = state.new(instr.outputs[0], x)
+            code.emit(_pick, (x, trip, *op.args[2:]), (rows,), effect="view")
+        elif op.target is TOTAL:
+            for column in _columns(instr):
+                total, term = self._buffers[column[0].outputs[0]], self._operand(column, 0)
+                code.do(_keep, code.make(total.shape, total.dtype, aten.add.Tensor, total, term), out=total)
+        elif op.target is CARRY:  # a copy, since the buffer may get its next value while this one is needed
+            copy = state.vars[instr.outputs[0]] = state.new(instr.outputs[0])
+            code.emit(torch.clone, (self._buffers[instr.outputs[0]],), (copy,))
+        else:
+            buffer = state.vars[instr.outputs[0]] = self._buffers[instr.inputs[0]]
+            code.do(Tensor.copy_, buffer, state.var(instr.inputs[1]))
+
+    def _begin(self, begin: Instruction, op: Op) -> None:
+        code, stage, (trips, kernel_draws) = self._code, begin.origin.stage, op.args
+        for instr in self._stateful[stage]:
+            code.origin = instr.origin._replace(stage=stage - 1)
+            for column in _columns(instr):
+                self._make_buffer(column)
+        code.origin = begin.origin
+        trip = self._state.vars[begin.outputs[0]] = Var((), torch.int64)
+        self._state.loop = trip, kernel_draws
+        code.emit(begin_loop, (trips,), (trip,))
+
+    def _make_buffer(self, column: Sequence[Instruction]) -> None:
+        """Emits the buffer of a total or of a carried value, with what the first trip finds in it."""
+        state, code, action, (result,) = self._state, self._code, column[0].action, column[0].outputs
+        assert isinstance(action, Compute)
+        position, shape = entering(action.op), state.shape(result)
+        if result.layout.slot:
+            buffer = state.destination([member.outputs[0] for member in column])
+        elif position is None and (window := self._reductions.room_for(result)):
+            buffer = state.vars[result] = window
+        else:
+            memory = code.empty(math.prod(shape), result.value.dtype, result.value.device, scratch=False)
+            buffer = state.vars[result] = code.window(memory, 0, shape)
+        self._buffers[result] = buffer
+        if position is None:
+            code.do(Tensor.zero_, buffer)
+        else:
+            code.do(Tensor.copy_, buffer, self._operand(column, position))
+
+    def _operand(self, column: Sequence[Instruction], position: int) -> Var:
+        values = [member.inputs[position] for member in column]
+        return self._state.joined(values) if values[0].layout.slot else self._state.var(values[0])
+
+
+def with_totals_in_place(program: Program) -> Program:
+    """Has the call that makes a total's next value write it over the last. Fusion has had its chance."""
+    if all(call.fn is not _keep for call in program.calls):
+        return program
+    makers, changed, sharing = sole_makers(program), dict[Call, Call | None](), dict[Var, list[Var]]()
+    for call in program.calls:
+        if call.fn is not _keep:
+            continue
+        new, total = call.args[0], call.kwargs["out"]
+        maker = changed.get(makers[new]) or makers[new]
+        if isinstance(maker.fn, Fused):  # it may decline the offer, so the copy stays
+            offers = zip(maker.outs, maker.kwargs.get("out", (None,) * len(maker.outs)), strict=True)
+            out = tuple(total if var is new else offer for var, offer in offers)
+            changed[makers[new]], sharing[new] = replace(maker, kwargs={"out": out}, effect="other"), [total]
+        else:
+            changed[maker], changed[call] = (
+                replace(maker, kwargs={"out": total}, outs=(), effect="other"),
+                None,
+            )
+    return program.with_calls(filter(None, (changed.get(x, x) for x in program.calls)), sharing=sharing)
