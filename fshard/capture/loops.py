@@ -4,8 +4,8 @@ The stretch is traced like any other code, as a `Trial`. What would differ from 
 values of its own: the rows that it picks, and the storages that an earlier trial wrote to. If the trial shows
 that a loop would be right, those values' ops are replaced with the loop's. If not, it simply was one run.
 
-A few things show only later, such as a read of a tensor that has escaped from the body. Then `MustUnrollError`
-has the step traced again, without loops.
+A few things show only later, such as a read of a tensor that has escaped from the body. Then
+`MustUnrollError` has the step traced again, without loops.
 """
 
 from collections import ChainMap
@@ -305,7 +305,7 @@ def _escapes(ops: Sequence[Op], outputs: Sequence[Value]) -> bool:
         inside |= op.target is BEGIN
         if op.target is END:
             varying, escaped, inside = set(), escaped | varying, False
-        elif inside and op.target not in (TOTAL, CARRY_ON):
-            if not (op.effect.may.merge and varying.isdisjoint(op.inputs)):
-                varying.update(op.results)
+        varies = not (op.effect.may.merge and varying.isdisjoint(op.inputs))
+        if inside and varies and op.target not in (TOTAL, CARRY_ON):
+            varying.update(op.results)
     return not escaped.isdisjoint(outputs)
