@@ -36,8 +36,11 @@ def cpu_seconds(microbatches: int) -> tuple[float, float]:
         updates, state = optimizer.update(grads, state, params)
         return optim.apply_updates(params, updates), state, loss
 
-    step, params = fshard.shard(train, mesh, policy, donate_argnums=(0, 1)), fshard.distribute(model, mesh, policy)
-    state = fshard.shard(optimizer.init, mesh, policy)(params)
+    step, params = (
+        fshard.shard(train, mesh, policy, donate_argnums=(0, 1)),
+        fshard.distribute(model, mesh, policy),
+    )
+    state = optimizer.init(params)
     tokens = torch.arange(microbatches * ROWS * mesh.size() * LENGTH).view(-1, LENGTH) % config.vocab_size
     samples = []
     for _ in range(1 + STEPS):

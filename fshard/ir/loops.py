@@ -50,6 +50,8 @@ CARRY = torch.ops.fshard.carry.default
 CARRY_ON = torch.ops.fshard.carry_on.default
 """Hands the next value of a `CARRY` to the next trip. Gives that of the last trip."""
 
+LOOP_OPS = frozenset((BEGIN, END, PICK, TOTAL, CARRY, CARRY_ON))
+
 
 @lru_cache(maxsize=1024)
 def _jump(draws: int) -> tuple[int, int]:

@@ -19,6 +19,7 @@ from fshard.ir import MeshShape, spell
 from fshard.ir.graph import Origin, Value, find, map_call, substitute
 from fshard.ir.groups import bind_axes
 from fshard.kernels import LINEAR_CROSS_ENTROPY
+from fshard.passes.lower.loops import keep_total
 from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Call, Collective, CollectiveKind, Program, Var
 from fshard.passes.lower.trips import is_boundary
@@ -142,7 +143,7 @@ def tasks_of(program: Program, mesh: MeshShape, device: torch.device) -> tuple[T
             task = Task(name, phase, module, awaits=awaited[0])
         elif isinstance(call.fn, Tiled):
             task = _tiled(call, call.fn, device)
-        elif call.effect in ("view", "scratch") or call.fn is torch.empty or is_boundary(call):
+        elif call.effect in ("view", "scratch") or call.fn in (torch.empty, keep_total) or is_boundary(call):
             task = Task(name, phase, module, launches=0)
         else:
             itemsize = reads[0].dtype.itemsize if reads and reads[0].dtype else 4

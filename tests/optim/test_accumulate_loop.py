@@ -65,7 +65,7 @@ class Job:
     rows: int = 16
     depth: int = 2
     width: int = 4
-    wrap: Wrap = Wrap()  # noqa: RUF009
+    wrap: Wrap = Wrap()
     weighted: bool = False
     dropout: float = 0.0
     buffers: str = ""  # "closed" over, or "passed"
@@ -135,7 +135,9 @@ class Job:
         if self.tensor_parallel:
             policy |= {"*.*.up.*": Place(tp=Shard(0)), "*.*.down.weight": Place(tp=Shard(1))}
         donated = (0, 1) if self.donate else ()
-        return fshard.shard(step, on, fshard.path_policy(policy), donate_argnums=donated, compile=self.compile)
+        return fshard.shard(
+            step, on, fshard.path_policy(policy), donate_argnums=donated, compile=self.compile
+        )
 
     def outcome(self, on):
         """Returns all that two steps leave, on a mesh or else on one device."""
@@ -212,7 +214,7 @@ def test_the_plan_counts_the_trips_and_the_program_does_not(strategy):
         plans.append(step.plan(*args))
         sizes.append(len(program_of(step, *args).calls))
         expected = {
-            "full_shard": {"all_gather": 5 * n, "reduce_scatter": 3 * n, "all_reduce": 1},
+            "full_shard": {"all_gather": 1 + 3 * n, "reduce_scatter": 3 * n, "all_reduce": 1},
             "shard_grad_op": {"all_gather": 3, "reduce_scatter": 3, "all_reduce": 1},
             "no_shard": {"all_reduce": 4},
         }
@@ -323,7 +325,9 @@ def new_data_for_a_tensor(w, x):
 
 
 def the_whole_batch_beside_its_rows(w, x):
-    return accumulate(lambda w, micro: micro[0] * x[0] + x[::4].sum(), 4, lambda micro: micro[0, 0].abs())(w, x)
+    return accumulate(lambda w, micro: micro[0] * x[0] + x[::4].sum(), 4, lambda micro: micro[0, 0].abs())(
+        w, x
+    )
 
 
 def nested(w, x):
@@ -375,7 +379,9 @@ def rewinds_between(w, x):
 def recomputes_its_dropout(w, x):
     def body(w, x):
         w = w.detach().requires_grad_()
-        return torch.autograd.grad(checkpoint(lambda w: F.dropout(x @ w).sin().sum(), w, use_reentrant=False), w)
+        return torch.autograd.grad(
+            checkpoint(lambda w: F.dropout(x @ w).sin().sum(), w, use_reentrant=False), w
+        )
 
     return accumulate(body, 4)(w, x), torch.rand(3)
 

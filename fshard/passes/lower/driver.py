@@ -124,7 +124,7 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
         )
         for piece in instr.outputs:
             reductions.make_room(piece)
-        if instr in loops.ops:
+        if instr in loops.instrs:
             loops.lower(instr)
         elif isinstance(action, Compute) and not instr.communicates:
             lower_op(state, reductions, instr, action)

@@ -2,20 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fshard.ir.graph import Op
-from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END, PICK, TOTAL, entering
+from fshard.ir.loops import BEGIN, CARRY, END, LOOP_OPS, PICK, TOTAL, entering
 from fshard.kernels import Fused
 from fshard.passes.lower.program import Call, Program, Var, sole_makers
 from fshard.passes.lower.reductions import Reductions
 from fshard.passes.lower.state import RankState
 from fshard.passes.lower.trips import begin_loop, end_loop
-from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction
+from fshard.passes.lower.updates import lower_update
+from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, LocalValue
 
 aten = torch.ops.aten
 
@@ -24,41 +25,40 @@ def _pick(x: Tensor, trip: Tensor, start: int, step: int) -> Tensor:
     return x[start + int(trip) :: step]
 
 
-def _keep(total: Tensor, *, out: Tensor) -> None:
+def keep_total(total: Tensor, *, out: Tensor) -> None:
+    """Copies a total's next value to its buffer, unless it was made there."""
     if total is not out:
         out.copy_(total)
 
 
-def _op_of(instr: Instruction) -> Op | None:
-    """Returns the instruction's op, or the first of a flat update's, if it is a loop's."""
-    action = instr.action.members[0][0].action if isinstance(instr.action, FlatUpdate) else instr.action
-    is_loops = isinstance(action, Compute) and action.op.target in (BEGIN, END, PICK, TOTAL, CARRY, CARRY_ON)
-    return action.op if is_loops and isinstance(action, Compute) else None
-
-
-def _columns(instr: Instruction) -> Iterator[Sequence[Instruction]]:
-    """Yields the instructions that share one buffer: those of a flat update are consecutive members."""
-    if isinstance(instr.action, FlatUpdate):
-        yield from zip(*instr.action.members, strict=True)
-    else:
-        yield (instr,)
+def _columns(instr: Instruction) -> Iterable[Sequence[Instruction]]:
+    """Returns the instructions that share each buffer: those of a flat update are consecutive members."""
+    return zip(*instr.action.members, strict=True) if isinstance(instr.action, FlatUpdate) else [(instr,)]
 
 
 class LoopLowering:
-    """Emits the calls for the ops of loops."""
+    """Emits the calls of `instrs`: the ops of loops, and the flat updates that have a total in them."""
 
     def __init__(self, state: RankState, reductions: Reductions, instrs: Sequence[Instruction]) -> None:
         self._state, self._code, self._reductions = state, state.code, reductions
-        self.ops = {instr: op for instr in instrs if instr.origin.stage % 2 and (op := _op_of(instr))}
-        self._stateful: defaultdict[int, list[Instruction]] = defaultdict(list)  # by stage
-        for instr, op in self.ops.items():
-            if op.target in (TOTAL, CARRY):
-                self._stateful[instr.origin.stage].append(instr)
-        self._buffers: dict[object, Var] = {}  # by the first value that is made from each
+        self._buffers: dict[LocalValue, Var] = {}  # by the first value that is made from each
+        self._stateful: defaultdict[int, list[Sequence[Instruction]]] = defaultdict(list)  # by stage
+        self.instrs: set[Instruction] = set()
+        for instr in instrs:
+            for column in _columns(instr) if instr.origin.stage % 2 else ():
+                if column[0].target in LOOP_OPS:
+                    self.instrs.add(instr)
+                if column[0].target in (TOTAL, CARRY):
+                    self._stateful[instr.origin.stage].append(column)
 
     def lower(self, instr: Instruction) -> None:
-        """Emits the calls of one of `ops`."""
-        state, code, op = self._state, self._code, self.ops[instr]
+        state, code, action = self._state, self._code, instr.action
+        if isinstance(action, FlatUpdate):
+            members = tuple(tuple(map(self._as_addition, chain)) for chain in action.members)
+            lower_update(state, instr, FlatUpdate(members))
+            return
+        assert isinstance(action, Compute)
+        op = action.op
         if op.target is BEGIN:
             self._begin(instr, op)
         elif op.target is END:
@@ -68,9 +68,8 @@ class LoopLowering:
             rows = state.vars[instr.outputs[0]] = state.new(instr.outputs[0], x)
             code.emit(_pick, (x, trip, *op.args[2:]), (rows,), effect="view")
         elif op.target is TOTAL:
-            for column in _columns(instr):
-                total, term = self._buffers[column[0].outputs[0]], self._operand(column, 0)
-                code.do(_keep, code.make(total.shape, total.dtype, aten.add.Tensor, total, term), out=total)
+            total, term = self._buffers[instr.outputs[0]], state.var(instr.inputs[0])
+            code.do(keep_total, code.make(total.shape, total.dtype, aten.add.Tensor, total, term), out=total)
         elif op.target is CARRY:  # a copy, since the buffer may get its next value while this one is needed
             copy = state.vars[instr.outputs[0]] = state.new(instr.outputs[0])
             code.emit(torch.clone, (self._buffers[instr.outputs[0]],), (copy,))
@@ -78,12 +77,21 @@ class LoopLowering:
             buffer = state.vars[instr.outputs[0]] = self._buffers[instr.inputs[0]]
             code.do(Tensor.copy_, buffer, state.var(instr.inputs[1]))
 
+    def _as_addition(self, member: Instruction) -> Instruction:
+        """Returns a member of a flat update. A total becomes an addition to what its own block holds."""
+        if not isinstance(member.action, Compute) or member.target is not TOTAL:
+            return member
+        (total,), term = member.outputs, member.inputs[0]
+        so_far = LocalValue(total.value, total.layout)
+        self._state.place([so_far], *self._state.blocks[total])
+        op = Op(aten.add.Tensor, (total.value, term.value), {}, (total.value,), member.origin)
+        return replace(member, action=Compute(op, member.action.choice), inputs=(so_far, term))
+
     def _begin(self, begin: Instruction, op: Op) -> None:
         code, stage, (trips, kernel_draws) = self._code, begin.origin.stage, op.args
-        for instr in self._stateful[stage]:
-            code.origin = instr.origin._replace(stage=stage - 1)
-            for column in _columns(instr):
-                self._make_buffer(column)
+        for column in self._stateful[stage]:
+            code.origin = column[0].origin._replace(stage=stage - 1)
+            self._make_buffer(column)
         code.origin = begin.origin
         trip = self._state.vars[begin.outputs[0]] = Var((), torch.int64)
         self._state.loop = trip, kernel_draws
@@ -114,11 +122,11 @@ class LoopLowering:
 
 def with_totals_in_place(program: Program) -> Program:
     """Has the call that makes a total's next value write it over the last. Fusion has had its chance."""
-    if all(call.fn is not _keep for call in program.calls):
+    if all(call.fn is not keep_total for call in program.calls):
         return program
     makers, changed, sharing = sole_makers(program), dict[Call, Call | None](), dict[Var, list[Var]]()
     for call in program.calls:
-        if call.fn is not _keep:
+        if call.fn is not keep_total:
             continue
         new, total = call.args[0], call.kwargs["out"]
         maker = changed.get(makers[new]) or makers[new]

@@ -97,6 +97,8 @@ class RankState:
     def destination(self, values: Sequence[LocalValue]) -> Var:
         """Returns the block to write consecutive members to: in the result's buffer if they are results."""
         run, value, bundle = run_of(values), values[0].value, self._homes.get(values[0])
+        if block := self.common_block(values):  # a loop's totals have theirs from before it
+            return self.part(*block, run)
         if bundle is not None and all(self._homes.get(local) is bundle for local in values):
             self.place(values, self._buffer(bundle), bundle.run)
             return self.part(self._buffer(bundle), bundle.run, run)

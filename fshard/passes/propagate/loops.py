@@ -7,10 +7,8 @@ from torch.distributed.tensor import Replicate, Shard
 
 from fshard.ir import WHOLE, Cut, Layout, MeshShape, Pending, Split, State, from_placements
 from fshard.ir.graph import Op
-from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END, PICK, TOTAL
+from fshard.ir.loops import PICK, TOTAL
 from fshard.passes.propagate.choices import Choice, Execution
-
-LOOP_OPS = frozenset((BEGIN, END, PICK, TOTAL, CARRY, CARRY_ON))
 
 
 def choose_in_loop(op: Op, have: Sequence[Layout], mesh: MeshShape) -> Choice:

@@ -20,6 +20,7 @@ from fshard.errors import PolicyError
 from fshard.ir import VARYING, WHOLE, Layout, MeshShape, Split, State, from_placements, to_placements
 from fshard.ir.builder import draws
 from fshard.ir.graph import Graph, Op, Value
+from fshard.ir.loops import LOOP_OPS
 from fshard.ir.random import POSITIONS
 from fshard.manual.linear import SETTLE
 from fshard.passes.propagate.choices import (
@@ -33,7 +34,7 @@ from fshard.passes.propagate.choices import (
 )
 from fshard.passes.propagate.costs import Operand
 from fshard.passes.propagate.flat import FULL_REDUCTIONS, FlatChooser, aligned_inputs, analyse
-from fshard.passes.propagate.loops import LOOP_OPS, choose_in_loop
+from fshard.passes.propagate.loops import choose_in_loop
 from fshard.passes.propagate.markers import choose_marked, needs_no_exchange, reduce_replicas, replicas_summed
 from fshard.policy import Assignment
 from fshard.rules import Rule, own_decomposition

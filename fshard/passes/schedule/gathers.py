@@ -2,6 +2,9 @@
 
 Under `full_shard`, uses that are far apart get a gather each. Views and casts of a gathered weight
 are then made again from the new copy: the old ones would keep the first gather's buffer alive.
+
+The first unit of a loop's forward pass is the last of its backward pass, and the next trip would wait for its
+gather with nothing to do. So that one is gathered before the loop, and kept.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -36,6 +39,7 @@ class _Use:
     again: bool
     last: int = 0
     backward: bool = False
+    stage: int = 0  # like `last` and `backward`, of its latest reader
     interrupted: bool = False  # by a use of a unit that is neither above nor below this one
     copies: dict[LocalValue, LocalValue] = field(default_factory=dict)
     members: list[Instruction] = field(default_factory=list)
@@ -53,6 +57,7 @@ def gather_units(
     keys: dict[LocalValue, tuple[Unit, Hashable]] = {}  # which gather a weight, or a view of one, comes from
     uses: dict[tuple[str, Hashable], _Use] = {}
     open_uses: list[_Use] = []
+    firsts: dict[int, _Use] = {}  # by stage, the first of its uses to be interrupted
     result: list[Instruction | _Use] = []
     end = Instruction(
         Gather(Unit("", (), 0, "", ())), tuple(outputs), (), instrs[-1].origin if instrs else Origin()
@@ -68,11 +73,16 @@ def gather_units(
                 continue
             unit, role = keys[local]
             use = uses.get((unit.path, role))
-            if use is None or (use.interrupted and _far(use, position, instr.origin)):
+            stage = instr.origin.stage
+            if use and stage % 2 and instr.origin.backward and use is firsts.get(stage):
+                use.origin = use.origin._replace(stage=min(use.origin.stage, stage - 1))
+            elif use is None or (use.interrupted and _far(use, position, instr.origin)):
                 use = uses[unit.path, role] = _Use(unit, instr.origin, again=use is not None)
                 result.append(use)
             use.last, use.backward, use.interrupted = position, instr.origin.backward, False
-            open_uses = _interrupt(open_uses, use)
+            use.stage, before, open_uses = stage, open_uses, _interrupt(open_uses, use)
+            if stage % 2 and (first := next((x for x in before if x.interrupted and x.stage == stage), None)):
+                firsts.setdefault(stage, first)
             for recipe in list(ancestors([local], recipes, use.copies)):
                 again = redone(recipe, use.copies)
                 (use.members if isinstance(recipe.action, Gather) else result).append(again)
@@ -111,7 +121,7 @@ def _weight_key(
 
 def _far(use: _Use, position: int, origin: Origin) -> bool:
     return use.unit.strategy == "full_shard" and (
-        use.origin.stage != origin.stage or use.backward != origin.backward or position - use.last > _FAR
+        use.stage != origin.stage or use.backward != origin.backward or position - use.last > _FAR
     )
 
 

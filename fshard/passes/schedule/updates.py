@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from fshard.ir.graph import Value, freeze, substitute
-from fshard.ir.loops import TOTAL
 from fshard.passes.propagate import Execution
 from fshard.passes.schedule.instructions import (
     Compute,
@@ -28,8 +27,7 @@ def fuse_updates(
     )
     for instr, level in levels.items():
         slot = instr.outputs[0].slot
-        when = level, instr.origin.sweep, instr.origin.stage, instr.target is TOTAL
-        chains[slot.segment, when][slot.index].append(instr)
+        chains[slot.segment, level, instr.origin.sweep, instr.origin.stage][slot.index].append(instr)
 
     def exported(instr: Instruction, chain: Sequence[Instruction]) -> bool:
         return instr.outputs[0] in returned or any(

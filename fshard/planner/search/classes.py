@@ -8,6 +8,7 @@ from fshard.capture import expand
 from fshard.compat.ops import Target, torch_decomposition
 from fshard.ir import WHOLE, Cut, Layout, Slot, Split, State
 from fshard.ir.graph import Op, Value
+from fshard.ir.loops import TOTAL, trips_by_stage
 from fshard.manual.linear import SETTLE
 from fshard.passes.folding import Folded
 from fshard.passes.propagate import Choice, Execution, Placed
@@ -47,6 +48,7 @@ class Classes:
     ) -> None:
         """`placed` is the folded job's graph, and `slots` are those of all the parameters."""
         self._folded, self._axis, self._ranks, self._rules = folded, axis, ranks, rules
+        self._trips = trips_by_stage(placed.graph.ops)
         self.by_key: dict[Hashable, OpClass] = {}
         self.makers: dict[Value, Terminal] = {}  # the other values are replicated
         self.readers: defaultdict[Value, dict[Terminal, None]] = defaultdict(dict)
@@ -68,6 +70,11 @@ class Classes:
             if layout.slot:
                 self.readers[self._renamed.get(value, value)][self._parameter(layout.slot), 0] = None
 
+    def _times(self, op: Op, of_result: bool = False) -> int:
+        """Returns how often the whole step runs the op, or makes its result: a loop has one total."""
+        trips = 1 if of_result and op.target is TOTAL else self._trips.get(op.origin.stage, 1)
+        return self._folded.times(op.origin.layer) * trips
+
     def _parameter(self, slot: Slot) -> OpClass:
         member = slot.segment.members[slot.index]
         key = (pattern(member.path), member.shape, member.states)
@@ -85,7 +92,7 @@ class Classes:
     def _visit_placed(self, op: Op, choice: Choice) -> None:
         if not self._renamed.keys().isdisjoint(op.inputs):
             op = op.with_inputs(self._renamed.get(value, value) for value in op.inputs)
-        self.times.update(dict.fromkeys(op.results, self._folded.times(op.origin.layer)))
+        self.times.update(dict.fromkeys(op.results, self._times(op, of_result=True)))
         if not any(layout.slot for layout in (*choice.inputs, *choice.outputs)):
             self._visit(op, (*choice.inputs, *choice.outputs), choice, 0)
             return
@@ -107,9 +114,8 @@ class Classes:
             elsewhere = tuple(Layout(layout.states).on(self._axis, WHOLE) for layout in layouts)
             self.by_key[key] = OpClass(self._options(op, ports, choice), op, elsewhere)
         found = self.by_key[key]
-        times = self._folded.times(op.origin.layer)
-        found.count += times
-        self.times.update(dict.fromkeys(op.results, times))
+        found.count += self._times(op)
+        self.times.update(dict.fromkeys(op.results, self._times(op, of_result=True)))
         for position, value in enumerate(op.inputs):
             self.readers[value][found, position] = None
         self.makers.update((value, (found, position)) for position, value in enumerate(op.results))
@@ -159,8 +165,8 @@ class Classes:
     def _options(self, op: Op, ports: Sequence[Terminal | None], choice: Choice | None) -> list[Option]:
         """Those that take some input as it can be made, and go with the op's options on the other axes."""
         offered = [states_of(port) for port in ports]
-        if op.target is SETTLE:
-            return [Option((state,), (state,)) for state in offered[0]]
+        if op.target is SETTLE or op.target is TOTAL:
+            return [Option((state,) * len(ports), (state,)) for state in offered[0]]
         rule = self._rules.get(op.target) or rule_for(op.target)
         if rule is None or (choice and choice.execution is not Execution.RULE):
             return [whole_option(op)]

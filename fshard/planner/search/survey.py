@@ -12,6 +12,7 @@ from fshard.compat.ops import is_view, packet_of
 from fshard.ir import VARYING, Layout, MeshShape, Slot
 from fshard.ir.graph import Op, Value
 from fshard.ir.layout import Move, moves_between
+from fshard.ir.loops import trips_by_stage
 from fshard.passes.folding import Folded
 from fshard.passes.propagate import Placed
 from fshard.planner.flops import flops
@@ -121,9 +122,10 @@ class Survey:
         }
         unsaved: dict[Value, tuple[Activity, float]] = {}
         bases: dict[Value, Value] = {}
-        near = ""
+        near, trips = "", trips_by_stage(placed.graph.ops)
         for op in placed.graph.ops:
             choice, times = placed.choices[op], folded.times(op.origin.layer)
+            times *= trips.get(op.origin.stage, 1)
             moving = sum(map(self._move, op.inputs, choice.inputs))
             if any(layout.slot for layout in (*choice.inputs, *choice.outputs)):
                 self.seconds += times * moving
