@@ -25,6 +25,7 @@ from fshard.capture.constants import Constants
 from fshard.capture.randomness import Streams, Stretch
 from fshard.capture.recorder import Recorder
 from fshard.compat.tracing import active_transforms, in_forward_ad, running_backward_pass
+from fshard.errors import TraceError
 from fshard.ir.builder import live_ops, twin
 from fshard.ir.graph import Op, Origin, Value
 from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END, PICK, TOTAL, TRIP_KEY
@@ -128,9 +129,8 @@ class Loops:
 
     def __init__(self, recorder: LoopingRecorder, streams: Streams, closure: ClosureWatcher) -> None:
         self._recorder, self._streams, self._closure = recorder, streams, closure
-        self._script, self._steadiness = _script.get(), Steadiness(closure)
-        self._trials, self._is_open = 0, False
-        self._accepted: set[int] = set()
+        self._script, self._trials, self._is_open = _script.get(), 0, False
+        self._accepted: dict[int, Steadiness] = {}  # by the number of the trial
 
     @contextmanager
     def trial(self, attempts: Attempts, roots: Sequence[object]) -> Iterator["Trial | None"]:
@@ -139,34 +139,38 @@ class Loops:
         if self._script is None or self._is_open or transformed or attempts.failures >= _MOST_FAILURES:
             yield None
             return
-        self._trials += 1
+        self._trials, self._is_open = self._trials + 1, True
         allowed = self._script.accepted is None or self._trials in self._script.accepted
-        self._steadiness.begin(roots)
-        self._is_open = True
         try:
+            state = Steadiness(self._closure, roots)
             with self._streams.stretch() as stretch:
-                trial = Trial(
-                    self._recorder, attempts, stretch, lambda: self._steadiness.is_steady() and allowed
-                )
+                trial = Trial(self._recorder, attempts, stretch, lambda: allowed and state.is_steady())
                 yield trial
         finally:
             self._is_open = False
         if trial.is_loop:
-            self._accepted.add(self._trials)
+            self._accepted[self._trials] = state
         else:
             attempts.failures += 1
 
     def check_so_far(self) -> None:
         """Raises if the step has asked for something that a loop can't give."""
-        if self._accepted and (self._recorder.must_unroll or self._steadiness.has_read_back()):
-            raise MustUnrollError(self._closure.undo)
+        if not (self._recorder.must_unroll or any(x.has_read_back() for x in self._accepted.values())):
+            return
+        if iterators := self._closure.reads.iterators():
+            raise TraceError(
+                f"The step takes items from {iterators[0]}, and has to be traced twice, since it uses more "
+                "of accumulate's microbatches than their average. Call next() before accumulate, or outside "
+                "the step."
+            )
+        raise MustUnrollError(self._closure.undo)
 
     def finish(self, outputs: Sequence[Value]) -> None:
         """Raises unless the loops are right, now that the step is over."""
         self._recorder.must_unroll |= bool(self._accepted) and _escapes(self._recorder.builder.ops, outputs)
         self.check_so_far()
         if self._script is not None and self._script.accepted is None:
-            self._script.accepted = self._accepted
+            self._script.accepted = set(self._accepted)
 
 
 class Trial:
@@ -211,10 +215,12 @@ class Trial:
     def repeat(self, trips: int, additions: Sequence[Addition]) -> bool:
         """Makes this run the first of `trips`, and each total their sum, if that is right. Says if it did."""
         ops = self._builder.ops[self._first :]
-        is_steady = self._is_steady()  # asked in any case, so that it learns of the counters
-        if not (self._carries_all_writes(ops) and is_steady and self._draws_alike() and self._is_blind(ops)):
+        if not (self._carries_all_writes(ops) and self._draws_alike() and self._is_blind(ops)):
             return False
-        if any(x.earlier is not None and x.earlier.dtype != x.term.dtype for x in additions):
+        if (
+            any(x.earlier is not None and x.earlier.dtype != x.term.dtype for x in additions)
+            or not self._is_steady()
+        ):
             return False
         value_of = self._recorder.value_of
         operands = [(value_of(term), None if old is None else value_of(old)) for _, term, old in additions]

@@ -150,13 +150,14 @@ class _Average(Generic[Batch]):
         return next((i for i in range(index + 1, stop) if fractions[i] != fractions[index]), stop) - index
 
     def _add(self, index: int, trips: int, trial: Trial | None) -> int:
-        """Adds a microbatch, and all the `trips` if the trial can be their loop. Returns how many it added."""
+        """Adds a microbatch, or all the `trips` if the trial can be their loop. Returns how many."""
         pick, fractions = trial.pick if trial else _every_nth, self._fractions
         if isinstance(fractions, Tensor):
             share = _Share(pick(fractions, index, self._microbatches.n).squeeze(0))
         else:
             share = _Share(fractions[index])
         result, earlier = self._run(self._microbatches.at(index, pick)), self._totals
+        terms: list[Any]
         if self._structure is None:
             leaves, self._structure = flatten(result)
             self._totals = terms = [_weighted(leaf, share) for leaf in leaves]

@@ -22,6 +22,7 @@ import fshard
 from fshard import Place, Wrap, accumulate, optim
 from fshard.optim import accumulation
 from fshard.passes.lower import lower
+from fshard.passes.lower.codegen import to_python
 from fshard.passes.lower.trips import loops_of
 from fshard.passes.schedule import FoldedSchedule
 from fshard.trees import flatten
@@ -176,10 +177,10 @@ def test_fused_kernels_add_in_place():
     Job(n=3, rows=6, depth=1, width=128, weighted=True).check(1)
 
 
-@pytest.mark.slow
 @on_ranks(2)
-def test_it_compiles():
-    Job(n=3, rows=6, depth=1, weighted=True, compile=True).check(2)
+def test_the_stretches_for_inductor_end_at_the_loop():
+    with mock.patch("fshard.passes.lower.inductor.compile_function", lambda fn, inputs: fn):
+        Job(n=3, rows=6, depth=1, weighted=True, compile=True).check(2)
 
 
 def planned(job, **axes):
@@ -386,7 +387,30 @@ def recomputes_its_dropout(w, x):
     return accumulate(body, 4)(w, x), torch.rand(3)
 
 
+def a_shard_map_inside(w, x):
+    rows = Place(dp=Shard(0))
+    total = fshard.shard_map(lambda x: fshard.psum(x.sum(0), "dp"), mesh(dp=2), (rows,), Place())
+    return accumulate(lambda w, x: w * total(x), 4)(w, x)
+
+
+def inside_a_shard_map(w, x):
+    def body(w, x):
+        return fshard.psum(accumulate(grad(loss_of), 4)(w, x), "dp")
+
+    return fshard.shard_map(body, mesh(dp=2), (Place(), Place(dp=Shard(0))), Place())(w, x)
+
+
+def updates_in_place(w, x):
+    w = w.clone().mul_(0.5)
+    return accumulate(lambda w, x: loss_of(w.mul_(0.9), x), 4)(w, x), w
+
+
+def no_rows(w, x):
+    return accumulate(lambda w, x: (x @ w).sum(), 4)(w, x[:0])
+
+
 STEPS = [
+    *(a_shard_map_inside, inside_a_shard_map, updates_in_place, no_rows),
     *(a_counter_in_the_step, an_iterator_in_the_step, a_generator_and_an_array_in_the_step, a_list_of_losses),
     *(gradients_in_grad, a_backward_pass_afterwards, writes_to_the_microbatch, writes_to_the_batch),
     *(reads_of_a_constant_batch, a_count_that_is_read, state_that_is_only_carried, new_data_for_a_tensor),
@@ -414,6 +438,55 @@ def test_a_body_with_state_is_right(step):
     torch.testing.assert_close(got, expected)
 
 
+TICKETS = itertools.count()
+
+
+@torch.library.custom_op("accumulation::ticket", mutates_args=())
+def ticket(like: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(like, next(TICKETS))
+
+
+ticket.register_fake(torch.empty_like)
+
+
+@on_ranks(1)
+def test_a_custom_op_runs_on_every_trip():
+    def step(w, x):
+        first = ticket(w)
+        return accumulate(lambda w, x: ticket(w), 4)(w, x) - first, ticket(w) - first
+
+    step = fshard.shard(step, mesh(dp=1), fshard.path_policy({}))
+    assert [x.unique().item() for x in fshard.gather(step(*operands()))] == [2.5, 5]
+    assert trips_of(step, *operands()) == [4]
+
+
+def seeds_of_kernels():
+    """Returns the seed of each fused attention with dropout, of which the CPU has none to run."""
+
+    def attend(w, q):
+        return torch.ops.aten._scaled_dot_product_efficient_attention(q * w, q, q, None, True, 0.5)[0].sum()
+
+    def step(w, q):
+        return attend(w, q), accumulate(lambda w, q: attend(attend(w, q), q), 4)(w, q), attend(w, q)
+
+    def kernel(q, *_):
+        seeds.append(torch.initial_seed())
+        return q, q, q, q
+
+    seeds, args = [], (torch.ones(()), torch.ones(8, 1, 4, 8))
+    program = program_of(fshard.shard(step, fshard.abstract_mesh(dp=1), fshard.path_policy({})), *args)
+    with mock.patch("fshard.passes.lower.ops.binding", return_value=kernel):
+        to_python(program)([7, *(torch.ones(var.shape, dtype=var.dtype) for var in program.inputs[1:])])
+    return seeds
+
+
+def test_fused_attention_has_a_seed_for_each_trip():
+    seeds = seeds_of_kernels()
+    with unrolled():
+        assert seeds == seeds_of_kernels()
+    assert len(set(seeds)) == 10
+
+
 class Counting:
     def __init__(self, resets, reads):
         self.count, self.resets, self.reads = 4, resets, reads
@@ -435,6 +508,16 @@ def test_a_closed_over_counter_that_is_read_counts_every_microbatch(resets, read
     with warnings.catch_warnings(action="ignore"):  # of the retraces
         torch.testing.assert_close(sharded(ours.step)(*operands()), theirs.step(*operands()))
     assert ours.count == theirs.count
+
+
+def test_a_second_trace_is_refused_if_it_would_take_an_item_twice():
+    gains = iter([1.0, 2.0])
+
+    def step(w, x):
+        return a_backward_pass_afterwards(w, x), next(gains) * w
+
+    with pytest.raises(fshard.TraceError, match="takes items from gains"):
+        fshard.shard(step, fshard.abstract_mesh(dp=2), fshard.path_policy({})).plan(*operands())
 
 
 def test_a_counter_of_traces_and_a_print_do_not_unroll(capsys):

@@ -194,6 +194,8 @@ class Reads:
         for holder, probe in places:
             old, now = self.records.before(holder, probe), probe.read(holder.owner, name)
             if old is not now and name not in record.updated:
+                if not use.is_harmless:
+                    holder.read_back.add(name)
                 return  # the step reads what it has just assigned
             if use.fate is Fate.UPDATED:
                 record.updated.add(name)

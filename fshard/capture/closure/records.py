@@ -84,6 +84,7 @@ class Record(Facts):
     is_whole: bool = False  # all of it is guarded, or else watched
     is_watched: bool = False
     updated: set[Any] = field(default_factory=set)  # attributes that went into their own next value
+    read_back: set[Any] = field(default_factory=set)  # attributes read after the step had assigned them
     done: set[tuple[str, Use]] = field(default_factory=set)
 
 
@@ -97,8 +98,9 @@ class Records:
 
     def has_read(self, owner: object, key: object) -> bool:
         """Returns whether the step has read this entry, or anything that may depend on it."""
-        record = self.find(owner)
-        return record is not None and any(
+        if (record := self.find(owner)) is None:
+            return False
+        return key in record.read_back or any(
             probe.key == key or (probe.read is MEASURE and probe is not TYPE) for probe in record.values
         )
 

@@ -5,13 +5,12 @@ A change doesn't count if the step never reads what has changed, such as a count
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
 from fshard.capture.closure.frozen import Generators
-from fshard.capture.closure.holders import ABSENT, Snapshot
+from fshard.capture.closure.holders import Snapshot
 from fshard.capture.closure.objects import array_size, is_blind_iterator, position_of
 from fshard.capture.closure.reach import Reach
 from fshard.capture.closure.records import CONTENTS
@@ -30,67 +29,52 @@ def _unseen() -> Iterator[None]:
 
 
 class Steadiness:
-    """Watches one stretch of a step at a time."""
+    """Watches a step from when it is made. `roots` are what the stretch is given."""
 
-    def __init__(self, closure: ClosureWatcher) -> None:
-        self._closure = closure
-        self._excused: dict[tuple[int, Any], tuple[object, object]] = {}  # an entry's owner and new value
-        self._snapshots: list[Snapshot] = []
-        self._objects: list[tuple[object, object]] = []  # those that have no entries, each with its state
-        self._known = 0  # how many snapshots the step's own walks had taken
-        self._generators = Generators()
-
-    def begin(self, roots: Sequence[object]) -> None:
-        """Notes the state of what the step closes over, and of what it has made that `roots` lead to."""
-        closed, made = self._closure.reach, Reach()
+    def __init__(self, closure: ClosureWatcher, roots: Sequence[object]) -> None:
+        self._closure, closed, made = closure, closure.reach, Reach()
+        self._excused: list[tuple[object, object]] = []  # the owners and keys of changes that don't matter
         with _unseen():
-            changed = [item for snapshot in closed.snapshots for item in snapshot.changes().values()]
-            for root in (*roots, *changed):
+            assigned = [item for snapshot in closed.snapshots for item in snapshot.changes().values()]
+            for root in (*roots, *assigned):
                 made.walk("", root, skip=closed.seen)
-            self._known, self._generators = len(closed.snapshots), Generators()
+            self._made, self._known, self._generators = made.seen, len(closed.snapshots), Generators()
             self._snapshots = [*made.snapshots, *(Snapshot(x.owner, "", x.spell) for x in closed.snapshots)]
-            self._objects = []
-            for key, item in chain(closed.seen.items(), made.seen.items()):
+            for key, item in made.seen.items():
                 self._generators.see(str(key), item)
-                if isinstance(item, Tensor) or key not in closed.seen:
-                    self._objects.append((item, _state_of(item)))
+            tensors = (item for item in closed.seen.values() if isinstance(item, Tensor))
+            self._objects = [(item, _state_of(item)) for item in (*tensors, *made.seen.values())]
 
     def is_steady(self) -> bool:
-        """Returns whether all that matters is as it was at `begin`."""
+        """Returns whether all that matters is as it was."""
         closure = self._closure
         with _unseen():
-            before = {id(snapshot.owner): snapshot.before for snapshot in reversed(closure.reach.snapshots)}
-            excused = [
-                self._excuse(snapshot, key, item, before.get(id(snapshot.owner)))
+            closed = {id(snapshot.owner) for snapshot in closure.reach.snapshots}
+            changed = [
+                (snapshot, key)
                 for snapshot in (*self._snapshots, *closure.reach.snapshots[self._known :])
-                for key, item in snapshot.changes().items()
+                for key in snapshot.changes()
             ]
-            return all(excused) and not (
+            if any(
+                id(snapshot.owner) not in closed or self._matters(snapshot, key) for snapshot, key in changed
+            ):
+                return False  # reads are followed only in what the step closes over
+            self._excused = [(snapshot.owner, key) for snapshot, key in changed]
+            return not (
                 any(_state_of(item) != state for item, state in self._objects)
-                or self._generators.drawn(lambda _: True)
                 or closure.drawn()
                 or closure.reads.iterators()
+                or self._generators.drawn(lambda owner: id(owner) in self._made)
                 or any(advance.is_contents for advance in closure.reads.advances())
             )
 
+    def _matters(self, snapshot: Snapshot, key: Any) -> bool:
+        is_tensor = isinstance(snapshot.before.get(key), Tensor)  # to replace one is to write to it
+        return is_tensor or self._closure.reads.records.has_read(snapshot.owner, key)
+
     def has_read_back(self) -> bool:
         """Returns whether the step has since read an entry whose change was taken not to matter."""
-        records = self._closure.reads.records
-        return any(records.has_read(owner, key) for (_, key), (owner, _) in self._excused.items())
-
-    def _excuse(self, snapshot: Snapshot, key: Any, item: object, before: dict[Any, Any] | None) -> bool:
-        """Returns whether the change of an entry can't matter. `before` has the entries before the step.
-
-        Reads are followed only for what the step closes over, and has not assigned itself.
-        """
-        owner, old = snapshot.owner, snapshot.before.get(key, ABSENT)
-        if before is None or isinstance(old, Tensor) or self._closure.reads.records.has_read(owner, key):
-            return False
-        _, expected = self._excused.get((id(owner), key), (owner, before.get(key, ABSENT)))
-        if old is not expected and item is not expected:
-            return False
-        self._excused[id(owner), key] = owner, item
-        return True
+        return any(self._closure.reads.records.has_read(owner, key) for owner, key in self._excused)
 
 
 def _state_of(item: Any) -> object:
