@@ -72,6 +72,7 @@ class Advance(NamedTuple):
     change: Change
     owner: object = None  # the dict or other object that holds it
     sort: Sort = Sort.OTHER
+    is_contents: bool = False  # of an array, which has no entries that a snapshot could compare
 
 
 @dataclass(eq=False, slots=True)
@@ -83,6 +84,7 @@ class Record(Facts):
     is_whole: bool = False  # all of it is guarded, or else watched
     is_watched: bool = False
     updated: set[Any] = field(default_factory=set)  # attributes that went into their own next value
+    read_back: set[Any] = field(default_factory=set)  # attributes read after the step had assigned them
     done: set[tuple[str, Use]] = field(default_factory=set)
 
 
@@ -93,6 +95,14 @@ class Records:
 
     def find(self, owner: object) -> Record | None:
         return self._records.get(id(owner))
+
+    def has_read(self, owner: object, key: object) -> bool:
+        """Returns whether the step has read this entry, or anything that may depend on it."""
+        if (record := self.find(owner)) is None:
+            return False
+        return key in record.read_back or any(
+            probe.key == key or (probe.read is MEASURE and probe is not TYPE) for probe in record.values
+        )
 
     def table_of(self, record: Record) -> Record | None:
         """Returns the record of an object's `__dict__`."""
@@ -143,7 +153,8 @@ class Records:
                     continue
                 if not comparison.holds(probe, old, new):
                     change = describe(record, probe, old, new)
-                    found.append(Advance(change, record.owner, _sort_of(record.owner, probe, old)))
+                    sort = _sort_of(record.owner, probe, old)
+                    found.append(Advance(change, record.owner, sort, probe is CONTENTS))
         return found
 
     def guards(self, inputs: Inputs, is_spent: bool) -> Guards:
