@@ -42,7 +42,8 @@ from fshard.compat.tracing import (
     rerun_node,
 )
 from fshard.ir.graph import leaves_of, map_arguments
-from fshard.ir.sizes import current_symbols
+from fshard.ir.resizing import at_hints
+from fshard.ir.sizes import current_symbols, is_symbolic
 
 Function = Callable[..., Any]
 
@@ -193,6 +194,8 @@ class FunctionMode(TorchFunctionMode):
         return tensor.copy_(self._recorder.inputs.literal(result))
 
     def _construct(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if (sized := _of_sizes(func, *args, **kwargs)) is not None:
+            return sized
         kwargs = {name: self._as_numbers(arg) for name, arg in kwargs.items()}
         return func(*map(self._as_numbers, args), **kwargs)
 
@@ -278,6 +281,18 @@ def _one_hot(recorder: Recorder, input: Tensor, num_classes: int = -1) -> Tensor
     in_range = (input >= 0) & (input < num_classes)
     recorder.checks.require(in_range, f"one_hot expects classes from 0 to {num_classes - 1}")
     return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+def _of_sizes(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Returns the tensor of a symbolic number or a flat list with one, which a constructor would pin."""
+    data = args[-1] if args else None
+    numbers = data if isinstance(data, (list, tuple)) else [data]
+    if not any(map(is_symbolic, numbers)) or not all(isinstance(x, (int, float)) for x in numbers):
+        return None
+    like = func(*args[:-1], at_hints(data), **kwargs)
+    parts = [torch.full((), x, dtype=like.dtype, device=like.device) for x in numbers]
+    made = torch.stack(parts) if like.ndim else parts[0]
+    return made.requires_grad_() if like.requires_grad else made
 
 
 def _view(func: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:

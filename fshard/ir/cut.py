@@ -5,11 +5,14 @@ A cut has a size for each rank. Every op asks about the same few cuts, so what w
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
-Spans = tuple[tuple[int, int], ...]
+from fshard.ir.sizes import is_symbolic
+
+Spans = Sequence[tuple[int, int]]
 """Ascending, disjoint, non-empty `(start, stop)` ranges of indices."""
 
 _CACHED_CUTS = 512
@@ -160,11 +163,46 @@ def _period(pieces: Sequence[tuple[int, int]]) -> int:
 def _spans(cut: Cut, rank: int) -> Spans:
     starts, run = cut.starts, cut.starts[-1]
     own = [(starts[k], starts[k + 1]) for k in range(rank, len(cut.sizes), cut.ranks) if cut.sizes[k]]
-    return tuple((start + i * run, stop + i * run) for i in range(cut.outer) for start, stop in own)
+    repeated = _Repeated(tuple(own), run, cut.outer)
+    return repeated if own and is_symbolic(cut.outer) else tuple(repeated) if own else ()
+
+
+@dataclass(frozen=True)
+class _Repeated(Sequence[tuple[int, int]]):
+    """The spans of one run, in each of `outer` runs. Listing them all would pin a symbolic `outer`."""
+
+    own: tuple[tuple[int, int], ...]
+    run: int
+    outer: int
+
+    def __bool__(self) -> bool:
+        return bool(self.own and self.outer)
+
+    def __len__(self) -> int:
+        return len(self.own) * int(self.outer)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return ((a + i * self.run, b + i * self.run) for i in range(self.outer) for a, b in self.own)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.own[0] if index == 0 and self else tuple(self)[index]
+
+
+def count_in(spans: Spans) -> int:
+    """Returns how many indices they hold."""
+    if isinstance(spans, _Repeated):
+        return spans.outer * count_in(spans.own)
+    return sum(stop - start for start, stop in spans)
+
+
+def is_one_range(spans: Spans) -> bool:
+    return not isinstance(spans, _Repeated) and len(spans) == 1
 
 
 def intersect(first: Spans, second: Spans) -> Spans:
     """Returns the indices that are in both."""
+    if isinstance(second, _Repeated) and first == ((0, second.outer * second.run),):
+        return second
     both = []
     i = j = 0
     while i < len(first) and j < len(second):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Final
 
-from fshard.ir.cut import Cut, Spans, intersect
+from fshard.ir.cut import Cut, Spans, count_in, intersect
 
 Shape = tuple[int, ...]
 
@@ -110,4 +110,4 @@ def held_spans(shape: Shape, states: States, coords: Coords) -> tuple[Spans, ...
 
 @lru_cache(maxsize=16384)
 def local_shape(shape: Shape, states: States, coords: Coords) -> Shape:
-    return tuple(sum(stop - start for start, stop in spans) for spans in held_spans(shape, states, coords))
+    return tuple(map(count_in, held_spans(shape, states, coords)))

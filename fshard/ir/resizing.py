@@ -41,6 +41,12 @@ class Binding:
     def evaluate(self, formula: types.CodeType) -> Any:
         return eval(formula, self._scope)
 
+    def meets(self, condition: types.CodeType) -> bool:
+        try:
+            return bool(self.evaluate(condition))
+        except (ArithmeticError, TypeError):  # as where a divisor is zero
+            return False
+
     def make(self, recipe: "Recipe") -> Any:
         if recipe not in self._made:
             self._made[recipe] = recipe(self)

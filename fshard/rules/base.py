@@ -12,6 +12,7 @@ from fshard.compat.ops import Target, parameters, run_without_data
 from fshard.errors import RuleError
 from fshard.errors.arguments import checks_arguments
 from fshard.ir import MeshShape, Shape, Spans, from_placements, spell
+from fshard.ir.cut import count_in
 from fshard.ir.graph import Value, find_in_call, leaves_of, substitute
 
 
@@ -31,7 +32,7 @@ class Spec:
     def local_shape(self) -> Shape:
         if self.held is None:
             return self.shape
-        return tuple(sum(stop - start for start, stop in spans) for spans in self.held)
+        return tuple(map(count_in, self.held))
 
     def offset(self, dim: int) -> int:
         """Returns the global index at which this rank's piece starts on `dim`."""

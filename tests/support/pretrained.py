@@ -13,6 +13,7 @@ EXPERTS = {"n_routed_experts": 4, "moe_intermediate_size": 6, "num_experts_per_t
 EXPERTS |= {"topk_group": 1, "first_k_dense_replace": 0, "q_lora_rank": 4, "kv_lora_rank": 4}
 SIZES = {
     "LlamaForCausalLM": DECODER | {"attention_bias": True},
+    "MistralForCausalLM": DECODER,
     "MixtralForCausalLM": DECODER | {"num_local_experts": 11},
     "DeepseekV3ForCausalLM": DECODER | EXPERTS,
     "NomicBertModel": TINY,

@@ -10,7 +10,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -121,9 +120,9 @@ class SymbolicCall:
                 return None
         if trace.reads and not batch.fits(trace, binding):
             return None
-        if _meets(binding, self._holds):
+        if binding.meets(self._holds):
             return binding
-        self.failed = next(at for text, at in self._conditions.items() if not _meets(binding, compiled(text)))
+        self.failed = next(at for text, at in self._conditions.items() if not binding.meets(compiled(text)))
         return None
 
     def _without_sizes(self, forms: Sequence[Form]) -> list[object]:
@@ -134,13 +133,6 @@ class SymbolicCall:
             states = spec.layout.states if spec else ()
             fixed[i] = spec and spec.comm, [s.dim if isinstance(s, Split) else s for s in states]
         return fixed
-
-
-def _meets(binding: Binding, condition: CodeType) -> bool:
-    try:
-        return bool(binding.evaluate(condition))
-    except (ArithmeticError, TypeError):  # as one may that comes after another which fails
-        return False
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     growth: int  # pixels beyond the config's image size
 
 
-SIZES = (Sizes(4, 12, 7, 0), Sizes(6, 19, 10, 32), Sizes(5, 15, 13, 16))
+SIZES = (Sizes(4, 12, 7, 0), Sizes(5, 19, 10, 32), Sizes(7, 15, 13, 16))
 
 
 class Recipe(NamedTuple):
