@@ -90,5 +90,5 @@ def entering(op: Op) -> int | None:
 
 
 def trips_by_stage(ops: Iterable[Op]) -> dict[int, int]:
-    """Returns how often each loop's body runs."""
+    """Returns how often the body of each loop runs, by its stage."""
     return {op.origin.stage: op.args[0] for op in ops if op.target is BEGIN}

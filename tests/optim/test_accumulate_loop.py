@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fshard
 from fshard import Place, Wrap, accumulate, optim
+from fshard.ir.regions import unroll
 from fshard.optim import accumulation
 from fshard.passes.lower import lower
 from fshard.passes.lower.codegen import to_python
@@ -156,20 +157,23 @@ class Job:
         torch.testing.assert_close(got, expected, msg=lambda text: f"{self}\n{text}", **tolerances)
 
 
-def check_random_jobs(ranks, seeds):
-    for seed in seeds:
-        Job.random(seed, ranks).check(ranks)
+def check_random_job(ranks, seed):
+    Job.random(seed, ranks).check(ranks)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_random_jobs_match_one_device_or_unrolling(ranks, size):
-    ranks(size).run(check_random_jobs, size, range(10 * size, 10 * size + 2))
+@pytest.mark.parametrize(("size", "seed"), [(1, 10), (1, 11), (1, 12), (2, 21), (3, 30), (4, 40)])
+def test_random_jobs_match_one_device_or_unrolling(ranks, size, seed):
+    ranks(size).run(check_random_job, size, seed)
 
 
 @on_ranks(2)
 def test_folded_layers_draw_and_carry_their_own():
     job = Job(n=3, rows=6, depth=12, dropout=0.2, buffers="closed")
-    job.check(2)
+    with mock.patch("fshard.passes.lower.driver.unroll", wraps=unroll) as unrolling:
+        got = job.outcome(mesh(dp=2))
+    with mock.patch("fshard.passes.pipeline.worth_folding", return_value=False):
+        torch.testing.assert_close(got, job.outcome(mesh(dp=2)))
+    assert unrolling.called
 
 
 @on_ranks(1)

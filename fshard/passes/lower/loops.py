@@ -89,6 +89,7 @@ class LoopLowering:
 
     def _begin(self, begin: Instruction, op: Op) -> None:
         code, stage, (trips, kernel_draws) = self._code, begin.origin.stage, op.args
+        code.label = "the buffers of a loop"
         for column in self._stateful[stage]:
             code.origin = column[0].origin._replace(stage=stage - 1)
             self._make_buffer(column)
