@@ -9,7 +9,7 @@ A few things show only later, such as a read of a tensor that has escaped from t
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,12 +22,15 @@ from fshard.capture.aliasing import Cell, View
 from fshard.capture.closure.steadiness import Steadiness
 from fshard.capture.closure.watcher import ClosureWatcher
 from fshard.capture.constants import Constants
+from fshard.capture.origins import refuse
 from fshard.capture.randomness import Streams, Stretch
-from fshard.capture.recorder import Recorder
+from fshard.capture.reads import Why
+from fshard.capture.recorder import Args, Kwargs, Recorder
+from fshard.compat.ops import Target
 from fshard.compat.tracing import active_transforms, in_forward_ad, running_backward_pass
 from fshard.errors import TraceError
-from fshard.ir.builder import live_ops, twin
-from fshard.ir.graph import Op, Origin, Value
+from fshard.ir.builder import downstream, live_ops, twin
+from fshard.ir.graph import Op, Origin, Value, find_in_call
 from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END, PICK, TOTAL, TRIP_KEY
 from fshard.ir.random import UNIFORM
 from fshard.ir.simplify import Producers
@@ -101,11 +104,20 @@ class LoopingRecorder(Recorder):
         self.constants = self.watched = _WatchedConstants(self.builder.producers, literals)
         self.must_unroll = False
 
-    def contents(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        value = self.value_of(tensor)
-        self.watched.read.add(value)
-        self.must_unroll |= self.watched.follows_a_loop(value)
-        return super().contents(tensor, *args, **kwargs)
+    def evaluate(
+        self,
+        target: Target,
+        args: Args,
+        why: Why,
+        device: torch.device | None = None,
+        kwargs: Kwargs | None = None,
+    ) -> Any:
+        for value in map(self.value_of, find_in_call(args, kwargs or {}, Tensor)):
+            self.watched.read.add(value)
+            self.must_unroll |= self.watched.follows_a_loop(value)
+        if self.must_unroll:
+            raise refuse(*why)  # which has the step traced again, without loops
+        return super().evaluate(target, args, why, device, kwargs)
 
 
 class Addition(NamedTuple):
@@ -249,7 +261,7 @@ class Trial:
         closed = (item.fake for item in self._recorder.inputs.closed.values())
         adopted = {self._memory.find(fake).cell: 0 for fake in (*closed, *self._picks.values())}
         written = [cell for cell, version in (adopted | self._versions).items() if cell.version != version]
-        gradients = _downstream(ops, (x for op in ops if op.origin.backward for x in op.results))
+        gradients = downstream(ops, (x for op in ops if op.origin.backward for x in op.results))
         if any(cell.tie or cell.source or cell.base.value in gradients for cell in written) or any(
             view.cell in self._carried or view.cell in written for view in self._picks
         ):
@@ -271,7 +283,7 @@ class Trial:
         key = self._recorder.inputs.key
         seeded = (op for op in ops if op.target is UNIFORM and op.args[1] is not key)
         sources = (op.results[0] for op in (*self._picked, *self._carried.values(), *seeded))
-        return self._recorder.watched.read.isdisjoint(_downstream(ops, sources))
+        return self._recorder.watched.read.isdisjoint(downstream(ops, sources))
 
     def _rewrite(self, ops: Sequence[Op], trips: int) -> Value:
         """Replaces the run's ops with those of a loop's body. Returns the number of the trip."""
@@ -292,14 +304,6 @@ class Trial:
             else:
                 self._append(op)
         return trip
-
-
-def _downstream(ops: Sequence[Op], values: Iterable[Value]) -> set[Value]:
-    found = set(values)
-    for op in ops:
-        if not found.isdisjoint(op.inputs):
-            found.update(op.results)
-    return found
 
 
 def _escapes(ops: Sequence[Op], outputs: Sequence[Value]) -> bool:

@@ -1,7 +1,7 @@
 """Traces a function of a list of tensors into a graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -15,7 +15,7 @@ from fshard.capture.recording import FlatFunction, Recording
 from fshard.capture.selections import with_marked_selections
 from fshard.compat.ops import is_op, schema_of
 from fshard.errors import TraceError, warn
-from fshard.ir.builder import draws, live_ops
+from fshard.ir.builder import downstream, draws, live_ops
 from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.resizing import at_hints
 from fshard.ir.sizes import current_symbols
@@ -137,7 +137,7 @@ def _warn_of_bypassed_parameters(run: Recording, ops: Sequence[Op]) -> None:
         if not passed or not owned.isdisjoint(passed):
             continue
         theirs = {run.values[i] for i in passed}
-        computed = _downstream(ops, [closed[id(p)].value for p in parameters.values() if id(p) in closed])
+        computed = downstream(ops, [closed[id(p)].value for p in parameters.values() if id(p) in closed])
         feeding = {value for op in live_ops(ops, computed) for value in op.inputs}
         batch = feeding.intersection(run.values) - theirs
         if not computed.isdisjoint(feeding) and not _meet(ops, theirs, computed | batch):
@@ -151,17 +151,9 @@ def _warn_of_bypassed_parameters(run: Recording, ops: Sequence[Op]) -> None:
             return
 
 
-def _downstream(ops: Sequence[Op], values: Iterable[Value]) -> set[Value]:
-    found = set(values)
-    for op in ops:
-        if not found.isdisjoint(op.inputs):
-            found.update(op.results)
-    return found
-
-
 def _meet(ops: Sequence[Op], parameters: Collection[Value], data: Collection[Value]) -> bool:
     """Returns whether the parameters are applied to the data. An optimizer's elementwise ops don't count."""
-    left, right = _downstream(ops, parameters), _downstream(ops, data)
+    left, right = downstream(ops, parameters), downstream(ops, data)
     return any(
         not (left.isdisjoint(op.inputs) or right.isdisjoint(op.inputs))
         and not (is_op(op.target) and torch.Tag.pointwise in schema_of(op.target).tags)

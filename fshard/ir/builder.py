@@ -157,3 +157,12 @@ def live_ops(ops: Sequence[Op], outputs: Iterable[Value | None]) -> list[Op]:
             needed.update(op.inputs)
             kept.append(op)
     return kept[::-1]
+
+
+def downstream(ops: Sequence[Op], values: Iterable[Value]) -> set[Value]:
+    """Returns the values, and all that the ops compute from them."""
+    found = set(values)
+    for op in ops:
+        if not found.isdisjoint(op.inputs):
+            found.update(op.results)
+    return found

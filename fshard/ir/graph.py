@@ -15,6 +15,7 @@ import torch
 from fshard.compat.ops import Target, op_name, schema_of
 from fshard.ir.effects import Effect, effect_of
 from fshard.ir.mesh import Shape
+from fshard.ir.sizes import hint
 
 T = TypeVar("T")
 
@@ -34,7 +35,9 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        """Its bytes, at the hints of any symbolic sizes."""
+        nbytes: int = hint(self.numel) * self.dtype.itemsize
+        return nbytes
 
 
 class Phase(enum.Enum):

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fshard.compat.bindings import define_op
 from fshard.ir.graph import Op
-from fshard.ir.random import _GAMMA, _signed
+from fshard.ir.random import GAMMA, signed
 
 _MULTIPLIER, INCREMENT = 6364136223846793005, 1442695040888963407  # Knuth's full-period generator
 _SALTS = 1 << 62
@@ -71,7 +71,7 @@ def later_salt(salt: int, draws: int) -> int:
 
 
 def _trip_key(key: Tensor, trip: Tensor, salt: int, draws: int) -> Tensor:
-    return key + _signed((later_salt(salt, int(trip) * draws) - salt) * _GAMMA)
+    return key + signed((later_salt(salt, int(trip) * draws) - salt) * GAMMA)
 
 
 TRIP_KEY = define_op(

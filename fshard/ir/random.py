@@ -8,7 +8,7 @@ from torch import Tensor
 
 _CPU_TILE = 1 << 15  # two int64 tiles stay in the L2 cache
 _DEVICE_TILE = 1 << 24
-_GAMMA = 0x9E3779B97F4A7C15
+GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 torch.library.define("fshard::positions", "(SymInt[] size, Device device) -> Tensor")
@@ -19,7 +19,7 @@ torch.library.define(
 )
 
 
-def _signed(number: int) -> int:
+def signed(number: int) -> int:
     return (number + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
@@ -27,7 +27,7 @@ def _mix(state: Tensor, scratch: Tensor) -> Tensor:
     """SplitMix64's finalizer, in place, without the last shift, which leaves the high bits alone."""
     for shift, multiplier in _ROUNDS:
         torch.bitwise_right_shift(state, shift, out=scratch).bitwise_and_((1 << (64 - shift)) - 1)
-        state.bitwise_xor_(scratch).mul_(_signed(multiplier))
+        state.bitwise_xor_(scratch).mul_(signed(multiplier))
     return state
 
 
@@ -39,7 +39,7 @@ def _positions(size: Sequence[int], device: torch.device) -> Tensor:
 def _uniform(positions: Tensor, key: Tensor, salt: int, dtype: torch.dtype) -> Tensor:
     """Uniform in [0, 1), on the finest even grid that `dtype` holds exactly."""
     key = key.to(positions.device)
-    seed = _mix(key + _signed((salt + 1) * _GAMMA), torch.empty_like(key))
+    seed = _mix(key + signed((salt + 1) * GAMMA), torch.empty_like(key))
     bits = 1 - round(math.log2(torch.finfo(dtype).eps))
     flat = positions.reshape(-1)
     out = torch.empty(positions.shape, dtype=dtype, device=positions.device)
@@ -47,7 +47,7 @@ def _uniform(positions: Tensor, key: Tensor, salt: int, dtype: torch.dtype) -> T
     buffers = flat.new_empty(2, min(tile, flat.numel()))
     for source, target in zip(flat.split(tile), out.view(-1).split(tile), strict=True):
         state, scratch = buffers[:, : source.numel()]
-        _mix(torch.add(seed, source, alpha=_signed(_GAMMA), out=state), scratch)
+        _mix(torch.add(seed, source, alpha=signed(GAMMA), out=state), scratch)
         target.copy_(state.bitwise_right_shift_(64 - bits).bitwise_and_((1 << bits) - 1)).mul_(2.0**-bits)
     return out
 

@@ -13,6 +13,7 @@ from torch.profiler import record_function
 from fshard.compat.bindings import binding
 from fshard.compat.ops import schema_of
 from fshard.ir import Segment
+from fshard.ir.callers import PROGRAM_FILE
 from fshard.ir.graph import leaves_of
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
 from fshard.passes.lower.trips import begin_loop, end_loop, is_boundary, loops_of
@@ -27,8 +28,6 @@ from fshard.passes.schedule.instructions import (
     Wait,
 )
 from fshard.policy.paths import enclosing
-
-_FILE_NAME = "<fshard program>"
 
 
 def to_python(
@@ -55,7 +54,7 @@ def to_python(
     lines.append(f"return [{writer.names(program.outputs)}]")
     source = "def program(inputs):\n    " + "\n    ".join(lines)
     writer.scope["listing"] = (program.calls, positions)
-    exec(compile(source, _FILE_NAME, "exec"), writer.scope)
+    exec(compile(source, PROGRAM_FILE, "exec"), writer.scope)
     function: Callable[[list[Any]], list[Any]] = writer.scope.pop("program")
     return function
 
@@ -72,7 +71,7 @@ def _last_reads(calls: Sequence[Call]) -> dict[Var, int]:
 def failed_call(error: BaseException) -> Call | None:
     """Returns the call that a program was making when it raised."""
     for frame, line in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_filename == _FILE_NAME:
+        if frame.f_code.co_filename == PROGRAM_FILE:
             calls, positions = frame.f_globals["listing"]
             return calls[positions[line]] if line in positions else None
     return None

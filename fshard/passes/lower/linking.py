@@ -14,7 +14,7 @@ from fshard.compat.bindings import COPY_EACH
 from fshard.ir.graph import find, find_in_call
 from fshard.kernels import Fused
 from fshard.passes.lower.inductor import Cache, compiled
-from fshard.passes.lower.listing import _function_key
+from fshard.passes.lower.listing import function_key
 from fshard.passes.lower.memory import arena_spans, pack_arena
 from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
@@ -54,7 +54,7 @@ def _sharing_kernels(program: Program) -> Program:
     """Returns the program with one object for alike kernels, so that each launch is worked out once."""
     kernels: dict[Hashable, Callable[..., Any]] = {}
     calls = (
-        replace(call, fn=kernels.setdefault(_function_key(call.fn), call.fn))
+        replace(call, fn=kernels.setdefault(function_key(call.fn), call.fn))
         if isinstance(call.fn, Fused)
         else call
         for call in program.calls

@@ -68,7 +68,7 @@ class ProgramListing(Listing[Call, Var]):
         arguments = map_arguments((call.args, tuple(call.kwargs.items())), Var, lambda var: Var)
         results = tuple([var and self.value_key(var, rename) for var in call.outs])
         details = call.effect, call.single, call.dense, len(call.holds), call.collectives, call.label
-        return _function_key(call.fn), freeze(arguments), results, details
+        return function_key(call.fn), freeze(arguments), results, details
 
     def copy_value(self, value: Var, rename: Renaming) -> Var:
         return Var(value.shape, value.dtype)
@@ -129,7 +129,7 @@ def _name_of(fn: Any) -> str:
     return op_name(fn).lstrip("_")
 
 
-def _function_key(fn: Any) -> Hashable:
+def function_key(fn: Any) -> Hashable:
     """Returns what a function computes. A move's is known by name: its instruction had a key."""
     same = Renaming()
     if isinstance(fn, Fused):

@@ -13,6 +13,7 @@ from fshard.compat.ops import is_view, op_name, packet_of
 from fshard.errors import RuleError
 from fshard.ir import Layout, Shape, Spans, spell
 from fshard.ir.builder import draws
+from fshard.ir.cut import is_one_range
 from fshard.ir.graph import Op, Value, leaves_of, map_call, substitute
 from fshard.ir.random import POSITIONS
 from fshard.kernels import IOTA
@@ -68,7 +69,7 @@ def positions(state: RankState, local: LocalValue) -> Var:
     held = Layout(layout.states).spans(value.shape, state.coords)
     if window and all(spans == ((0, size),) for spans, size in zip(held, value.shape, strict=True)):
         return state.code.make(shape, value.dtype, IOTA, shape, [1], window[0], value.device)
-    if not window and all(len(spans) == 1 for spans in held):
+    if not window and all(map(is_one_range, held)):
         strides = [math.prod(value.shape[dim + 1 :]) for dim in range(len(held))]
         start = sum(spans[0][0] * stride for spans, stride in zip(held, strides, strict=True))
         return state.code.make(shape, value.dtype, IOTA, shape, strides, start, value.device)

@@ -118,6 +118,9 @@ class Tiled:
         self.body, self.buffers = body, buffers
         self._run: Callable[[list[Any]], object] = to_python(body)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Tiled, (self.body, self.buffers)  # leaves out the code
+
     def __call__(self, *operands: Tensor) -> None:
         buffers, scalars = operands[: self.buffers], operands[self.buffers :]
         tile = _TILE * torch.get_num_threads() if buffers[0].is_cpu else _DEVICE_TILE

@@ -53,7 +53,7 @@ class Recovery:
     """Runs the calls of one program, so that they fail on all ranks or on none."""
 
     comm: Communicator
-    program: Program
+    program: Callable[[], Program]
     release: Callable[[], None]  # frees the memory that is kept between calls
     confirms: bool  # without the closing check, zeros would reach the other ranks' results
 
@@ -139,11 +139,12 @@ class Recovery:
     def _events(self, before: Reshards, after: Reshards) -> list[Event] | None:
         """Returns the starts and waits of a whole call, or None if a handler needs its real inputs."""
         dry_run, handles = DryRun(), dict[Var, Any]()
-        executed = tuple(map(self.program.calls.__getitem__, as_executed(self.program.calls)))
+        program = self.program()
+        executed = tuple(map(program.calls.__getitem__, as_executed(program.calls)))
         with suppress(Exception), dry_run, torch.no_grad(), no_autocast(), bind_axes(self.comm.axes):
             for held, spec in before:
                 _dry_run_reshard(held, spec)
-            for call in communicating_calls(replace(self.program, calls=executed)):
+            for call in communicating_calls(replace(program, calls=executed)):
                 known = len(dry_run.events)
                 try:
                     self._dry_run(call, handles, _META)

@@ -329,3 +329,19 @@ def test_selected_rows_are_split_again():
         "reduce_scatter f64[10, 4]+dp -> f64[10@dp, 4]",
         "all_gather f64[10@dp, 4] -> f64[10, 4]",
     ]
+
+
+@pytest.mark.parametrize("name", ["branch", "rows", "after"])
+@on_ranks(2)
+def test_microbatches_that_are_read_each_get_their_own_answer(name):
+    def loss(params, batch):
+        return READS.get(name, lambda h, b: h)(batch["x"] @ params["w"], batch).sin().sum()
+
+    def fn(params, batch):
+        grads = fshard.accumulate(grad(loss), 3)(params, batch)
+        share = fshard.accumulate(lambda _, b: b["mask"].double().mean(), 3)(None, batch)
+        return grads, 1 if name == "after" and share > 0.5 else 0
+
+    step = fshard.shard(fn, mesh(dp=2), one_unit)
+    for lengths in ([4, 2, 4, 4, 1, 4], [4, 4, 1, 4, 4, 3], [1, 1, 1, 2, 1, 1]):
+        assert_same(step, fn, weights(), batch_of(lengths))
