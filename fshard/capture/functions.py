@@ -285,7 +285,7 @@ def _one_hot(recorder: Recorder, input: Tensor, num_classes: int = -1) -> Tensor
 
 def _of_sizes(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
     """Returns the tensor of a symbolic number or a flat list with one, which a constructor would pin."""
-    data = args[-1] if args else None
+    data: Any = args[-1] if args else None
     numbers = data if isinstance(data, (list, tuple)) else [data]
     if not any(map(is_symbolic, numbers)) or not all(isinstance(x, (int, float)) for x in numbers):
         return None

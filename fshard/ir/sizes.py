@@ -217,10 +217,10 @@ class _Symbolic:
         return sys.modules["numpy"].array(self.pinned(), dtype=dtype)
 
 
-class Size(_Symbolic, torch.SymInt):  # type: ignore[misc]
+class Size(_Symbolic, torch.SymInt):
     """An int that depends on symbols. There is one object for each polynomial."""
 
-    __class__ = int
+    __class__ = int  # type: ignore[assignment]
     __hash__ = _Symbolic.__hash__
     terms: Terms
 
@@ -244,10 +244,10 @@ class Size(_Symbolic, torch.SymInt):  # type: ignore[misc]
         return int(self).bit_length()
 
 
-class Real(_Symbolic, torch.SymFloat):  # type: ignore[misc]
+class Real(_Symbolic, torch.SymFloat):
     """A float that depends on symbols, such as `1 / length`."""
 
-    __class__ = float
+    __class__ = float  # type: ignore[assignment]
     __hash__ = _Symbolic.__hash__
 
     def __int__(self) -> int:
