@@ -64,7 +64,7 @@ class Origin(NamedTuple):
     layer: str | None = None  # in a folded graph, the path of the layer that it counts as part of
     salt: int | None = None  # if its effect is to draw, its number among the step's ops that do
     seeded: tuple[int, int] | None = None  # the key and salt that it draws with, after a `manual_seed`
-    stage: int = 0  # how many beginnings and ends of loops come before it: odd in a loop's body
+    section: int = 0  # how many beginnings and ends of loops come before it: odd in a loop's body
 
     @property
     def backward(self) -> bool:

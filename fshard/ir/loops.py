@@ -9,7 +9,7 @@
     end_loop(trip)
 
 The results of `carry_on` and `total` exist once the loop is over. Nothing else that differs from trip to trip
-is read outside it. Loops don't nest, so they cut a step into *stages*: the odd ones are their bodies.
+is read outside it. Loops don't nest, so they cut a step into *sections*: the odd ones are their bodies.
 """
 
 from collections.abc import Iterable
@@ -89,6 +89,6 @@ def entering(op: Op) -> int | None:
     return 1 if op.target is TOTAL and len(op.inputs) > 1 else None
 
 
-def trips_by_stage(ops: Iterable[Op]) -> dict[int, int]:
-    """Returns how often the body of each loop runs, by its stage."""
-    return {op.origin.stage: op.args[0] for op in ops if op.target is BEGIN}
+def trips_by_section(ops: Iterable[Op]) -> dict[int, int]:
+    """Returns how often the body of each loop runs, by its section."""
+    return {op.origin.section: op.args[0] for op in ops if op.target is BEGIN}

@@ -1,4 +1,4 @@
-"""Notes on each op of a traced graph what later passes need to know: its effect, phase, stage and salt."""
+"""Notes on each op of a traced graph what later passes need to know: its effect, phase, section and salt."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -26,13 +26,13 @@ def with_ruled_ops_pure(graph: Graph, ruled: Container[Target]) -> Graph:
     return replace(graph, ops=tuple(live_ops(ops, graph.outputs)))
 
 
-def with_stages(graph: Graph) -> Graph:
-    """Returns the graph with the stage of each op: before, in or after each loop."""
-    stage, ops = 0, []
+def with_sections(graph: Graph) -> Graph:
+    """Returns the graph with the section of each op: before, in or after each loop."""
+    section, ops = 0, []
     for op in graph.ops:
-        stage += op.target is BEGIN
-        ops.append(op.but(origin=op.origin._replace(stage=stage)) if stage else op)
-        stage += op.target is END
+        section += op.target is BEGIN
+        ops.append(op.but(origin=op.origin._replace(section=section)) if section else op)
+        section += op.target is END
     return replace(graph, ops=tuple(ops))
 
 

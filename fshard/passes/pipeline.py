@@ -17,7 +17,7 @@ from fshard.ir.graph import Graph
 from fshard.ir.inspection import after_pass, dump_note
 from fshard.ir.listing import GraphListing
 from fshard.ir.regions import NotPeriodicError
-from fshard.passes.annotate import with_phases, with_ruled_ops_pure, with_salts, with_stages
+from fshard.passes.annotate import with_phases, with_ruled_ops_pure, with_salts, with_sections
 from fshard.passes.folding import Job, fold, worth_folding
 from fshard.passes.options import Options
 from fshard.passes.propagate import Fallback, Placed, propagate
@@ -67,7 +67,7 @@ def capture_call(
     graph = checked("ruled_ops", with_ruled_ops_pure(graph, options.rules))
     with as_on(device):
         graph = checked("rewrite", rewritten(replace(traced.trace, graph=graph), device).graph)
-    graph = checked("phases", with_phases(with_salts(with_stages(graph))))
+    graph = checked("phases", with_phases(with_salts(with_sections(graph))))
     return replace(traced, trace=replace(traced.trace, graph=graph))
 
 

@@ -288,7 +288,7 @@ def _result(call: Call) -> Var:
 
 def _phase(call: Call) -> tuple[bool, int, int]:
     """Returns the call's pass. A group stays within one, or it would undo recomputation."""
-    return call.origin.backward, call.origin.sweep, call.origin.stage
+    return call.origin.backward, call.origin.sweep, call.origin.section
 
 
 def _commute(first: _CallGroup, second: _CallGroup) -> bool:

@@ -42,14 +42,14 @@ class LoopLowering:
     def __init__(self, state: RankState, reductions: Reductions, instrs: Sequence[Instruction]) -> None:
         self._state, self._code, self._reductions = state, state.code, reductions
         self._buffers: dict[LocalValue, Var] = {}  # by the first value that is made from each
-        self._stateful: defaultdict[int, list[Sequence[Instruction]]] = defaultdict(list)  # by stage
+        self._stateful: defaultdict[int, list[Sequence[Instruction]]] = defaultdict(list)  # by section
         self.instrs: set[Instruction] = set()
         for instr in instrs:
-            for column in _columns(instr) if instr.origin.stage % 2 else ():
+            for column in _columns(instr) if instr.origin.section % 2 else ():
                 if column[0].target in LOOP_OPS:
                     self.instrs.add(instr)
                 if column[0].target in (TOTAL, CARRY):
-                    self._stateful[instr.origin.stage].append(column)
+                    self._stateful[instr.origin.section].append(column)
 
     def lower(self, instr: Instruction) -> None:
         state, code, action = self._state, self._code, instr.action
@@ -88,10 +88,10 @@ class LoopLowering:
         return replace(member, action=Compute(op, member.action.choice), inputs=(so_far, term))
 
     def _begin(self, begin: Instruction, op: Op) -> None:
-        code, stage, (trips, kernel_draws) = self._code, begin.origin.stage, op.args
+        code, section, (trips, kernel_draws) = self._code, begin.origin.section, op.args
         code.label = "the buffers of a loop"
-        for column in self._stateful[stage]:
-            code.origin = column[0].origin._replace(stage=stage - 1)
+        for column in self._stateful[section]:
+            code.origin = column[0].origin._replace(section=section - 1)
             self._make_buffer(column)
         code.origin = begin.origin
         trip = self._state.vars[begin.outputs[0]] = Var((), torch.int64)

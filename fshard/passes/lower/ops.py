@@ -128,7 +128,7 @@ def lower_op(state: RankState, reductions: Reductions, instr: Instruction, compu
             return
         if draws(op):
             shard: int | Var = state.mesh.index(instr.outputs[0].layout.split_axes, state.coords)
-            if instr.origin.stage % 2 and state.loop:  # each trip goes on to the next salts
+            if instr.origin.section % 2 and state.loop:  # each trip goes on to the next salts
                 trip, kernel_draws = state.loop
                 shard = state.code.make((), torch.int64, _later_shard, shard, trip, kernel_draws)
             fn, args, kwargs = call

@@ -87,7 +87,7 @@ class Reductions:
     ) -> None:
         self._state, self._code, self._in_flight = state, state.code, in_flight
         self._reads = Counter([*outputs, *(local for instr in instrs for local in instr.inputs)])
-        self._once = {instr.action for instr in instrs if not instr.origin.stage % 2}
+        self._once = {instr.action for instr in instrs if not instr.origin.section % 2}
         self._buckets: dict[Instruction, list[_Bucket]] = {}
         self._inboxes: dict[_Bucket, Var] = {}
         self._homes: dict[tuple[LocalValue, ...], Var | None] = {}
@@ -98,11 +98,11 @@ class Reductions:
         # A gradient that is ready long before its unit's others (the head's, say) waits in its own memory.
         self._early: set[LocalValue] = set()
         made: dict[LocalValue, int] = {}  # after how many reductions
-        stages: dict[LocalValue, int] = {}  # and in which stage: nothing is delivered across a loop's edge
+        sections: dict[LocalValue, int] = {}  # and in which section: none is delivered into another
         count = 0
         for instr in instrs:
             made.update(dict.fromkeys(instr.outputs, count))
-            stages.update(dict.fromkeys(instr.outputs, instr.origin.stage))
+            sections.update(dict.fromkeys(instr.outputs, instr.origin.section))
             if not isinstance(instr.action, Reduce):
                 continue
             self._buckets[instr] = _buckets(instr, instr.action, state.on_gpu)
@@ -110,7 +110,7 @@ class Reductions:
                 early = [local for local in instr.inputs if made.get(local, count) < count - 1]
                 if 3 * sum(p.value.nbytes for p in early) < 2 * sum(p.value.nbytes for p in instr.outputs):
                     self._early.update(early)
-                self._early.update(p for p in instr.inputs if stages.get(p, 0) != instr.origin.stage)
+                self._early.update(p for p in instr.inputs if sections.get(p, 0) != instr.origin.section)
                 count += 1
                 for bucket in self._buckets[instr]:
                     for i, source in enumerate(bucket.sources):

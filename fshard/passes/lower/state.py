@@ -162,7 +162,7 @@ def _safe_reuse(schedule: Schedule) -> dict[Bundle, Bundle]:
     before_all, after_all = LastRead(-1), LastRead(len(schedule.instructions) - 1, through_view=True)
     written: dict[LocalValue, LastRead] = {}
     for position, instr in enumerate(schedule.instructions):
-        if isinstance(instr.action, FlatUpdate) and not instr.origin.stage % 2:
+        if isinstance(instr.action, FlatUpdate) and not instr.origin.section % 2:
             written.update(dict.fromkeys(instr.outputs, LastRead(position)))
         elif isinstance(instr.action, (FlatUpdate, Reduce, Wait)):
             written.update(dict.fromkeys(instr.outputs, before_all))

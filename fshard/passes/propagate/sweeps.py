@@ -120,7 +120,7 @@ class _Forward:
         have = [self.layouts[value] for value in op.inputs]
         if op.target is SETTLE:
             return self._settle(op, have[0])
-        if op.origin.stage % 2 and op.target in LOOP_OPS:
+        if op.origin.section % 2 and op.target in LOOP_OPS:
             return choose_in_loop(op, have, self.mesh)
         if needs_no_exchange(op, have, self.mesh):
             self._decompose(op, reduce_replicas, depth)

@@ -24,7 +24,7 @@ from fshard.passes.schedule.overlap import overlap
 from fshard.passes.schedule.reductions import pack_small_sums, reduce_units
 from fshard.passes.schedule.remat import rematerialize
 from fshard.passes.schedule.reshards import fold_casts, insert_moves
-from fshard.passes.schedule.stages import in_stages
+from fshard.passes.schedule.sections import in_sections
 from fshard.passes.schedule.updates import fuse_updates
 from fshard.policy import Unit
 
@@ -95,7 +95,7 @@ def schedule(placed: Placed, job: Job, mesh: MeshShape) -> Schedule:
     instrs = checked("fold_casts", fold_casts(instrs, outputs))
     instrs = checked("rematerialize", rematerialize(instrs, outputs, assignment.units))
     instrs, outputs = gather_units(instrs, outputs, dict(zip(inputs, assignment.roles, strict=False)))
-    instrs = checked("gather_units", in_stages(instrs))
+    instrs = checked("gather_units", in_sections(instrs))
     instrs = checked("pack_small_sums", pack_small_sums(instrs))
     instrs = checked("reduce_units", reduce_units(instrs, set(assignment.data_axes)))
 

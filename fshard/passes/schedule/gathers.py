@@ -39,7 +39,7 @@ class _Use:
     again: bool
     last: int = 0
     backward: bool = False
-    stage: int = 0  # like `last` and `backward`, of its latest reader
+    section: int = 0  # like `last` and `backward`, of its latest reader
     interrupted: bool = False  # by a use of a unit that is neither above nor below this one
     copies: dict[LocalValue, LocalValue] = field(default_factory=dict)
     members: list[Instruction] = field(default_factory=list)
@@ -57,7 +57,7 @@ def gather_units(
     keys: dict[LocalValue, tuple[Unit, Hashable]] = {}  # which gather a weight, or a view of one, comes from
     uses: dict[tuple[str, Hashable], _Use] = {}
     open_uses: list[_Use] = []
-    firsts: dict[int, _Use] = {}  # by stage, the first of its uses to be interrupted
+    firsts: dict[int, _Use] = {}  # by section, the first of its uses to be interrupted
     result: list[Instruction | _Use] = []
     end = Instruction(
         Gather(Unit("", (), 0, "", ())), tuple(outputs), (), instrs[-1].origin if instrs else Origin()
@@ -73,16 +73,18 @@ def gather_units(
                 continue
             unit, role = keys[local]
             use = uses.get((unit.path, role))
-            stage = instr.origin.stage
-            if use and stage % 2 and instr.origin.backward and use is firsts.get(stage):
-                use.origin = use.origin._replace(stage=min(use.origin.stage, stage - 1))
+            section = instr.origin.section
+            if use and section % 2 and instr.origin.backward and use is firsts.get(section):
+                use.origin = use.origin._replace(section=min(use.origin.section, section - 1))
             elif use is None or (use.interrupted and _far(use, position, instr.origin)):
                 use = uses[unit.path, role] = _Use(unit, instr.origin, again=use is not None)
                 result.append(use)
             use.last, use.backward, use.interrupted = position, instr.origin.backward, False
-            use.stage, before, open_uses = stage, open_uses, _interrupt(open_uses, use)
-            if stage % 2 and (first := next((x for x in before if x.interrupted and x.stage == stage), None)):
-                firsts.setdefault(stage, first)
+            use.section, before, open_uses = section, open_uses, _interrupt(open_uses, use)
+            if section % 2 and (
+                first := next((x for x in before if x.interrupted and x.section == section), None)
+            ):
+                firsts.setdefault(section, first)
             for recipe in list(ancestors([local], recipes, use.copies)):
                 again = redone(recipe, use.copies)
                 (use.members if isinstance(recipe.action, Gather) else result).append(again)
@@ -101,7 +103,7 @@ def _weight_key(
     """Returns which gather the results come from, if they are gathered weights or cheaply made from them."""
     action = instr.action
     if isinstance(action, Gather):
-        when = instr.origin.sweep, instr.origin.stage
+        when = instr.origin.sweep, instr.origin.section
         return action.unit, (computed[instr], when) if instr in computed else roles[instr.inputs[0]]
     if not instr.effect.may.repeat:
         return None
@@ -121,7 +123,7 @@ def _weight_key(
 
 def _far(use: _Use, position: int, origin: Origin) -> bool:
     return use.unit.strategy == "full_shard" and (
-        use.stage != origin.stage or use.backward != origin.backward or position - use.last > _FAR
+        use.section != origin.section or use.backward != origin.backward or position - use.last > _FAR
     )
 
 

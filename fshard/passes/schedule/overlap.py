@@ -5,7 +5,7 @@
        activations.py.
     3. A constant is made just before it is first read.
 
-The first two state where they want an instruction through an `_Order`. Each stage is ordered alone, so no
+The first two state where they want an instruction through an `_Order`. Each section is ordered alone, so no
 collective is in flight where a loop begins or ends.
 """
 
@@ -47,21 +47,21 @@ def overlap(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], overwritten: Mapping[LocalValue, LocalValue]
 ) -> list[Instruction]:
     """Returns the final order. `overwritten` maps a result to the donated input whose memory it may take."""
-    stages = itertools.groupby(sorted(instrs, key=_stage), _stage)
+    sections = itertools.groupby(sorted(instrs, key=_section), _section)
     ordered: list[Instruction] = []
-    for stage in reversed([list(stage) for _, stage in stages]):
-        begin, end = ([instr for instr in stage if instr.target is marker] for marker in (BEGIN, END))
-        body = [instr for instr in stage if instr not in begin and instr not in end]
+    for section in reversed([list(section) for _, section in sections]):
+        begin, end = ([instr for instr in section if instr.target is marker] for marker in (BEGIN, END))
+        body = [instr for instr in section if instr not in begin and instr not in end]
         needed = [*outputs, *(local for instr in ordered for local in instr.inputs)]
-        ordered = [*begin, *_overlap_stage(body, needed, overwritten), *end, *ordered]
+        ordered = [*begin, *_overlap_section(body, needed, overwritten), *end, *ordered]
     return ordered
 
 
-def _stage(instr: Instruction) -> int:
-    return instr.origin.stage
+def _section(instr: Instruction) -> int:
+    return instr.origin.section
 
 
-def _overlap_stage(
+def _overlap_section(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], overwritten: Mapping[LocalValue, LocalValue]
 ) -> list[Instruction]:
     constants = _constants(instrs)
@@ -167,7 +167,7 @@ def _free_gradients_early(
 
 
 def _is_light_work_on_gradient(instr: Instruction) -> bool:
-    if instr.origin.stage % 2 and instr.target in _WEIGHTING:
+    if instr.origin.section % 2 and instr.target in _WEIGHTING:
         return True
     gradient = instr.origin.backward or any(local.layout.pending_axes for local in instr.inputs)
     view = instr.aliases and not isinstance(instr.action, Gather)

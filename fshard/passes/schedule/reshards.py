@@ -47,7 +47,9 @@ def insert_moves(
         choice = placed.choices[op]
         reason = f"for {op_name(op.target)}"
         if (k := entering(op)) is not None:
-            supply.get(op.inputs[k], choice.inputs[k], op.origin._replace(stage=op.origin.stage - 1), reason)
+            supply.get(
+                op.inputs[k], choice.inputs[k], op.origin._replace(section=op.origin.section - 1), reason
+            )
         reads = tuple(
             supply.get(v, to, op.origin, reason) for v, to in zip(op.inputs, choice.inputs, strict=True)
         )

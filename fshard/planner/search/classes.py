@@ -8,7 +8,7 @@ from fshard.capture import expand
 from fshard.compat.ops import Target, torch_decomposition
 from fshard.ir import WHOLE, Cut, Layout, Slot, Split, State
 from fshard.ir.graph import Op, Value
-from fshard.ir.loops import TOTAL, trips_by_stage
+from fshard.ir.loops import TOTAL, trips_by_section
 from fshard.manual.linear import SETTLE
 from fshard.passes.folding import Folded
 from fshard.passes.propagate import Choice, Execution, Placed
@@ -48,7 +48,7 @@ class Classes:
     ) -> None:
         """`placed` is the folded job's graph, and `slots` are those of all the parameters."""
         self._folded, self._axis, self._ranks, self._rules = folded, axis, ranks, rules
-        self._trips = trips_by_stage(placed.graph.ops)
+        self._trips = trips_by_section(placed.graph.ops)
         self.by_key: dict[Hashable, OpClass] = {}
         self.makers: dict[Value, Terminal] = {}  # the other values are replicated
         self.readers: defaultdict[Value, dict[Terminal, None]] = defaultdict(dict)
@@ -72,7 +72,7 @@ class Classes:
 
     def _times(self, op: Op, of_result: bool = False) -> int:
         """Returns how often the whole step runs the op, or makes its result: a loop has one total."""
-        trips = 1 if of_result and op.target is TOTAL else self._trips.get(op.origin.stage, 1)
+        trips = 1 if of_result and op.target is TOTAL else self._trips.get(op.origin.section, 1)
         return self._folded.times(op.origin.layer) * trips
 
     def _parameter(self, slot: Slot) -> OpClass:

@@ -12,7 +12,7 @@ from fshard.compat.ops import is_view, packet_of
 from fshard.ir import VARYING, Layout, MeshShape, Slot
 from fshard.ir.graph import Op, Value
 from fshard.ir.layout import Move, moves_between
-from fshard.ir.loops import TOTAL, trips_by_stage
+from fshard.ir.loops import TOTAL, trips_by_section
 from fshard.passes.folding import Folded
 from fshard.passes.propagate import Placed
 from fshard.planner.flops import flops
@@ -122,10 +122,10 @@ class Survey:
         }
         unsaved: dict[Value, tuple[Activity, float]] = {}
         bases: dict[Value, Value] = {}
-        near, trips = "", trips_by_stage(placed.graph.ops)
+        near, trips = "", trips_by_section(placed.graph.ops)
         for op in placed.graph.ops:
             choice, times = placed.choices[op], folded.times(op.origin.layer)
-            times *= trips.get(op.origin.stage, 1)
+            times *= trips.get(op.origin.section, 1)
             moving = sum(map(self._move, op.inputs, choice.inputs))
             if op.target is TOTAL or any(layout.slot for layout in (*choice.inputs, *choice.outputs)):
                 self.seconds += times * moving
