@@ -5,7 +5,7 @@ for the input's and the weight's, so no matmul is repeated.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -15,7 +15,8 @@ from torch import Tensor
 from fshard.capture import graph_of
 from fshard.compat.bindings import define_op
 from fshard.compat.ops import aten_op
-from fshard.ir.graph import Value
+from fshard.ir.builder import downstream
+from fshard.ir.graph import Graph, Value
 from fshard.kernels.formulas import IOTA
 from fshard.kernels.fused import Fused
 from fshard.manual import all_gather, psum
@@ -82,10 +83,25 @@ class _Rows:
         return kernel(logits, *others, out=spare)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _kernel(method: Callable[..., Any], rows: _Rows, kinds: Sequence[Any], device: torch.device) -> Fused:
+    """Returns the kernel for tensors of these shapes and dtypes. A new number of rows needs no new trace."""
+    count = kinds[0][0][0]
+    graph = _graph(
+        method, rows, tuple(((min(count, 2), *shape[1:]), dtype) for shape, dtype in kinds), device
+    )
+    new = {x: replace(x, shape=(count, *x.shape[1:])) for x in downstream(graph.ops, graph.inputs)}
+    ops = (
+        op.with_inputs(new.get(x, x) for x in op.inputs).but(outputs=tuple(new.get(x, x) for x in op.results))
+        for op in graph.ops
+    )
+    return Fused(Graph(tuple(new[x] for x in graph.inputs), tuple(ops), tuple(new[x] for x in graph.outputs)))
+
+
+@lru_cache(maxsize=64)
+def _graph(method: Callable[..., Any], rows: _Rows, kinds: Sequence[Any], device: torch.device) -> Graph:
     inputs = [Value(shape, dtype, device) for shape, dtype in kinds]
-    return Fused(graph_of(lambda *tensors: method(rows, *tensors), inputs))
+    return graph_of(lambda *tensors: method(rows, *tensors), inputs)
 
 
 def linear_cross_entropy(
