@@ -14,7 +14,7 @@ from fshard.compat.tracing import plain_dispatch
 from fshard.ir.builder import Builder
 from fshard.ir.graph import Op, Value, find_in_call, leaves_of, map_call
 from fshard.ir.simplify import RESHAPES, Producers
-from fshard.ir.sizes import SYMBOLIC, hint
+from fshard.ir.sizes import SYMBOLIC, current_symbols, hint
 
 aten = torch.ops.aten
 
@@ -88,8 +88,9 @@ def _is_aten(op: Op) -> bool:
 
 
 def _is_sized(op: Op) -> bool:
-    """Returns whether a symbolic number is among its arguments."""
-    return bool(find_in_call(op.args, op.kwargs, _SYMBOLIC))
+    """Returns whether a number among its arguments may be another on the next call."""
+    symbols = current_symbols()
+    return bool(symbols and not symbols.is_fixed and find_in_call(op.args, op.kwargs, _SYMBOLIC))
 
 
 def _has_sized_number(op: Op) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.capture.closure.gradients import Gradients
+from fshard.capture.closure.sizes import settle_sizes
 from fshard.capture.closure.tensors import final_values, keep_constants
 from fshard.capture.closure.watcher import ClosureWatcher
 from fshard.capture.decompositions.table import decomposer_for
@@ -21,6 +22,7 @@ from fshard.compat import tracing
 from fshard.compat.tensors import innermost
 from fshard.errors import TraceError
 from fshard.ir.graph import Value
+from fshard.ir.sizes import current_symbols
 from fshard.ir.trace import Leaf
 
 FlatFunction = Callable[[list[Tensor]], list[Tensor]]
@@ -126,6 +128,8 @@ class Recording:
         finally:
             recorder.inputs.restore_sizes()
             self.gradients.restore()
+        if symbols := current_symbols():
+            settle_sizes(closure, symbols)
         self.static_results = self.statics()
         self.results = [recorder.value_of(innermost(tensor)) for tensor in returned]
         keep_constants(recorder, closure.reach, closure.reads.advances())

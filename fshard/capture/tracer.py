@@ -1,8 +1,7 @@
 """Traces a function of a list of tensors into a graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -17,7 +16,6 @@ from fshard.compat.ops import is_op, schema_of
 from fshard.errors import TraceError, warn
 from fshard.ir.builder import downstream, draws, live_ops
 from fshard.ir.graph import Graph, Op, Value
-from fshard.ir.resizing import at_hints
 from fshard.ir.sizes import current_symbols
 from fshard.ir.trace import Leaf, Trace
 
@@ -38,37 +36,15 @@ def trace(
     """
     run = Recording(fn, leaves, device, roots, statics)
     try:
-        with _leaving_plain_numbers(run):
-            return _trace(run, paths)
+        return _trace(run, paths)
     except RuntimeError as error:
         if advice := advice_for(error):
             raise TraceError(advice) from error
         if not _needs_math_attention(error):
             raise
     run.closure.undo()
-    run = Recording(fn, leaves, device, roots, statics)
-    with sdpa_kernel(SDPBackend.MATH), _leaving_plain_numbers(run):
-        return _trace(run, paths)
-
-
-@contextmanager
-def _leaving_plain_numbers(run: Recording) -> Iterator[None]:
-    """Replaces the symbolic numbers that the step stores in its Python state with their values.
-
-    A symbolic run that fails is followed by one at fixed sizes, so its changes are undone.
-    """
-    if current_symbols() is None:
-        yield
-        return
-    try:
-        yield
-    except Exception:
-        run.closure.undo()
-        raise
-    for snapshot in run.closure.reach.snapshots:
-        for key, item in snapshot.changes().items():
-            if (plain := at_hints(item)) is not item and not isinstance(snapshot.owner, set):
-                snapshot.assign(key, plain)
+    with sdpa_kernel(SDPBackend.MATH):
+        return _trace(Recording(fn, leaves, device, roots, statics), paths)
 
 
 def _needs_math_attention(error: RuntimeError) -> bool:
@@ -78,6 +54,8 @@ def _needs_math_attention(error: RuntimeError) -> bool:
 
 
 def _trace(run: Recording, paths: Callable[[], Sequence[tuple[str, ...]]]) -> Trace:
+    if symbols := current_symbols():
+        symbols.undoings.append(run.closure.undo)
     reads, advances = record_without_leftovers(run)
     run.gradients.refuse_dropped(run.leaves)
     recorder, values, results, changes = run.recorder, run.values, run.results, run.changes

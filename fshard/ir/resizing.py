@@ -7,9 +7,10 @@ numbers. That goes for the closures of a rule's handlers too.
 import copy
 import dataclasses
 import functools
+import gc
 import operator
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,7 +20,11 @@ from fshard.ir.graph import Op
 from fshard.ir.sizes import SYMBOLIC, Size, hint
 
 T = TypeVar("T")
-_NEVER_SIZED = (type(None), bool, int, float, str, bytes, type, types.ModuleType, Tensor, nn.Module)
+_DEAD_ENDS = (type(None), int, float, str, bytes, type, types.ModuleType, types.FrameType, Tensor)
+
+
+class UnsizableError(Exception):
+    """A symbolic number has got to where it can't be given another value."""
 
 
 class Binding:
@@ -35,8 +40,8 @@ class Binding:
         self.sizes[int(symbol.formula[1:])] = self._scope[symbol.formula] = size
 
     def value_of(self, number: Any) -> Any:
-        """Returns a symbolic number's value."""
-        return self.evaluate(compiled(number.formula))
+        """Returns a symbolic number's value, or a plain one as it is."""
+        return self.evaluate(compiled(number.formula)) if type(number) in SYMBOLIC else number
 
     def evaluate(self, formula: types.CodeType) -> Any:
         return eval(formula, self._scope)
@@ -76,7 +81,7 @@ class Resizer:
 
     def recipe(self, item: Any) -> Recipe | None:
         """Returns how to rebuild the item, if it holds a symbolic number."""
-        if type(item) not in SYMBOLIC and isinstance(item, _NEVER_SIZED):
+        if type(item) not in SYMBOLIC and isinstance(item, (*_DEAD_ENDS, nn.Module)):
             return None
         if id(item) not in self._recipes:
             self._recipes[id(item)] = item, None  # for a part that leads back to it
@@ -106,6 +111,29 @@ def at_hints(item: T) -> T:
         parts = [*map(at_hints, item)]
         return item if all(map(operator.is_, parts, item)) else cast(Any, type(item))(parts)
     return cast(T, hint(item))
+
+
+def reaches_symbolic(item: object, skip: Collection[int] = ()) -> bool:
+    """Returns whether the item leads to a symbolic number in any way, but through the objects in `skip`."""
+    pending, seen = [item], {id(item)}
+    for each in pending:
+        if type(each) in SYMBOLIC:
+            return True
+        if id(each) in skip or isinstance(each, _DEAD_ENDS):
+            continue
+        if type(each) is types.FunctionType:  # its globals are no part of it
+            parts = [each.__closure__, each.__defaults__, each.__kwdefaults__]
+        else:
+            parts = [*each] if isinstance(each, torch.Size) else gc.get_referents(each)
+        pending += [part for part in parts if id(part) not in seen]
+        seen.update(map(id, parts))
+    return False
+
+
+def check_resizable(item: object, hints: Sequence[int], what: str) -> None:
+    """Raises unless a `Resizer` reaches every symbolic number in the item."""
+    if reaches_symbolic(Resizer().resized(item, Binding(hints))):
+        raise UnsizableError(f"{what} holds a size in an object that can't be copied with another")
 
 
 def is_sized(item: object) -> bool:

@@ -12,13 +12,20 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from fshard.compat.symbolic import Node, ordinary_layers, unwrap_nodes
-from fshard.ir.callers import in_program, is_only_shown, package_of, user_line
+from fshard.ir.callers import (
+    expects_unhashable,
+    in_program,
+    is_only_shown,
+    package_of,
+    type_test_in,
+    user_line,
+)
 from fshard.ir.polynomials import Terms, as_python, common_part, long_division, plus, times
 
 _ORDERS = {"lt": ("<", ">="), "le": ("<=", ">"), "gt": (">", "<="), "ge": (">=", "<")}  # if true, if false
@@ -36,7 +43,10 @@ class Symbols:
         unwrap_nodes()
         self.conditions: dict[str, str] = {}  # as Python, each with the line of the user's that set it
         self.hints: list[int] = []
-        self.is_open = True
+        self.is_open, self.is_fixed = True, False
+        self.type_test = ""  # a line of the step that would tell a symbolic number from a plain one
+        self.undoings: list[Callable[[], None]] = []  # of its runs' changes to Python state, should it fail
+        self.numbers: list[_Symbolic] = []
         self._sizes: dict[frozenset[tuple[tuple[str, ...], int]], Size] = {}
         self._by_source: dict[Hashable, int] = {}
         self._solved: dict[str, Terms] = {}  # the symbols that a condition equates with a polynomial
@@ -63,10 +73,30 @@ class Symbols:
         finally:
             _current.reset(token)
             self.is_open = False
+            for number in self.numbers:
+                _SET_CLASS(number, _ClosedSize if type(number) is Size else _ClosedReal)
+
+    def note_code(self, code: CodeType) -> None:
+        """Takes note of a function that the step runs."""
+        self.type_test = self.type_test or type_test_in(code)
+
+    def pin_all(self) -> None:
+        """Makes the compilation one for the hints alone."""
+        self.is_fixed = True
+        for symbol in self._by_source.values():
+            operator.index(symbol)
+
+    @property
+    def sources(self) -> list[Hashable]:
+        """What each symbol stands for."""
+        return list(self._by_source)
 
     def pinned(self) -> dict[int, str]:
-        """Returns the symbols that can have only one value, by number, each with the line that says so."""
-        symbols = enumerate(self._by_source.values())
+        """Returns the symbols that can have only one value, by number, each with the line that says so.
+
+        After `pin_all` there are none, since that says nothing of the next compilation.
+        """
+        symbols = enumerate(() if self.is_fixed else self._by_source.values())
         return {k: self._solved_at[f"s{k}"] for k, symbol in symbols if not any(self.canonical(symbol))}
 
     def size(self, terms: Terms) -> Any:
@@ -83,7 +113,7 @@ class Symbols:
     def factor(self, formula: str, hint: int) -> Any:
         """Returns a `Size` whose formula is no polynomial."""
         self._hints[formula] = hint
-        return self.size({(formula,): 1})
+        return self.size({(formula,): 1}) if self.is_open else hint
 
     def require(self, condition: str) -> None:
         if not self.is_open:
@@ -94,8 +124,9 @@ class Symbols:
     def equate(self, left: Any, right: Any) -> None:
         """Notes that two sizes are equal. After `n % 4 == 0`, for one, 4 is known to divide `n`."""
         difference = self.canonical(left - right) if self.is_open else {}
-        common: Terms = common_part(difference) if len(difference) > 1 else {(): 1}
-        difference = long_division(difference, common)[0]
+        for factors, n in common_part(difference).items() if len(difference) > 1 else ():
+            nonzero = tuple(factor for factor in factors if factor.isidentifier())  # a quotient may be 0
+            difference = long_division(difference, {nonzero: n})[0]
         for symbol in (f"s{k}" for k in reversed(range(len(self.hints)))):
             sign = difference.get((symbol,))
             if sign in (1, -1) and sum(symbol in factors for factors in difference) == 1:
@@ -144,7 +175,11 @@ class _Symbolic:
 
     def __hash__(self) -> int:
         """The user's code gets a plain number's. The rest needs only to find the same formula again."""
-        return id(self) if package_of(sys._getframe(1)) in ("fshard", "torch") else hash(self.pinned())
+        if package_of(caller := sys._getframe(1)) in ("fshard", "torch"):
+            return id(self)
+        if self.symbols.is_open and expects_unhashable(caller):
+            raise TypeError("unhashable type: 'Size'")
+        return hash(self.pinned())
 
     def __repr__(self) -> str:
         return self._text("", sys._getframe(1))
@@ -217,11 +252,8 @@ class _Symbolic:
         return sys.modules["numpy"].array(self.pinned(), dtype=dtype)
 
 
-class Size(_Symbolic, torch.SymInt):
-    """An int that depends on symbols. There is one object for each polynomial."""
-
+class _Int(_Symbolic):
     __class__ = int  # type: ignore[assignment]
-    __hash__ = _Symbolic.__hash__
     terms: Terms
 
     def __index__(self) -> int:
@@ -244,11 +276,8 @@ class Size(_Symbolic, torch.SymInt):
         return int(self).bit_length()
 
 
-class Real(_Symbolic, torch.SymFloat):
-    """A float that depends on symbols, such as `1 / length`."""
-
+class _Float(_Symbolic):
     __class__ = float  # type: ignore[assignment]
-    __hash__ = _Symbolic.__hash__
 
     def __int__(self) -> int:
         return int(self.__trunc__())
@@ -271,13 +300,31 @@ class Real(_Symbolic, torch.SymFloat):
         return bool(self.pinned().is_integer())
 
 
-SYMBOLIC = (Size, Real)
+class Size(_Int, torch.SymInt):
+    """An int that depends on symbols. There is one object for each polynomial."""
+
+
+class Real(_Float, torch.SymFloat):
+    """A float that depends on symbols, such as `1 / length`."""
+
+
+class _ClosedSize(_Int):
+    """What a `Size` becomes. A real op would take a `SymInt` for a placeholder, and be silently wrong."""
+
+
+class _ClosedReal(_Float):
+    pass
+
+
+SYMBOLIC = (Size, Real, _ClosedSize, _ClosedReal)
+_SET_CLASS = vars(object)["__class__"].__set__
 
 
 def _number(kind: Any, symbols: Symbols, formula: str, hint: float) -> Any:
     number = object.__new__(kind)
     number.symbols, number.formula, number.hint, number.results = symbols, formula, hint, {}
     number.node = Node(number, type(hint))
+    symbols.numbers.append(number)
     return number
 
 
@@ -429,7 +476,9 @@ def _operator(name: str, reflected: bool) -> Callable[[Any, Any], Any]:
         if number.symbols.is_open and (result := number.results.get((*key, type(other)))) is not None:
             return result
         if (right := _operand(other)) is None:
-            if isinstance(other, torch.Tensor) or not hasattr(type(other), "__neg__"):
+            if (number.symbols.is_open and isinstance(other, torch.Tensor)) or not hasattr(
+                type(other), "__neg__"
+            ):
                 return NotImplemented
             left, right = number.pinned(), other  # such as a complex number, or NumPy's
         else:

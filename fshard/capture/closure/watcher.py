@@ -12,10 +12,12 @@ from types import FrameType
 from torch import nn
 
 from fshard.capture.closure.frozen import Generators, Optimizers
+from fshard.capture.closure.holders import is_users
 from fshard.capture.closure.reach import Reach, calls_on_other_threads
 from fshard.capture.closure.reads import Reads
 from fshard.compat.attributes import Unheard
 from fshard.compat.frames import can_watch_calls, watching_calls
+from fshard.ir.sizes import current_symbols
 
 
 class ClosureWatcher:
@@ -62,6 +64,8 @@ class ClosureWatcher:
 
     def _see_function(self, frame: FrameType) -> None:
         with Unheard():
+            if (symbols := current_symbols()) and is_users(frame.f_globals.get("__name__")):
+                symbols.note_code(frame.f_code)
             self.reach.enter(frame.f_code, frame.f_globals)
             self.reads.see_call(frame)
 

@@ -57,7 +57,7 @@ def _own_rows(recorder: Recorder, indices: Tensor, count: int) -> Tensor | None:
     own, offsets = added.inputs
     if not indices.ndim or not indices.numel() or own.shape != indices.shape:
         return None
-    examples = len(indices)
+    examples = indices.shape[0]
     if offsets.shape != (examples, *[1] * (indices.ndim - 1)) or count % examples:
         return None
     while (source := producers.get(offsets)) and source.target in RESHAPES:
@@ -163,7 +163,7 @@ def _sizes(indices: Tensor, offsets: Tensor | None, padding: int) -> Tensor:
     if offsets is None:
         return (indices != padding).sum(1).float()
     if padding < 0:
-        return (F.pad(offsets[1:], (0, 1), value=len(indices)) - offsets).float()
+        return (F.pad(offsets[1:], (0, 1), value=indices.shape[0]) - offsets).float()
     ones, counted = torch.ones(2, 1, dtype=torch.float32, device=indices.device), indices != padding
     sizes: Tensor = EMBEDDING_BAG(ones, counted.to(indices.dtype), offsets, None, SUM_MODE, 0)[0]
     return sizes.squeeze(1)
@@ -171,14 +171,14 @@ def _sizes(indices: Tensor, offsets: Tensor | None, padding: int) -> Tensor:
 
 def embedding_bag_forward(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
     weight, mode, padding = named["weight"], named["mode"], named["padding_idx"]
-    count = len(named["offsets"]) - named["include_last_offset"]
+    count = named["offsets"].shape[0] - named["include_last_offset"]
     _check(named, count)
     indices, offsets = bags = _bags(recorder, named, count)
     pooled, rows = EMBEDDING_BAG(weight, *bags, _scales(named, indices), mode, padding)
     bag_of_each = _bag_of_each(indices, named["offsets"][:count].to(indices.dtype))
     sizes = _sizes(indices, offsets, padding).to(indices.dtype)
     results = pooled, sizes, sizes.clone() if rows is None else rows.to(indices.dtype)
-    pooled, sizes, rows = (x if len(x) == count else x[:count].clone() for x in results)
+    pooled, sizes, rows = (x if x.shape[0] == count else x[:count].clone() for x in results)
     return pooled, bag_of_each, sizes, rows
 
 
@@ -190,7 +190,7 @@ def embedding_bag_backward(recorder: Recorder, op: Target, named: dict[str, Any]
         rows = named["maximum_indices"].long()
         zeros = grad.new_zeros(count, grad.shape[1])
         return zeros.scatter_add(0, rows.clamp(min=0), grad.masked_fill(rows < 0, 0))
-    bags = _bags(recorder, named, len(grad))
+    bags = _bags(recorder, named, grad.shape[0])
     grad = _for_every_bag(grad, bags)
     if named["mode"] == MEAN_MODE:
         grad = divided_by_sizes(grad, *bags, padding)
@@ -199,7 +199,7 @@ def embedding_bag_backward(recorder: Recorder, op: Target, named: dict[str, Any]
 
 
 def per_sample_weights_backward(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
-    bags = _bags(recorder, named, len(named["grad"]))
+    bags = _bags(recorder, named, named["grad"].shape[0])
     grad = _for_every_bag(named["grad"], bags)
     return PER_SAMPLE_WEIGHTS_BACKWARD(grad, named["weight"], *bags, named["padding_idx"]).view(-1)
 
@@ -231,8 +231,8 @@ def _bags(recorder: Recorder, named: dict[str, Any], count: int) -> Bags:
     if count and not (plain_sum and floats.device.type == "cpu" and floats.dtype != torch.float64):
         offsets = offsets[:count]
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
-    length = len(indices) // max(count, 1)
-    divides = length and length * count == len(indices)
+    length = indices.shape[0] // max(count, 1)
+    divides = length and length * count == indices.shape[0]
     known = recorder.constants.evaluate(recorder.value_of(offsets), only_aten=True) if divides else None
     if known is not None:
         with plain_dispatch():
@@ -248,4 +248,4 @@ def _scales(named: dict[str, Any], indices: Tensor) -> Tensor | None:
 
 
 def _for_every_bag(grad: Tensor, bags: Bags) -> Tensor:
-    return grad if bags[1] is None or len(bags[1]) == len(grad) else F.pad(grad, (0, 0, 0, 1))
+    return grad if bags[1] is None or bags[1].shape[0] == grad.shape[0] else F.pad(grad, (0, 0, 0, 1))

@@ -270,6 +270,6 @@ def _running_count(mask: Tensor) -> Tensor:
 
     Of each entry of dimension 0, the others need only its total.
     """
-    by_entry = mask.reshape(len(mask) if mask.ndim else 1, -1)
+    by_entry = mask.reshape(mask.shape[0] if mask.ndim else 1, -1)
     totals = by_entry.sum(1, keepdim=True)
     return by_entry.cumsum(1) + (totals.cumsum(0) - totals)

@@ -145,9 +145,9 @@ def _operands(recorder: Recorder, named: dict[str, Any]) -> tuple[Tensor, ...]:
         raise RuntimeError("ctc_loss takes log_probs of shape [T, B, C], and targets of shape [B, S].")
     if targets.ndim == 1:
         targets = targets[None] if len(lengths[1]) == 1 else _padded(recorder, targets, lengths[1])
-    if any(len(x) != log_probs.shape[1] for x in (targets, *lengths)):
+    if any(x.shape[0] != log_probs.shape[1] for x in (targets, *lengths)):
         raise RuntimeError("ctc_loss's targets, input_lengths and target_lengths must be of size batch_size.")
-    if named["targets"].ndim == 1 and len(targets) == 1:
+    if named["targets"].ndim == 1 and targets.shape[0] == 1:
         recorder.checks.require(
             lengths[1] == targets.shape[1], "ctc_loss's target is not of its given length"
         )

@@ -17,7 +17,7 @@ from fshard.capture.reads import answer_of
 from fshard.compat.tracing import plain_dispatch
 from fshard.ir.graph import Value, find, leaves_of, map_arguments
 from fshard.ir.resizing import Binding
-from fshard.ir.sizes import Size
+from fshard.ir.sizes import is_symbolic
 from fshard.ir.trace import Leaf, Read, Trace
 from fshard.passes.options import Options
 from fshard.runtime.ranks.control import ControlPlane
@@ -143,9 +143,9 @@ class Batch:
 def _bound(expected: Hashable, answer: Hashable, binding: Binding) -> object:
     """Returns the expected answer, once its symbols have taken their values from the one that was given."""
     for symbol, size in zip(leaves_of(expected), leaves_of(answer), strict=False):
-        if type(symbol) is Size and type(size) is int:
+        if is_symbolic(symbol) and type(size) is int:
             binding.bind(symbol, size)
-    return map_arguments(expected, Size, binding.value_of)
+    return map_arguments(expected, int, binding.value_of)
 
 
 class PlannedBatch(Batch):

@@ -17,13 +17,13 @@ from torch import Tensor
 from fshard.capture.signature import Signature, traced_strides
 from fshard.errors import MeshError
 from fshard.ir import Shape, Split
-from fshard.ir.resizing import Binding, Resizer, compiled
+from fshard.ir.resizing import Binding, Resizer, check_resizable, compiled
 from fshard.ir.sizes import Symbols, is_symbolic
 from fshard.passes.lower.inductor import Cache
+from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Program
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
-from fshard.policy import Policy
 from fshard.runtime.calls.builder import EntryBuilder, Ready
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.executable import SymbolicExecutable
@@ -31,6 +31,7 @@ from fshard.runtime.calls.reads import Batch
 from fshard.runtime.calls.sizes import Groups, History, obstacle_at, with_symbols, without_sizes
 from fshard.runtime.calls.watch import Watched
 from fshard.runtime.ranks.comm import Communicator
+from fshard.runtime.ranks.control import digest
 from fshard.runtime.tensors.flat_shard import TensorSpec
 from fshard.trees import Structure
 
@@ -38,6 +39,7 @@ Form = tuple[Shape, Hashable, TensorSpec | None] | None
 """What may change with a tensor's sizes: its shape, strides and spec. None for a shard of a unit."""
 
 _WHAT = "a compilation for changing sizes"
+_DIFFERENT = "the ranks use the sizes in different ways"
 _KEPT_ENTRIES = _KEPT_HISTORIES = 32
 _FREQUENT = 32, 1 / 8  # the calls, and the share of all, that earn a size its own run of Inductor
 
@@ -140,12 +142,14 @@ class _Outcome:
     """What the ranks have made of a symbolic compilation."""
 
     failure: str = ""
+    code: int = 0  # a digest of the schedule, and of what the symbols stand for
     conditions: Mapping[str, str] = field(default_factory=dict)  # each with the user's line, if it has one
     pinned: Mapping[int, str] = field(default_factory=dict)  # likewise, by symbol
 
     def merged(self, other: "_Outcome") -> "_Outcome":
         return _Outcome(
-            max(self.failure, other.failure),
+            max(self.failure, other.failure) or ("" if self.code == other.code else _DIFFERENT),
+            self.code,
             {**other.conditions, **self.conditions},
             {**other.pinned, **self.pinned},
         )
@@ -170,35 +174,55 @@ class SymbolicCompiler:
         self._traces.retraces.obstacle = history.obstacle
         if not (history.is_worth_trying(groups, self._reads_counts) and self._all_want(comm, groups, batch)):
             return None
-        policy, limits = history.searched() or (self._options.policy, None)
-        if self._traces.is_collective and limits is None:
+        if self._traces.is_collective and not history.searched():  # `auto` must see that its policy fits
             return None
-        symbols, first = Symbols(), None
+        symbols = Symbols()
+        try:
+            first, outcome = self._attempt(comm, call, batch, signature, groups, symbols, history)
+            if first is not None and not outcome.failure:
+                inductor = self._builder.inductor
+                symbolic = SymbolicCall(
+                    first, call.forms, groups, symbols.hints, outcome.conditions, inductor
+                )
+                if ready := symbolic.ready(call, batch):
+                    history.note_success(groups, len(symbols.hints), outcome.pinned)
+                    self._note_cause(signature, batch, earlier, symbolic.scheduled)
+                    return symbolic, ready
+            self._failure = outcome.failure or "an argument's strides don't follow from its sizes"
+            for undo in reversed(symbols.undoings):
+                undo()
+            return None
+        finally:
+            symbols.undoings.clear()  # they hold all that the step could reach
+
+    def _attempt(
+        self,
+        comm: Communicator,
+        call: Arguments,
+        batch: Batch,
+        signature: Signature,
+        groups: Groups,
+        symbols: Symbols,
+        history: History,
+    ) -> tuple[Ready | None, _Outcome]:
+        """Returns this rank's entry at the hints, if it could make one, and the outcome on all the ranks."""
+        first, (policy, limits) = None, history.searched() or (self._options.policy, {})
         try:
             with batch.together(), symbols.in_use():
-                first = self._compiled(comm, call, batch, with_symbols(signature, groups, symbols), policy)
+                scheduled = self._traces.symbolic(
+                    with_symbols(signature, groups, symbols), call.items, batch, policy
+                )
+                first = self._builder.symbolic(comm, scheduled, call.tensors)
+                _require_resizable(scheduled, first.entry.executable.program(), symbols)
                 for k, group in enumerate(groups if limits else ()):
-                    symbols.require(f"s{k} <= {min((limits or {})[dim] for dim in group)}")
-            mine = _Outcome("", symbols.conditions, symbols.pinned())
+                    symbols.require(f"s{k} <= {min(limits[dim] for dim in group)}")
+                code = digest(repr((first.plan, symbols.sources)))
+                mine = _Outcome("", code, symbols.conditions, symbols.pinned())
         except (MeshError, KeyboardInterrupt):
             raise
         except BaseException as error:  # a trace at fixed sizes raises it again, if the step is to blame
-            mine = _Outcome(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
-        outcome = comm.control.reduce(mine, _Outcome.merged, _WHAT)
-        if outcome.failure or first is None:
-            self._failure = outcome.failure
-            return None
-        symbolic = SymbolicCall(
-            first, call.forms, groups, symbols.hints, outcome.conditions, self._builder.inductor
-        )
-        if (ready := symbolic.ready(call, batch)) is None:
-            self._failure = "an argument is laid out in memory in a way that depends on its size"
-            return None
-        history.note_success(groups, len(symbols.hints), outcome.pinned)
-        self._note_cause(signature, batch, earlier)  # only now, since a warning may be raised as an error
-        if state := symbolic.scheduled.traced.trace.advances:
-            self._traces.retraces.note_advance(state)
-        return symbolic, ready
+            mine = _Outcome(f"{type(error).__name__}: {error}".partition("\n")[0][:200])
+        return first, comm.control.reduce(mine, _Outcome.merged, _WHAT)
 
     def note(self, scheduled: Scheduled) -> None:
         """Takes note of what the call was compiled to, whichever way, once all ranks have agreed on it."""
@@ -224,8 +248,13 @@ class SymbolicCompiler:
         changed = bool(groups or (batch.missed and batch.missed.counts))
         return comm.control.agree(_WHAT, (), flag=2 if self._advanced else changed)[0] == 1
 
-    def _note_cause(self, signature: Signature, batch: Batch, earlier: Sequence[SymbolicCall]) -> None:
+    def _note_cause(
+        self, signature: Signature, batch: Batch, earlier: Sequence[SymbolicCall], new: Scheduled
+    ) -> None:
+        """Counts the trace. Call it after the last exchange, since a warning may be raised as an error."""
         retraces = self._traces.retraces
+        if state := new.traced.trace.advances:
+            retraces.note_advance(state)
         if not earlier:
             return
         changes = [each.scheduled.traced.trace.change() for each in earlier]
@@ -236,17 +265,15 @@ class SymbolicCompiler:
         elif (line := next((each.failed for each in earlier if each.failed is not None), None)) is not None:
             retraces.note_condition(obstacle_at(line), of_user=bool(line))
 
-    def _compiled(
-        self, comm: Communicator, call: Arguments, batch: Batch, signature: Signature, policy: Policy
-    ) -> Ready:
-        scheduled = self._traces.symbolic(signature, call.items, batch, policy)
-        ready = self._builder.symbolic(comm, scheduled, call.tensors)
-        _require_broadcasts_alike(scheduled, ready.entry.executable.program())
-        return ready
 
+def _require_resizable(scheduled: Scheduled, program: Program, symbols: Symbols) -> None:
+    """Raises if a size is out of a resizer's reach. Adds the conditions that passes test only by `nbytes`.
 
-def _require_broadcasts_alike(scheduled: Scheduled, program: Program) -> None:
-    """Makes it a condition that no size becomes, or ceases to be, 0 or 1. Passes look for those by bytes."""
+    Those are that no size becomes 0 or 1, or ceases to be.
+    """
+    check_resizable(scheduled.traced.template, symbols.hints, "a result")
+    handlers = [call.fn.handler for call in program.calls if isinstance(call.fn, Handled)]
+    check_resizable(handlers, symbols.hints, "a rule's handler")
     shapes = [value.shape for op in scheduled.traced.trace.graph.ops for value in op.results]
     shapes += [var.shape for call in program.calls for var in call.outs if var is not None]
     for size in {size for shape in shapes for size in shape if is_symbolic(size)}:

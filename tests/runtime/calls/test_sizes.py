@@ -1,8 +1,11 @@
 """Batches whose sizes change from call to call."""
 
+import functools
+import json
 import logging
 import math
 import threading
+import warnings
 from unittest import mock
 
 import pytest
@@ -240,6 +243,111 @@ def test_a_size_that_the_step_keeps_for_its_next_call():
     with pytest.warns(FshardWarning, match="advances"):
         for n in (4, 4, 6, 6, 9, 5, 5, 5, 7, 4):
             torch.testing.assert_close(step({}, rows_of(2, n)), eager({}, rows_of(2, n)))
+
+
+class GrowingTable:
+    longest = 0
+
+    def __call__(self, params, x):
+        if (n := x.shape[1]) > self.longest:
+            self.longest, self.table = n, (torch.arange(n) / n).cos()
+        return x * self.table[:n, None]
+
+
+class SetOnce:
+    kept = None
+
+    def __call__(self, params, x):
+        if self.kept is None and x.shape[1] > 9:
+            self.kept = {"lengths": [x.shape[1]]}
+        return x * (self.kept["lengths"][0] if self.kept else 1)
+
+
+class AsksTheType:
+    def __call__(self, params, x):
+        return x * 2 if type(x.shape[1]) is int else x
+
+
+class ZeroFactor:
+    def __call__(self, params, x):
+        n = x.shape[1]
+        return x * (n // 2) if n // 32 * n == n // 32 * 4 else x
+
+
+class CachesOutOfSight:
+    def __init__(self):
+        self.twice = functools.cache(lambda n: 2 * n)
+
+    def __call__(self, params, x):
+        return x * self.twice(x.shape[1])
+
+
+@pytest.mark.parametrize("kind", [GrowingTable, SetOnce, AsksTheType, ZeroFactor, CachesOutOfSight])
+@on_ranks(1)
+def test_python_that_could_mistake_a_symbolic_size(kind):
+    eager, sharded = kind(), kind()
+    step = fshard.shard(sharded, mesh(dp=1), one_unit)
+    with warnings.catch_warnings(action="ignore", category=FshardWarning):
+        for n in LENGTHS:
+            torch.testing.assert_close(step({}, rows_of(2, n)), eager({}, rows_of(2, n)))
+    torch.testing.assert_close(sharded({}, rows_of(2, 14)), eager({}, rows_of(2, 14)))
+
+
+@on_ranks(1)
+def test_a_size_that_no_copy_reaches_is_compiled_at_fixed_sizes_with_each_effect_once():
+    class Record:
+        __slots__ = ("length",)
+
+    log = []
+
+    def fn(params, x):
+        log.append({"length": x.shape[1]})
+        (record := Record()).length = x.shape[1]
+        return x + 1, record
+
+    step = fshard.shard(fn, mesh(dp=1), one_unit)
+    assert [step({}, rows_of(2, n))[1].length for n in LENGTHS[:4]] == list(LENGTHS[:4])
+    assert json.dumps(log) == json.dumps([{"length": n} for n in LENGTHS[:4]])
+
+
+@on_ranks(1)
+def test_a_library_that_goes_around_its_cache_for_symbolic_sizes():
+    halves = functools.cache(lambda shape: (*shape[:-1], 2, shape[-1] // 2))
+
+    def use(h):
+        try:
+            return h.view(halves(h.shape))
+        except TypeError:
+            return h.view(halves.__wrapped__(h.shape))
+
+    assert traces_for(trained(use), [rows_of(2, n) for n in LENGTHS], mesh(dp=1)) == 2
+
+
+@pytest.mark.parametrize("name", ["text", "count"])
+@on_ranks(2)
+def test_one_rank_logs_a_size(name):
+    log, first = [], dist.get_rank() == 0
+
+    def fn(params, x):
+        if first:
+            log.append(f"length {x.shape[1]}" if name == "text" else (x > 0).sum().item())
+        return (x @ params["w"]).sum()
+
+    step = fshard.shard(fn, mesh(dp=2), one_unit)
+    for n in LENGTHS[:4]:
+        torch.testing.assert_close(step(weights(), rows_of(4, n)), (rows_of(4, n) @ weights()["w"]).sum())
+
+
+@on_ranks(2)
+def test_t5s_two_lengths():
+    fn, params = gradient_of(
+        build("T5ForConditionalGeneration", dtype=torch.float64, decoder_start_token_id=0)
+    )
+    batches = [
+        tokens(2, a) | {"labels": tokens(2, b)["labels"]} for a, b in ((9, 6), (11, 7), (14, 13), (10, 5))
+    ]
+    traces = traces_for(fn, batches, mesh(dp=2), params)
+    assert traces == 2
 
 
 @on_ranks(2)
