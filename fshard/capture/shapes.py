@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fshard.capture.origins import refuse
 from fshard.compat.fakes import Fakes, Geometry, geometry_of
-from fshard.compat.ops import Target
+from fshard.compat.ops import Target, has_tag
 from fshard.ir.graph import Value, leaves_of, map_arguments, map_call
+from fshard.ir.sizes import hint
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,10 @@ class ShapeCache:
         """
         result = self._known.get(key)
         if result is None:
+            if has_tag(
+                target, torch.Tag.pointwise
+            ):  # its numbers decide no shape, and torch tests their type
+                args, kwargs = tuple(map(hint, args)), {name: hint(x) for name, x in kwargs.items()}
             fakes = self._fakes.call(target, *map_call(args, kwargs, Tensor, self._adopt))
             result = map_arguments(fakes, Tensor, _inferred)
             # A number or a truth value may depend on more than the key, as that of `is_set_to` does.

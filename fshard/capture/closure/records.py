@@ -73,6 +73,7 @@ class Advance(NamedTuple):
     owner: object = None  # the dict or other object that holds it
     sort: Sort = Sort.OTHER
     is_contents: bool = False  # of an array, which has no entries that a snapshot could compare
+    to_number: bool = False  # whatever it was, as when an instance comes to hide its class's default
 
 
 @dataclass(eq=False, slots=True)
@@ -154,7 +155,8 @@ class Records:
                 if not comparison.holds(probe, old, new):
                     change = describe(record, probe, old, new)
                     sort = _sort_of(record.owner, probe, old)
-                    found.append(Advance(change, record.owner, sort, probe is CONTENTS))
+                    to_number = type(new) in (int, float) and probe.read is not MEASURE
+                    found.append(Advance(change, record.owner, sort, probe is CONTENTS, to_number))
         return found
 
     def guards(self, inputs: Inputs, is_spent: bool) -> Guards:

@@ -30,7 +30,7 @@ def keep_constants(recorder: Recorder, reach: Reach, advances: Sequence[Advance]
 
     They are Python state too, like the frequencies that dynamic RoPE keeps for the longest batch so far.
     """
-    owners = {id(advance.owner) for advance in advances if advance.sort is Sort.NUMBER}
+    owners = {id(advance.owner) for advance in advances if advance.sort is Sort.NUMBER or advance.to_number}
     for snapshot in reach.snapshots if owners else ():
         if (
             id(snapshot.owner) not in owners

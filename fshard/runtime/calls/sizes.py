@@ -19,7 +19,7 @@ Dim = tuple[int, int]
 Groups = Sequence[Sequence[Dim]]
 """The dimensions of each symbol."""
 
-_PATIENCE = 2  # compilations that pin a size, or fail, before its symbol is given up
+_PATIENCE = 2  # compilations that pin a size, or fail, before its symbol is left out
 
 
 def without_sizes(signature: Signature, function: StepFunction) -> Hashable:
@@ -39,13 +39,15 @@ class History:
         self._labels = dict(self._first)  # equal for dimensions that have always been equal
         self._changed: set[Dim] = set()
         self._pins: Counter[Dim | None] = Counter()  # under None, of the counts that the step reads
-        self._failures = 0
+        self._failures = self._compilations = 0
         self._searched: list[tuple[Policy, Mapping[Dim, int]]] = []
         self.obstacle = ""  # why a compilation has served only one size, if one has
 
     def changing(self, signature: Signature) -> Groups:
         """Notes a call's sizes, and returns the dimensions to make symbolic."""
-        self._sizes = _sizes_of(signature)
+        self._sizes, self._compilations = _sizes_of(signature), self._compilations + 1
+        if self._compilations.bit_count() == 1:  # sizes may have been pinned by chance, so try now and then
+            self._pins, self._failures = self._pins & Counter(self._pins.keys()), min(self._failures, 1)
         groups: dict[tuple[int, int], list[Dim]] = {}
         for dim, size in self._sizes.items():
             groups.setdefault((self._labels[dim], size), []).append(dim)
