@@ -107,7 +107,7 @@ class Retraces:
             if any(name == self._options.name(leaf.arg, leaf.keys) for leaf in now.leaves):
                 change += f", and {self.obstacle}" if self.obstacle else ""
                 remedy = "Make it contiguous." if "strides" in change else _SIZES
-                self._count(name, _SHAPE_RETRACES, change, remedy)
+                self._count(self.obstacle or name, _SHAPE_RETRACES, change, remedy)
             else:
                 self._count(name, _VALUE_RETRACES, change, _AS_TENSOR)
         elif before.statics != now.statics:

@@ -68,11 +68,12 @@ def _judge(name: str, sample: Any, dim: int) -> Outcome | None:
     leaves, tree = optree.tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor)}
     call = f"{name} of {[list(x.shape) for x in tensors.values()]} split on {dim}"
+    op = entries()[name].op  # a step that looked it up would have all of torch's table guarded
 
     def fn(_: object, first: Tensor, rest: list[Tensor]) -> Any:
         given = dict(zip(tensors, [first, *rest], strict=True))
         x, args, kwargs = tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
-        return optree.tree_leaves(entries()[name].op(x, *args, **kwargs))
+        return optree.tree_leaves(op(x, *args, **kwargs))
 
     def arguments() -> tuple[Any, ...]:
         first, *rest = (x.clone() for x in tensors.values())

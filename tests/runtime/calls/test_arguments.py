@@ -101,13 +101,13 @@ def test_repeated_retracing_warns_with_the_argument_and_the_remedy():
 
 @on_ranks(2)
 def test_the_cache_of_traces_is_bounded_and_keeps_the_recent():
-    step, traces = counted(lambda p, x: x.sum())
-    with pytest.warns(FshardWarning, match="Pad it"):
-        for rows in range(2, 40):
-            assert step({}, torch.ones(1)) == 1
-            assert step({}, torch.ones(rows)) == rows
+    step, traces = counted(lambda p, x, scale: x.sum() * scale)
+    with pytest.warns(FshardWarning, match="keeps retracing"):
+        for scale in range(2, 40):
+            assert step({}, torch.ones(1), 1) == 1
+            assert step({}, torch.ones(1), scale) == scale
     assert len(traces) == 39
-    step({}, torch.ones(2))
+    step({}, torch.ones(1), 2)
     assert len(traces) == 40
 
 

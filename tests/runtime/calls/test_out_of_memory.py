@@ -220,7 +220,7 @@ def under_limits(width, rows, victims, limits, check_ranks=True):
     expected = fshard.gather(step(*args))
     seen = []
     for limit in limits:
-        step._dispatcher._arena.release()  # as before a first call
+        step._dispatcher._builder._arena.release()  # as before a first call
         dist.barrier()
         with spare_memory(limit) if dist.get_rank() in victims else contextlib.nullcontext():
             seen.append(error_of(step, *args))
