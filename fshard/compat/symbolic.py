@@ -177,6 +177,8 @@ def ordinary_layers() -> Iterator[None]:
             for name in ("linear", *_DROPOUTS, *(f"{name}_" for name in _DROPOUTS)):
                 ordinary = functools.partial(getattr(torch.ops.aten, name).default._op_dk, _COMPOSITE)
                 library.impl(name, ordinary, "FuncTorchDynamicLayerFrontMode")
+            if torch.__version__ < "2.13":  # nor does its matmul in C++
+                library.impl("matmul", torch.ops.aten.matmul.default.py_kernels[_COMPOSITE], _COMPOSITE.name)
         yield
     finally:
         library._destroy()

@@ -549,6 +549,6 @@ def test_a_rank_that_fails_in_a_trip_leaves_none_waiting():
     labels = torch.zeros(8, dtype=torch.int64)
     with pytest.raises((IndexError, RuntimeError, fshard.FshardError), match="out of bounds"):
         step(params, (x, labels.index_fill(0, torch.tensor(5), 9)))
-    with torch.profiler.profile():
+    with torch.profiler.profile(acc_events=True):
         got = step(params, (x, labels))
     torch.testing.assert_close(fshard.gather(got), fn(params, (x, labels)))

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -26,18 +27,17 @@ T = TypeVar("T")
 class Executable:
     """Runs one program on this rank. It is bound on its first call, and again if the arena moves."""
 
-    def __init__(self, linked: Linked, comm: Communicator, arena: "Arena", check_ranks: bool) -> None:
+    def __init__(
+        self, linked: Linked, comm: Communicator, arena: "Arena", check_ranks: bool, sizes: Sequence[int] = ()
+    ) -> None:
         self._linked, self._comm, self._arena, self._check_ranks = linked, comm, arena, check_ranks
         self.overwrites = linked.source.overwrites
         # Without the checks, ranks on GPUs never wait for each other on the host, so none could be told.
         recovers = (check_ranks or comm.device.type == "cpu") and comm.control.size > 1
+        self.program = partial(_program_at, linked.source, sizes)  # a method would tie the arena in a cycle
         self._recovery = Recovery(comm, self.program, arena.release, check_ranks) if recovers else None
         self._bound: dict[bool, Callable[[list[Any]], list[Any]]] = {}  # by whether a profiler is on
         self.has_written = False  # whether the last run may have got as far as writing to its inputs
-
-    def program(self) -> Program:
-        """Returns the program that it runs."""
-        return self._linked.source
 
     def all_or_none(self, call: Callable[[], T], reshards: Callable[[], tuple[Reshards, Reshards]]) -> T:
         """Returns the result of `call`, which runs this program. If it raises on one rank, all raise."""
@@ -94,6 +94,10 @@ class Executable:
         self._bound.clear()
 
 
+def _program_at(program: Program, sizes: Sequence[int]) -> Program:
+    return Resizer().resized(program, Binding(sizes)) if sizes else program
+
+
 class SymbolicExecutable(Executable):
     """A program with symbolic sizes, which are among its function's globals. It runs only through `at`."""
 
@@ -101,7 +105,7 @@ class SymbolicExecutable(Executable):
 
     def at(self, sizes: Sequence[int]) -> Executable:
         """Returns the executable for these sizes, which shares this one's code, constants and arena."""
-        return _SizedExecutable(self, sizes, self._linked, self._comm, self._arena, self._check_ranks)
+        return _SizedExecutable(self, sizes)
 
     @paused_collector()
     def fixed_at(self, sizes: Sequence[int], inductor: Cache) -> Executable:
@@ -127,14 +131,11 @@ class SymbolicExecutable(Executable):
 
 
 class _SizedExecutable(Executable):
-    """A symbolic executable at one call's sizes. `shared` are the arguments that it was made with."""
+    """A symbolic executable at one call's sizes."""
 
-    def __init__(self, symbolic: SymbolicExecutable, sizes: Sequence[int], *shared: Any) -> None:
+    def __init__(self, symbolic: SymbolicExecutable, sizes: Sequence[int]) -> None:
         self._symbolic, self._sizes = symbolic, sizes
-        super().__init__(*shared)
-
-    def program(self) -> Program:
-        return Resizer().resized(self._linked.source, Binding(self._sizes))
+        super().__init__(symbolic._linked, symbolic._comm, symbolic._arena, symbolic._check_ranks, sizes)
 
     @paused_collector()
     def _bind(self, profiled: bool) -> Callable[[list[Any]], list[Any]]:
