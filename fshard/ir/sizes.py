@@ -163,7 +163,7 @@ class _Symbolic:
 
     symbols: Symbols
     formula: str
-    hint: Any
+    hint: Any = None  # hides the property of this name that torch has from 2.14
     results: dict[Hashable, Any]  # of its operations so far
 
     def pinned(self) -> Any:
