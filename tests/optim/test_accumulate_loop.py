@@ -166,6 +166,7 @@ def test_random_jobs_match_one_device_or_unrolling(ranks, size, seed):
     ranks(size).run(check_random_job, size, seed)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_folded_layers_draw_and_carry_their_own():
     job = Job(n=3, rows=6, depth=12, dropout=0.2, buffers="closed")

@@ -22,6 +22,7 @@ from fshard.runtime.calls.recovery import Recovery, Reshards, is_recoverable
 from fshard.runtime.ranks.comm import Communicator
 
 T = TypeVar("T")
+_Shared = tuple[Linked, Communicator, "Arena", bool]
 
 
 class Executable:
@@ -105,7 +106,7 @@ class SymbolicExecutable(Executable):
 
     def at(self, sizes: Sequence[int]) -> Executable:
         """Returns the executable for these sizes, which shares this one's code, constants and arena."""
-        return _SizedExecutable(self, sizes)
+        return _SizedExecutable(self, sizes, (self._linked, self._comm, self._arena, self._check_ranks))
 
     @paused_collector()
     def fixed_at(self, sizes: Sequence[int], inductor: Cache) -> Executable:
@@ -131,11 +132,11 @@ class SymbolicExecutable(Executable):
 
 
 class _SizedExecutable(Executable):
-    """A symbolic executable at one call's sizes."""
+    """A symbolic executable at one call's sizes. `shared` are the arguments that it was made with."""
 
-    def __init__(self, symbolic: SymbolicExecutable, sizes: Sequence[int]) -> None:
+    def __init__(self, symbolic: SymbolicExecutable, sizes: Sequence[int], shared: _Shared) -> None:
         self._symbolic, self._sizes = symbolic, sizes
-        super().__init__(symbolic._linked, symbolic._comm, symbolic._arena, symbolic._check_ranks, sizes)
+        super().__init__(*shared, sizes=sizes)
 
     @paused_collector()
     def _bind(self, profiled: bool) -> Callable[[list[Any]], list[Any]]:

@@ -117,6 +117,7 @@ def test_sizes_of_zero_and_one_and_rows_that_the_ranks_do_not_divide(ranks, axes
     ranks(math.prod(axes.values())).run(every_size, axes)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_llama_with_a_sliding_window_and_each_ranks_own_padding():
     model, on = build("MistralForCausalLM", dtype=torch.float64, sliding_window=10), mesh(dp=2)
@@ -144,6 +145,7 @@ def collectives_of(step, *args):
     return fshard.gather(result), seen
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_tensor_parallelism_remat_and_dropout_do_what_they_do_at_a_fixed_size():
     model, on = build(dtype=torch.float64, attention_dropout=0.3).train(), mesh(dp=2, tp=2)
@@ -162,6 +164,7 @@ def test_tensor_parallelism_remat_and_dropout_do_what_they_do_at_a_fixed_size():
     assert outcomes[0][1] == outcomes[1][1] != []
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_an_encoders_and_a_decoders_lengths_change_apart():
     torch.manual_seed(0)
@@ -176,6 +179,7 @@ def test_an_encoders_and_a_decoders_lengths_change_apart():
     assert traces_for(grad_and_value(loss), batches, mesh(dp=2), dict(model.named_parameters())) == 2
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_images_of_any_size_in_either_memory_format():
     torch.manual_seed(0)
@@ -311,6 +315,7 @@ def test_a_size_that_no_copy_reaches_is_compiled_at_fixed_sizes_with_each_effect
     assert json.dumps(log) == json.dumps([{"length": n} for n in LENGTHS[:4]])
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_a_library_that_goes_around_its_cache_for_symbolic_sizes():
     halves = functools.cache(lambda shape: (*shape[:-1], 2, shape[-1] // 2))
@@ -339,6 +344,7 @@ def test_one_rank_logs_a_size(name):
         torch.testing.assert_close(step(weights(), rows_of(4, n)), (rows_of(4, n) @ weights()["w"]).sum())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_t5s_two_lengths():
     fn, params = gradient_of(
