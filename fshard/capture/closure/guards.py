@@ -120,7 +120,8 @@ class Facts:
     values: dict[Probe, Any] = field(default_factory=dict)
 
     def spell(self, probe: Probe) -> str:
-        if probe.read in (GOT, MEASURE) or probe.key in ("__dict__", "cell_contents"):
+        is_storage = type(probe.key) is str and probe.key in ("__dict__", "cell_contents")  # `==` may raise
+        if probe.read in (GOT, MEASURE) or is_storage:
             return self.name
         named = self.has_attributes or probe.read in (MEMBER, SLOT, ATTRIBUTE)
         return (dotted if named else indexed)(self.name, probe.key)
