@@ -161,6 +161,7 @@ def check_random_job(ranks, seed):
     Job.random(seed, ranks).check(ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "seed"), [(1, 10), (1, 11), (1, 12), (2, 21), (3, 30), (4, 40)])
 def test_random_jobs_match_one_device_or_unrolling(ranks, size, seed):
     ranks(size).run(check_random_job, size, seed)

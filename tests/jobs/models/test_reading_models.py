@@ -35,6 +35,7 @@ def packed_loss(model, batch):
     return (padded.square().mean((1, 2)) * found).sum() + (last[-1] * x[:, 0, :1]).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(("name", "form"), [("gru", list), *((name, torch.tensor) for name in LAYERS)])
 @on_ranks(3)
@@ -98,6 +99,7 @@ def match_gradients(name):
     assert len(step._traces._variants) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_hugging_face_models_that_read_their_batch(ranks, name):
     pytest.importorskip("transformers")

@@ -93,6 +93,7 @@ def step_of(read):
     return fn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READS)
 @on_ranks(3)
 def test_each_batch_gets_one_devices_result(name):
