@@ -21,10 +21,11 @@ from fshard.errors import (
     RuleError,
     TraceError,
 )
-from fshard.hf.policies import hf_tp_policy
+from fshard.hf.policies import hf_ep_policy, hf_tp_policy
 from fshard.io import has_checkpoint, load, save, save_safetensors
 from fshard.io.distribute import distribute
 from fshard.ir import Place
+from fshard.kernels.experts import routed_linear
 from fshard.manual import (
     all_gather,
     all_to_all,
@@ -106,6 +107,7 @@ __all__ = [
     "from_local",
     "gather",
     "has_checkpoint",
+    "hf_ep_policy",
     "hf_tp_policy",
     "launch",
     "load",
@@ -119,6 +121,7 @@ __all__ = [
     "ppermute",
     "psum",
     "psum_scatter",
+    "routed_linear",
     "save",
     "save_safetensors",
     "shard",

@@ -53,6 +53,7 @@ class Library(NamedTuple):
     advice_for: Callable[[RuntimeError, Frames], str | None]  # given the frames of the error's traceback
     remedy_for_read: Callable[[Frames], str | None]  # given the running frames, innermost first
     omitted_message: Callable[[Frames], object]  # that it did not pass to the torch check that is running
+    prepare: Callable[[], None] = lambda: None  # runs before each trace
 
 
 _libraries: list[Library] = []
@@ -61,6 +62,12 @@ _libraries: list[Library] = []
 def register_library(library: Library) -> None:
     """Has the tracer ask `library` before it gives its own advice."""
     _libraries.append(library)
+
+
+def prepare_libraries() -> None:
+    """Lets each library get ready for a trace."""
+    for library in _libraries:
+        library.prepare()
 
 
 def module_of(frame: FrameType) -> str:

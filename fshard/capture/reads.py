@@ -148,7 +148,10 @@ class Reader:
         """Returns the real result of a call on values. With `feed_to`, each tensor in it is a new input."""
         if self._source is None or remedy_for_read():
             raise refuse(why.problem, remedy_for_read() or why.remedy)
-        ops, roots = self._slice(call.inputs, why)
+        ops, roots = self._slice(call.inputs)
+        for op in () if any(map(self._obstacle, roots)) else ops:
+            if cause := _needs_the_program(op):
+                raise refuse(why.problem, _depends_on(cause, why.remedy))
         read = self._with_roots(Read((*ops, call)), roots, why)
         with plain_dispatch():
             for op in ops:
@@ -177,6 +180,10 @@ class Reader:
         )
         self._made[code] = _Made(read, result, str(refuse(why.problem, "")), why.remedy)
         return map_arguments(result, Value, lambda x: x)
+
+    def can_read(self, value: Value) -> bool:
+        """Returns whether the value depends only on the batch and constants."""
+        return self._source is not None and not any(map(self._obstacle, self._slice([value])[1]))
 
     def lend(self, copy: Tensor) -> None:
         """Notes that the step has the memory of a tensor's copy. A write to it would miss the tensor."""
@@ -221,7 +228,7 @@ class Reader:
             if state.is_advanced(value):
                 raise _refusal(made, f"{self._source.name(leaves[value])}, which the step advances")
 
-    def _slice(self, wanted: Iterable[Value], why: Why) -> tuple[list[Op], list[Value]]:
+    def _slice(self, wanted: Iterable[Value]) -> tuple[list[Op], list[Value]]:
         """Returns the ops that lead to the values, in order, and the graph's inputs that they start from."""
         ops: list[Op] = []
         roots: list[Value] = []
@@ -239,10 +246,6 @@ class Reader:
             else:
                 ops.append(op)
                 done.update(op.results)
-        if not any(map(self._obstacle, roots)):
-            for op in ops:
-                if cause := _needs_the_program(op):
-                    raise refuse(why.problem, _depends_on(cause, why.remedy))
         return ops, roots
 
     def _producer(self, value: Value) -> Op | None:

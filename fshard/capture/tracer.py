@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fshard.capture.advice import advice_for
+from fshard.capture.advice import advice_for, prepare_libraries
 from fshard.capture.closure.frozen import warn_of_draws
 from fshard.capture.closure.tensors import capture
 from fshard.capture.leftovers import record_without_leftovers
@@ -34,6 +34,7 @@ def trace(
     If this machine has no such `device`, the graph is the one for the CPU. After a run, `statics` returns a
     key for the step's results that are not tensors, and `paths` the path of each that is.
     """
+    prepare_libraries()
     run = Recording(fn, leaves, device, roots, statics)
     try:
         return _trace(run, paths)

@@ -25,20 +25,37 @@ _DIRECT = {name: getattr(_FUNCTIONS, name) for name in (*_WITH_OUT, *_WITHOUT_OU
     "expand": Tensor.expand
 }
 _IN_PYTHON: dict[object, Callable[..., Any]] = {}  # fshard's own ops
+_OWN_WITH_OUT: set[object] = set()
 
 
-def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_op(
+    schema: str,
+    run: Callable[..., Any] | None = None,
+    fake: Callable[..., Any] | None = None,
+    *,
+    takes_out: bool = False,
+) -> Any:
     """Returns a new op of fshard's.
 
-    A program calls `run` itself, so a profile shows the kernels inside it.
+    A program calls `run` itself, so a profile shows the kernels inside it. An op that lowering replaces needs
+    no `run`, and one that is never traced no `fake`. With `takes_out`, `run` can write its result to `out=`.
     """
     name, _, signature = schema.partition("(")
     torch.library.define(f"fshard::{name}", f"({signature}")
-    torch.library.impl(f"fshard::{name}", "default", run)
-    torch.library.register_fake(f"fshard::{name}", fake)
     op = getattr(torch.ops.fshard, name).default
-    _IN_PYTHON[op] = run
+    if run is not None:
+        torch.library.impl(f"fshard::{name}", "default", run)
+        _IN_PYTHON[op] = run
+    if fake is not None:
+        torch.library.register_fake(f"fshard::{name}", fake)
+    if takes_out:
+        _OWN_WITH_OUT.add(op)
     return op
+
+
+def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Multiplies each group of rows, or of the summed dimension if both are matrices, in one kernel."""
+    return torch._grouped_mm(left, right, ends)
 
 
 def _direct_name(op: Any, args: Sequence[Any]) -> str | None:
@@ -50,7 +67,7 @@ def _direct_name(op: Any, args: Sequence[Any]) -> str | None:
 
 def takes_out(op: Callable[..., Any], args: Sequence[Any]) -> bool:
     """Returns whether `binding(op, args)` can write its result to `out=`."""
-    return _direct_name(op, args) in _WITH_OUT
+    return _direct_name(op, args) in _WITH_OUT or (packet_of(op) is not None and op in _OWN_WITH_OUT)
 
 
 def binding(op: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:

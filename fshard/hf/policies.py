@@ -1,4 +1,4 @@
-"""Turns the tensor-parallel plan that a Hugging Face model declares into a policy."""
+"""Policies for a Hugging Face model: its declared tensor-parallel plan, and its stacked experts."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,6 +7,7 @@ from torch.distributed.tensor import Shard
 
 from fshard.errors import PolicyError
 from fshard.errors.arguments import checks_arguments
+from fshard.hf.experts import is_experts
 from fshard.ir import Place
 from fshard.policy.decisions import Policy
 from fshard.policy.paths import matches, split
@@ -42,6 +43,30 @@ def hf_tp_policy(model: nn.Module, axis: str = "tp") -> Policy:
             f"'**.down.weight': Place({axis}=Shard(1))}})."
         )
     return path_policy({path: Place(**{axis: Shard(dim)}) for path, dim in dims.items()})
+
+
+@checks_arguments()
+def hf_ep_policy(model: nn.Module, axis: str = "ep") -> Policy:
+    """Place the model's stacked expert weights on `axis`, so that each rank holds some of the experts.
+
+    Name `axis` in `shard`'s `data_axes` too, so that it also splits the batch. It wraps nothing, so combine
+    it: `or_policy(hf_ep_policy(model), ModuleWrapPolicy({Block}))`. The model may sit inside another module.
+    """
+    if not isinstance(model, nn.Module):
+        raise PolicyError(f"hf_ep_policy takes the model itself, but got a {type(model).__name__}.")
+    paths = [
+        path
+        for prefix, module in model.named_modules()
+        if is_experts(module)
+        for path, parameter in module.named_parameters(prefix, recurse=False)
+        if parameter.ndim > 1 and len(parameter) == len(module.get_parameter("down_proj"))
+    ]
+    if not paths:
+        raise PolicyError(
+            f"{type(model).__name__} has none of transformers' stacked experts. For a model that calls "
+            f"fshard.routed_linear, write path_policy({{'**.experts.*': Place({axis}=Shard(0))}})."
+        )
+    return path_policy(dict.fromkeys(paths, Place(**{axis: Shard(0)})))
 
 
 def _declared(module: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:

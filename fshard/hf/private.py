@@ -1,4 +1,4 @@
-"""Reads what transformers keeps private about loading and initialising, and never imports it unasked."""
+"""Reads what transformers keeps private, and never imports it unasked."""
 
 import sys
 from collections.abc import Callable
@@ -89,6 +89,18 @@ def forced_ties(pretrained: Any) -> dict[str, str]:
         if ties and type(pretrained.config)(tie_word_embeddings=False).tie_word_embeddings:
             return ties
     return {}
+
+
+def gate_of(experts: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Returns the activation that stacked experts apply to their fused gate and up projection."""
+    gate: Callable[[torch.Tensor], torch.Tensor] = experts._apply_gate
+    return gate
+
+
+def normed_by_expert(experts: Any, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Returns the experts' results after the norm that some models apply to them."""
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm(rows, index) if has_norm else rows
 
 
 def build_on_meta(cls: Any, config: object) -> nn.Module:

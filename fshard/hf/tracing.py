@@ -2,6 +2,7 @@
 
 from fshard.capture.advice import Frames, Library, is_refused_by_transform, module_of, register_library
 from fshard.compat.assertions import argument
+from fshard.hf.experts import reroute_experts
 
 _CHECKPOINTING = (
     "torch.func.grad can't differentiate through torch.utils.checkpoint, which Hugging Face's gradient "
@@ -19,10 +20,6 @@ _GENERATE = (
     "generate() decides from the data when to stop, so it can't be traced. Call it outside the step, "
     "after model.load_state_dict(fshard.gather(params))."
 )
-_EXPERTS = (
-    "This implementation of a mixture of experts doesn't work under torch.func. "
-    'Load the model with experts_implementation="batched_mm".'
-)
 
 
 def _advice_for(error: RuntimeError, frames: Frames) -> str | None:
@@ -32,9 +29,7 @@ def _advice_for(error: RuntimeError, frames: Frames) -> str | None:
     modules = set(map(module_of, frames))
     if not (is_refused_by_transform(error) and any(name.startswith("transformers.") for name in modules)):
         return None
-    if "torch.utils.checkpoint" in modules:
-        return _CHECKPOINTING
-    return _EXPERTS if "transformers.integrations.moe" in modules else None
+    return _CHECKPOINTING if "torch.utils.checkpoint" in modules else None
 
 
 def _calls_of(name: str, frames: Frames) -> Frames:
@@ -51,4 +46,4 @@ def _omitted_message(frames: Frames) -> object:
     return next((argument(frame, 1) for frame in _calls_of("torch_compilable_check", frames)), None)
 
 
-register_library(Library(_advice_for, _remedy_for_read, _omitted_message))
+register_library(Library(_advice_for, _remedy_for_read, _omitted_message, reroute_experts))

@@ -13,6 +13,7 @@ _KNOWN_NAMESPACES = ("aten", "prims", "fshard")
 _CHECKS = ("_assert_async", "_linalg_check_errors", "carry_on", "end_loop")  # and what else must happen
 _LOOPS = ("begin_loop", "carry", "total")
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "axis_index")
+_DISPATCHES = ("exchange_counts", "exchange_rows")
 
 
 class _Freedoms(NamedTuple):
@@ -63,7 +64,7 @@ def _effect_of(target: Target) -> tuple[Effect, bool]:
         effect = (
             Effect.PURE if torch.Tag.pointwise in schema.tags and not is_seeded(target) else Effect.UNKNOWN
         )
-    elif schema.namespace == "fshard" and schema.name in _COLLECTIVES:
+    elif schema.namespace == "fshard" and schema.name in (*_COLLECTIVES, *_DISPATCHES):
         effect = Effect.COMMUNICATES
     elif schema.namespace == "fshard" and schema.name in _LOOPS:
         effect = Effect.LOOPS

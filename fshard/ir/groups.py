@@ -127,6 +127,32 @@ class Sizes(Sequence[int]):
         return (self.first + 1) * self.largest - self.offset(self.first + 1)
 
 
+class CountSizes(tuple[int, ...]):
+    """The sizes of an all-to-all of counts, [ranks, experts of a rank], from which `RowSizes` follow."""
+
+    counts: tuple[Tensor, Tensor]
+
+    def __new__(cls, sent: Tensor, received: Tensor) -> "CountSizes":
+        sizes = super().__new__(cls, [sent.shape[1]] * sent.shape[0])
+        sizes.counts = sent, received
+        return sizes
+
+
+class RowSizes(tuple[int, ...]):
+    """The sizes of `rows[rank]` rows of `width`, which are the sums of `counts[rank]`.
+
+    They say where they come from, so that a rank whose step has failed can still work them out.
+    """
+
+    width: int
+    counts: Tensor
+
+    def __new__(cls, rows: Iterable[int], width: int, counts: Tensor) -> "RowSizes":
+        sizes = super().__new__(cls, [count * width for count in rows])
+        sizes.width, sizes.counts = width, counts
+        return sizes
+
+
 class Transfer(NamedTuple):
     """One call of the backend, on a buffer of `nbytes`."""
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,14 +14,16 @@ from torch import Tensor
 
 from fshard.compat.ops import op_name
 from fshard.compat.tracing import has_dispatch_modes
-from fshard.ir.graph import Graph, Value, map_call
+from fshard.ir.graph import Graph, Op, Value, map_call
 from fshard.kernels import build
-from fshard.kernels.formulas import Formula, can_fuse, formula_of
+from fshard.kernels.formulas import Formula, can_fuse, formula_of, part_width
 from fshard.kernels.source import Access, Loop, source_of
 
 Order = tuple[int, ...]
 """A tensor's dimensions as they lie in memory, outermost first."""
 
+SMALLEST = 1 << 15  # elements. Below this, a kernel would not earn back the time to compile it
+_MOST_OPS, _MOST_PARTS, _NARROWEST_PART = 64, 8, 8
 _CPU_PIECE = 1 << 14  # elements of a long row that one thread takes at a time
 _CPU_GRAIN = 1 << 15  # elements that are worth a thread
 _MOST_TASKS = 1 << 31  # they are counted in 32 bits
@@ -53,6 +55,24 @@ class _Launch:
         addresses.append(0)
         bases = [addresses[position] + offset for position, offset in self.bases]
         self.kernel(struct.pack(f"{len(bases)}q", *bases) + self.rest, self.grid)
+
+    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], addresses: list[int]) -> None:
+        if has_dispatch_modes():
+            _announced[id(outputs)] = partial(self, addresses)
+            torch.ops.fshard.fused(inputs, outputs, id(outputs))
+        else:
+            self(addresses)
+
+
+def fits_one_kernel(ops: Sequence[Op], *, any_width: bool = False) -> bool:
+    """Returns whether the ops' rows fall into a few parts that are wide enough to vectorize.
+
+    With `any_width`, rows that are all one part may be narrow.
+    """
+    width = part_width(ops) or 1
+    widest = max(value.shape[-1] for op in ops for value in (*op.inputs, *op.results) if value.shape)
+    wide = width >= _NARROWEST_PART or (any_width and widest == width)
+    return len(ops) <= _MOST_OPS and widest <= _MOST_PARTS * width and wide
 
 
 class Fused:
@@ -95,12 +115,7 @@ class Fused:
             else torch.empty_strided(value.shape, stride, dtype=value.dtype, device=value.device)
             for value, stride, spare in zip(values, strides, out or [None] * len(values), strict=True)
         ]
-        addresses += [x.data_ptr() for x in outputs]
-        if has_dispatch_modes():
-            _announced[id(outputs)] = partial(launch, addresses)
-            torch.ops.fshard.fused(inputs, outputs, id(outputs))
-        else:
-            launch(addresses)
+        launch.run(inputs, outputs, addresses + [x.data_ptr() for x in outputs])
         return outputs
 
     def _unfused(self, inputs: Sequence[Tensor], strides: Sequence[tuple[int, ...]]) -> list[Tensor]:
@@ -135,7 +150,32 @@ class Fused:
         layouts = dict(
             zip((*self.graph.inputs, *outputs), (*(x.stride() for x in inputs), *strides), strict=True)
         )
-        return strides, _launch(formula_of(self.graph), layouts, order, device, aligned)
+        return strides, _launch(formula_of(self.graph), layouts, order, device, aligned, {})
+
+
+class FusedRows:
+    """A kernel for a graph of matrices, which can be given any number of rows above one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._formula = graph, formula_of(graph)
+        self._kernels: dict[tuple[Loop, bool], build.Kernel | None] = {}
+
+    def __call__(self, rows: int, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """Returns contiguous outputs, or None if the kernel can't be built."""
+        graph, device = self.graph, self.graph.outputs[0].device
+        if any(x.device != device for x in inputs):
+            return None
+        outputs = [
+            torch.empty(rows, value.shape[1], dtype=value.dtype, device=device) for value in graph.outputs
+        ]
+        tensors, formula = (*inputs, *outputs), replace(self._formula, shape=(rows, self._formula.shape[1]))
+        addresses = [x.data_ptr() for x in tensors]
+        layouts = dict(zip((*graph.inputs, *graph.outputs), (x.stride() for x in tensors), strict=True))
+        aligned = not any(address % _ALIGNMENT for address in addresses)
+        if (launch := _launch(formula, layouts, (0, 1), device, aligned, self._kernels)) is None:
+            return None
+        launch.run(inputs, outputs, addresses)
+        return outputs
 
 
 def _dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
@@ -150,8 +190,12 @@ def _launch(
     order: Order,
     device: torch.device,
     aligned: bool,
+    built: dict[tuple[Loop, bool], build.Kernel | None],
 ) -> _Launch | None:
-    """Builds a kernel and its arguments. `layouts` has the strides of the inputs, then of the outputs."""
+    """Builds a kernel and its arguments. `layouts` has the strides of the inputs, then of the outputs.
+
+    `built` keeps the formula's kernels.
+    """
     positions, ndim = {value: k for k, value in enumerate(layouts)}, len(formula.shape)
     bases, strides = [], []
     for value, start in formula.operands:
@@ -176,8 +220,10 @@ def _launch(
     if tasks >= _MOST_TASKS:
         return None
     accesses = tuple(_access(own[-1]) for own in strides)
-    source = source_of(formula, Loop(cuda, len(sizes) - 1, accesses, piece if cuda else 1))
-    if (kernel := build.kernel_for(source, device, threads > 1)) is None:
+    loop = Loop(cuda, len(sizes) - 1, accesses, piece if cuda else 1)
+    if (loop, threads > 1) not in built:
+        built[loop, threads > 1] = build.kernel_for(source_of(formula, loop), device, threads > 1)
+    if (kernel := built[loop, threads > 1]) is None:
         return None
     integers = [tasks, pieces, piece, width, threads, *sizes, *(stride for own in strides for stride in own)]
     numbers = [

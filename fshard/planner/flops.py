@@ -70,6 +70,10 @@ def _grouped(left: str, right: str, products: int = 1) -> Formula:
     return formula
 
 
+def _outer_products(named: Named, numel: int) -> float:
+    return 2.0 * _numel(named["left"]) * int(named["right"].shape[1])
+
+
 def _trilinear(named: Named, numel: int) -> float:
     shapes = []
     for k in "123":
@@ -208,6 +212,10 @@ FORMULAS: Mapping[str, Formula] = {
     "fshard::attention": attention(backward=False),
     "fshard::attention_backward": attention(backward=True),
     "fshard::linear_cross_entropy": _linear_cross_entropy,
+    "fshard::routed_linear": product("x"),
+    "fshard::sorted_mm": product("x"),
+    "fshard::routed_outer": _outer_products,
+    "fshard::sorted_outer_mm": _outer_products,
     "torch_attn::_varlen_attn": attention(backward=False),
     "torch_attn::_varlen_attn_backward": attention(backward=True),
     "transformers::grouped_mm_fallback": _grouped("input", "weight"),

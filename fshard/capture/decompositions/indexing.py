@@ -54,14 +54,29 @@ def masked_select(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
     return aten.index.Tensor(x, [mask])
 
 
-def weighted_bincount(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
-    """Adds the weights up in the graph, so that only the bins are read."""
-    bins, weights = named["self"], named["weights"]
-    if weights is None or weights.shape != bins.shape:
+def bincount(recorder: Recorder, op: Target, named: dict[str, Any]) -> Any:
+    """Adds up in the graph, so that only the bins are read, or nothing where they can't be.
+
+    Bins that depend on parameters, as a router's choices do, must all be below `minlength`.
+    """
+    bins, weights, length = named["self"], named["weights"], named["minlength"]
+    well_formed = bins.ndim == 1 and not (
+        bins.is_floating_point() or bins.is_complex() or bins.dtype == torch.bool
+    )
+    if weights is not None and weights.shape != bins.shape:
         return NotImplemented
-    weights = weights if weights.dtype == torch.float32 else weights.double()
-    counts = op(bins, None, named["minlength"])
-    return weights.new_zeros(counts.shape).index_add(0, bins.long(), weights)
+    if well_formed and length > 0 and not recorder.reader.can_read(recorder.value_of(bins)):
+        message = f"bincount of values that depend on parameters expects them below minlength={length}"
+        recorder.checks.require((bins >= 0) & (bins < length), message)
+    elif weights is None:
+        return NotImplemented
+    else:
+        (length,) = op(bins, None, length).shape
+    if weights is None:
+        weights = torch.ones_like(bins, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(length).index_add(0, bins.long(), weights)
 
 
 def _row_mask(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:

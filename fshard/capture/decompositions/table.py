@@ -14,12 +14,12 @@ from fshard.capture.decompositions.embeddings import (
     per_sample_weights_backward,
 )
 from fshard.capture.decompositions.indexing import (
+    bincount,
     index,
     index_put,
     masked_scatter_backward,
     masked_scatter_forward,
     masked_select,
-    weighted_bincount,
 )
 from fshard.capture.decompositions.layers import (
     BATCH_NORM_BACKWARD,
@@ -149,7 +149,7 @@ _BY_NAME: dict[str, Decomposer] = {
     "_embedding_bag_backward": embedding_bag_backward,
     "_embedding_bag_per_sample_weights_backward": per_sample_weights_backward,
     "masked_select": masked_select,
-    "bincount": weighted_bincount,
+    "bincount": bincount,
     "masked_scatter": masked_scatter_forward,
     "masked_scatter_backward": masked_scatter_backward,
     "_ctc_loss": ctc_forward,

@@ -15,6 +15,7 @@ from fshard.compat.ops import schema_of
 from fshard.ir import Segment
 from fshard.ir.callers import PROGRAM_FILE
 from fshard.ir.graph import leaves_of
+from fshard.kernels.experts import EXCHANGE_COUNTS, EXCHANGE_ROWS
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
 from fshard.passes.lower.trips import begin_loop, end_loop, is_boundary, loops_of
 from fshard.passes.schedule.instructions import (
@@ -144,7 +145,8 @@ def label_of(instr: Instruction, paths: Collection[str], owners: Mapping[Segment
     if isinstance(action, Reshard) and not instr.aliases:
         return f"{action.moves[0].kind} {action.reason}"
     if isinstance(action, Compute) and instr.communicates:
-        return f"{schema_of(action.op.target).name} in shard_map"
+        dispatches = action.op.target in (EXCHANGE_COUNTS, EXCHANGE_ROWS)
+        return "all_to_all for experts" if dispatches else f"{schema_of(action.op.target).name} in shard_map"
     direction = "backward" if instr.origin.backward else "forward"
     return f"{unit_name(enclosing(instr.origin.module, paths))} {direction}"
 

@@ -18,8 +18,10 @@ from fshard.ir.regions import (
     find_regions,
     unroll,
 )
+from fshard.kernels.experts import EXCHANGE_COUNTS, EXCHANGE_ROWS
 from fshard.passes.lower.codegen import label_of
 from fshard.passes.lower.collectives import start_collective
+from fshard.passes.lower.dispatch import start_dispatch
 from fshard.passes.lower.gathers import start_gather
 from fshard.passes.lower.listing import ProgramListing
 from fshard.passes.lower.loops import LoopLowering
@@ -166,6 +168,8 @@ def _start(state: RankState, in_flight: InFlight, reductions: Reductions, instr:
         start_gather(state, in_flight, instr, instr.action)
     elif isinstance(instr.action, Reshard):
         start_reshard(state, in_flight, instr, instr.action)
+    elif isinstance(instr.action, Compute) and instr.target in (EXCHANGE_COUNTS, EXCHANGE_ROWS):
+        start_dispatch(state, in_flight, instr, instr.action)
     elif isinstance(instr.action, Compute):
         start_collective(state, in_flight, instr, instr.action)
     else:

@@ -16,16 +16,15 @@ from fshard.ir.graph import Graph, Op, Value, find, map_call
 from fshard.ir.patterns import match_call
 from fshard.ir.random import UNIFORM
 from fshard.ir.simplify import TRANSPOSES, dim_order
-from fshard.kernels import ATTENTION_BACKWARD, IOTA, Fused, can_fuse, part_width
+from fshard.kernels import ATTENTION_BACKWARD, IOTA, Fused, can_fuse
+from fshard.kernels.fused import SMALLEST, fits_one_kernel
 from fshard.passes.lower.program import Call, Program, Var, sole_makers
 from fshard.passes.lower.strides import CONFORMERS
 from fshard.passes.lower.trips import is_boundary
 
 aten = torch.ops.aten
 
-SMALLEST = 1 << 15  # elements. Below this, a kernel would not earn back the time to compile it
 _LOOK_BACK, _RECOMPUTE_BACK = 10, 32  # calls or groups: to merge with, and to repeat
-_MOST_OPS, _MOST_PARTS, _NARROWEST_PART = 64, 8, 8
 _MOST_WAITING = 6  # large operands that may be kept alive for a group that moves to a later place
 _FROM_NOTHING = (IOTA, aten.full.default)
 _SLOW_ALONE = (UNIFORM, aten_op("_safe_softmax.default"))  # ATen takes several passes for these
@@ -162,12 +161,9 @@ class _Fuser:
         return _CallGroup(calls, True, (early.reads | late.reads) - early.makes, early.opaque | late.opaque)
 
     def _fits(self, calls: Sequence[Call]) -> bool:
-        """Returns whether the rows of these calls fall into a few parts that are wide enough to vectorize."""
-        ops = [self._ops[call] for call in calls]
-        width = part_width(ops) or 1
-        widest = max(value.shape[-1] for op in ops for value in (*op.inputs, *op.results) if value.shape)
-        drawn = _result(calls[0]) in self._draws and widest == width
-        return len(ops) <= _MOST_OPS and widest <= _MOST_PARTS * width and (width >= _NARROWEST_PART or drawn)
+        return fits_one_kernel(
+            [self._ops[call] for call in calls], any_width=_result(calls[0]) in self._draws
+        )
 
     def _with_views(self, calls: Sequence[Call]) -> list[Call]:
         """Returns the calls, with the views by which they read what they make or read anyway."""

@@ -33,6 +33,7 @@ from fshard.passes.propagate.choices import (
     with_option,
 )
 from fshard.passes.propagate.costs import Operand
+from fshard.passes.propagate.experts import ROUTED, ExpertChooser
 from fshard.passes.propagate.flat import FULL_REDUCTIONS, FlatChooser, aligned_inputs, analyse
 from fshard.passes.propagate.loops import choose_in_loop
 from fshard.passes.propagate.markers import choose_marked, needs_no_exchange, reduce_replicas, replicas_summed
@@ -80,6 +81,7 @@ class _Forward:
             value for value, role in zip(graph.inputs, assignment.roles, strict=False) if role == ""
         }
         self.flat = FlatChooser(self.usage, self.layouts, parameters, self.data_axes)
+        self.experts = ExpertChooser(self.mesh)
         self.weights = set(parameters)  # and their views and casts
         self.moved: defaultdict[Value, set[Layout]] = defaultdict(set)
         self.choices: dict[Op, Choice] = {}
@@ -134,6 +136,8 @@ class _Forward:
             return None
         if forward := next((self.drawn[value] for value in op.inputs if value in self.drawn), None):
             return self.rules.replaying(op, forward)
+        if op.target in ROUTED and (choice := self.experts.choose(op, have, self._by_rule)):
+            return choice
         if (layout := self.flat.reduction_layout(op)) is not None:
             if op.target in FULL_REDUCTIONS:
                 return self.flat.reduction(op, layout)
@@ -167,13 +171,14 @@ class _Forward:
         layout = home if home and now and VARYING not in have.states else have
         return Choice(Execution.IDENTITY, (layout,), (layout,))
 
-    def _by_rule(self, op: Op) -> Choice:
+    def _by_rule(self, op: Op, but: int | None = None) -> Choice:
+        """Returns the cheapest of its rule's choices. It leaves all whole on the axis `but`."""
         axes, uses = range(self.mesh.ndim), self.usage.uses
         operands = tuple(
             tuple(
                 Operand(
                     value.nbytes,
-                    self.layouts[value].states[axis],
+                    WHOLE if axis == but else self.layouts[value].states[axis],
                     frozenset(layout.states[axis] for layout in self.moved.get(value, ())),
                     uses[value] <= 1,
                     value in self.weights and isinstance(self.layouts[value].states[axis], Split),

@@ -16,7 +16,9 @@ from fshard.ir.regions import (
 )
 from fshard.passes.folding import Folded, Job
 from fshard.passes.propagate import Placed
+from fshard.passes.propagate.listing import PlacedListing
 from fshard.passes.schedule.bundles import Bundle, consecutive, reusable
+from fshard.passes.schedule.experts import sort_by_expert
 from fshard.passes.schedule.gathers import gather_units
 from fshard.passes.schedule.instructions import Instruction, LocalValue
 from fshard.passes.schedule.listing import ScheduleListing
@@ -85,7 +87,9 @@ class FoldedSchedule(Interface):
 def schedule(placed: Placed, job: Job, mesh: MeshShape) -> Schedule:
     """Returns the order in which every rank computes and communicates."""
     assignment = job.assignment
-    inputs, instrs, outputs = insert_moves(placed, assignment)
+    if (by_expert := sort_by_expert(placed, mesh)) is not placed:
+        after_pass("sort_by_expert", lambda: PlacedListing.placed(by_expert, mesh))
+    inputs, instrs, outputs = insert_moves(by_expert, assignment)
 
     def checked(name: str, result: list[Instruction]) -> list[Instruction]:
         after_pass(name, lambda: ScheduleListing(inputs, result, outputs, mesh=mesh))

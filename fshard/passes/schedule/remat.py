@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from fshard.compat.ops import is_view
 from fshard.ir.graph import Phase
 from fshard.ir.random import POSITIONS, UNIFORM
 from fshard.kernels import can_fuse
+from fshard.kernels.experts import COUNT_ROWS, EXCHANGE_COUNTS, SORT_RECEIVED, SORT_ROWS
 from fshard.passes.propagate import Execution
 from fshard.passes.schedule.instructions import (
     Compute,
@@ -27,9 +30,13 @@ from fshard.policy import Unit
 from fshard.policy.paths import enclosing
 from fshard.rules import is_elementwise
 
+aten = torch.ops.aten
+
 _WORTH_BYTES = 1 << 18
 _SMALL = 16  # an operand this many times smaller than the result is worth keeping for it
 _MOST_EFFORT, _UNFUSED_EFFORT = 16, 8  # in ops of a fused kernel
+# A choice that was made again might differ, if its scores were rounded otherwise, and would be counted again.
+_ROUTING = (aten.topk.default, aten.argmax.default, SORT_ROWS, COUNT_ROWS, EXCHANGE_COUNTS, SORT_RECEIVED)
 
 _Scope = tuple[str, int]  # a unit's path, and the backward pass that its forward instructions lead to
 
@@ -190,6 +197,6 @@ def _scopes(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction,
 def _repeatable(instr: Instruction) -> bool:
     if isinstance(instr.action, Reshard):
         return instr.outputs[0].value.numel > 1
-    if not isinstance(instr.action, Compute) or not instr.effect.may.repeat:
+    if not isinstance(instr.action, Compute) or not instr.effect.may.repeat or instr.target in _ROUTING:
         return False
     return instr.execution not in (Execution.FLAT_MAP, Execution.FLAT_REDUCE)

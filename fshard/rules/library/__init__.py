@@ -13,6 +13,7 @@ from fshard.compat.ops import Target
 from fshard.rules.base import Lowering, Rule
 from fshard.rules.library import (
     embedding,
+    experts,
     indexing,
     layers,
     losses,
@@ -28,6 +29,7 @@ _FAMILIES = {
     "reductions": reductions.REDUCTIONS,
     "scans": reductions.SCANS,
     "matmul": matmul.MATMULS,
+    "experts": experts.EXPERTS,
     "views": views.VIEWS,
     "factories": pointwise.FACTORIES,
     "slicing": slicing.SLICING,

@@ -25,6 +25,7 @@ from fshard.errors import FshardError, MeshError
 from fshard.ir import Layout
 from fshard.ir.graph import leaves_of, map_call
 from fshard.ir.groups import bind_axes
+from fshard.passes.lower.dispatch import start_counts
 from fshard.passes.lower.linking import communicating_calls
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
 from fshard.passes.lower.trips import as_executed
@@ -158,9 +159,10 @@ class Recovery:
 
     def _dry_run(self, call: Call, handles: dict[Var, Any], device: torch.device) -> None:
         def value(var: Var) -> Any:
-            return (
-                handles[var] if var.dtype is None else torch.zeros(var.shape, dtype=var.dtype, device=device)
-            )
+            if var in handles:
+                return handles[var]
+            zeros = torch.zeros(var.shape, dtype=var.dtype, device=device)
+            return handles.setdefault(var, zeros) if call.fn is start_counts else zeros  # rows refer to these
 
         args, kwargs = map_call(call.args, call.kwargs, Var, value)
         args, kwargs = map_call(args, kwargs, GroupOf, lambda group: self.comm.group(group.axes))

@@ -9,12 +9,12 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fshard.ir.groups import Group, Waiter
+from fshard.ir.groups import CountSizes, Group, RowSizes, Waiter
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,14 @@ class CollectiveStart:
     out: Tensor
     x: Tensor
     rest: Sequence[Any]
+
+
+class _SizesFrom(NamedTuple):
+    """In a dry run, stands for `RowSizes`: which counts they come from."""
+
+    start: int  # the position of the counts' all-to-all
+    side: int  # 0 for those that it sent, 1 for those that it received
+    width: int
 
 
 Event = CollectiveStart | int
@@ -44,6 +52,7 @@ class Progress:
     def __init__(self) -> None:
         self.position = 0
         self._in_flight: dict[int, Waiter] = {}  # by the position of the start
+        self._counts: dict[int, tuple[Tensor, Tensor]] = {}  # likewise, what each exchange of counts moves
 
     def __enter__(self) -> None:
         self._token = _CURRENT.set(self)
@@ -54,6 +63,8 @@ class Progress:
     def start(self, collective: Callable[..., Waiter], *args: Any) -> Waiter:
         """Starts a collective. One that raises hasn't started: a group allocates before it sends."""
         self._in_flight[self.position] = collective(*args)
+        if isinstance(args[2], CountSizes):
+            self._counts[self.position] = args[2].counts
         self.position += 1
         return partial(self._wait, self.position - 1)
 
@@ -86,11 +97,22 @@ class Progress:
 
     def _start_on_zeros(self, event: CollectiveStart, device: torch.device) -> bool:
         try:
-            out, x = torch.empty_like(event.out, device=device), torch.zeros_like(event.x, device=device)
-            self.start(event.collective, out, x, *event.rest)
+            rest, lengths = list(event.rest), [len(event.out), len(event.x)]
+            if isinstance(rest[0], _SizesFrom):
+                rest[:2] = map(self._sizes, rest[:2])
+                lengths = [*map(sum, rest[:2])]
+            out = event.out.new_empty(lengths[0], device=device)
+            x = event.x.new_zeros(lengths[1], device=device)
+            if isinstance(rest[0], CountSizes):  # it sends no rows, but must still take the others'
+                rest[:2] = [CountSizes(*(t.view(len(rest[0]), -1) for t in (x, out)))] * 2
+            self.start(event.collective, out, x, *rest)
         except (RuntimeError, MemoryError):
             return False
         return True
+
+    def _sizes(self, source: _SizesFrom) -> list[int]:
+        sizes: list[int] = (self._counts[source.start][source.side].sum(1) * source.width).tolist()
+        return sizes
 
     def settle(self) -> None:
         """Waits for the collectives in flight, which every rank must have started."""
@@ -112,9 +134,21 @@ class DryRun(Progress):
 
     def start(self, collective: Callable[..., Waiter], *args: Any) -> Waiter:
         out, x, *rest = args
+        if isinstance(rest[0], CountSizes):
+            self._counts[len(self.events)] = rest[0].counts
+        elif isinstance(rest[0], RowSizes):
+            rest[:2] = map(self._source_of, rest[:2])
         buffers = (torch.empty(len(t), dtype=t.dtype, device="meta") for t in (out.zero_(), x))
         self.events.append(CollectiveStart(collective, next(buffers), next(buffers), rest))
         return partial(self.events.append, len(self.events) - 1)
+
+    def _source_of(self, sizes: RowSizes) -> _SizesFrom:
+        return next(
+            _SizesFrom(start, side, sizes.width)
+            for start, both in reversed(self._counts.items())
+            for side, counts in enumerate(both)
+            if counts is sizes.counts
+        )
 
 
 _UNCOUNTED = _Uncounted()
