@@ -61,6 +61,12 @@ def tensor_parallel(workload: Workload) -> Step:
     return _started(workload, fshard.make_mesh("cpu", tp=-1), policy)
 
 
+def expert_parallel(workload: Workload) -> Step:
+    experts = fshard.hf_ep_policy(workload.model())
+    policy = fshard.or_policy(experts, fshard.path_policy({workload.block_pattern: True}))
+    return _started(workload, fshard.make_mesh("cpu", ep=-1), policy)
+
+
 class UnplannedTrainer:
     """Shards a workload's step, and leaves all compilation to its first call. `start` makes its state."""
 
@@ -82,12 +88,22 @@ class UnplannedTrainer:
             return optim.apply_updates(params, updates), state, loss
 
         self.model, self._optimizer, self._mesh, self._policy = model, optimizer, mesh, policy
+        names = mesh.mesh_dim_names or ()
+        self._data_axes = names if "ep" in names else None
         self._step = fshard.shard(
-            train_step, mesh, policy, params_argnums=(0, 1), donate_argnums=(0, 2), compile=compile
+            train_step,
+            mesh,
+            policy,
+            data_axes=self._data_axes,
+            params_argnums=(0, 1),
+            donate_argnums=(0, 2),
+            compile=compile,
         )
 
     def start(self) -> Step:
-        params, frozen = _halves(fshard.distribute(self.model, self._mesh, self._policy))
+        params, frozen = _halves(
+            fshard.distribute(self.model, self._mesh, self._policy, data_axes=self._data_axes)
+        )
         state = self._optimizer.init(params)
 
         def step(batch: Batch) -> Tensor:
@@ -137,4 +153,5 @@ OURS: dict[str, System] = {
     "fshard-remat": partial(data_parallel, remat=True),
     "fshard-no-overlap": without_overlap,
     "fshard-tp": tensor_parallel,
+    "fshard-ep": expert_parallel,
 }

@@ -190,6 +190,13 @@ WORKLOADS = {
         Config(128, 1, 65_536, head_dim=16, kv_heads=2), 4, 1024, settings={"intermediate_size": 768}
     ),
     "ragged": Ragged(Config(256, 8, 4096, kv_heads=2), 8, 128, settings={"intermediate_size": 768}),
+    "experts": HuggingFace(
+        Config(256, 2, 4096, kv_heads=2),
+        8,
+        256,
+        family="qwen3_moe",
+        settings={"num_experts": 16, "moe_intermediate_size": 256, "num_experts_per_tok": 2},
+    ),
     # Dropout gives this loss a standard deviation of 1% in eager torch, so 6% is four of a difference's.
     "finetune-gpt2": FineTune(
         Config(768, 12, 50_257), 2, 1024, GPT2_BLOCKS, 6e-2, learning_rate=5e-5, name="openai-community/gpt2"

@@ -84,11 +84,15 @@ def scale_by_muon(
         mu = advance(lambda m, g: m.lerp(g, 1 - momentum), state.mu, updates)
         blended = map_floats(lambda g, m: g.to(m.dtype).lerp(m, momentum) if nesterov else m, updates, mu)
         leaves, structure = flatten(blended)
-        for (rows, columns), members in _by_shape(leaves).items():
-            stack = mark(SPREAD, torch.stack([leaves[index].bfloat16() for index in members]))
-            matrices = orthogonalize(stack, ns_coefficients, ns_steps, eps).unbind()
-            for index, matrix in zip(members, matrices, strict=True):
-                leaves[index] = matrix.to(leaves[index].dtype) * gain(rows, columns)
+
+        def orthogonal(stack: Tensor) -> Tensor:
+            return orthogonalize(mark(SPREAD, stack), ns_coefficients, ns_steps, eps)
+
+        for shape, members in _by_shape(leaves).items():
+            halves = [leaves[index].bfloat16() for index in members]
+            results = map(orthogonal, halves) if len(shape) == 3 else orthogonal(torch.stack(halves)).unbind()
+            for index, result in zip(members, results, strict=True):
+                leaves[index] = result.to(leaves[index].dtype) * gain(*shape[-2:])
         return structure.unflatten(leaves), MomentumState(state.step + 1, mu)
 
     return Transform(init, update)
@@ -108,6 +112,8 @@ def muon(
     mask: Mask = None,
 ) -> Transform[MomentumState]:
     """Does what `torch.optim.Muon` does. It takes only matrices: `partitioned` gives the rest to another.
+
+    A leaf of three dimensions is a stack of matrices, such as a layer's experts, and each is treated alone.
 
     >>> optimizer, params = muon(0.02), {"w": torch.eye(2)}
     >>> updates, state = optimizer.update(params, optimizer.init(params), params)
@@ -129,9 +135,9 @@ def _by_shape(leaves: list[Any]) -> dict[torch.Size, list[int]]:
 def _require_matrices(params: object) -> None:
     leaves, structure = flatten(params)
     for path, leaf in zip(structure.paths(), leaves, strict=True):
-        if is_float(leaf) and (leaf.ndim != 2 or leaf.is_complex()):
+        if is_float(leaf) and (leaf.ndim not in (2, 3) or leaf.is_complex()):
             found = spell(tuple(leaf.shape), leaf.dtype)
             raise ArgumentError(
-                f"muon takes only real matrices, but {'.'.join(path) or 'params'} is {found}. "
+                f"muon takes only real matrices or stacks, but {'.'.join(path) or 'params'} is {found}. "
                 "Use partitioned(lambda path, p: p.ndim == 2, muon(), adamw())."
             )

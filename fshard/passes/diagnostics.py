@@ -37,6 +37,13 @@ def diagnose(scheduled: Scheduled) -> Iterator[str]:
             f"{'; '.join(map(str, scheduled.fallbacks))}. "
             "The results are right. To keep them split, pass rules={op: rule} to shard."
         )
+    if scheduled.batch_gathers:
+        yield (
+            "These ops gather the batch, so a rank's work and memory grow with the mesh: "
+            f"{_some([*map(str, scheduled.batch_gathers)])}. The results are right. If each example can be "
+            "treated alone, keep the op off the batch's dimension. If the gather is meant, say so with "
+            "fshard.constrain(x, Place(axis=Replicate()))."
+        )
     if large := _large_closures(scheduled):
         yield (
             f"The step closes over large tensors, which every rank keeps whole: {_some(large)}. "

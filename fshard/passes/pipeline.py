@@ -21,6 +21,7 @@ from fshard.passes.annotate import with_phases, with_ruled_ops_pure, with_salts,
 from fshard.passes.folding import Job, fold, worth_folding
 from fshard.passes.options import Options
 from fshard.passes.propagate import Fallback, Placed, propagate
+from fshard.passes.propagate.blowups import BatchGather, batch_gathers
 from fshard.passes.propagate.listing import PlacedListing
 from fshard.passes.rewrite import rewritten
 from fshard.passes.schedule import FoldedSchedule, Schedule, extended, schedule
@@ -38,6 +39,7 @@ class Scheduled:
     schedule: Schedule | FoldedSchedule
     computed: tuple[int, ...]  # the other results are arguments that pass through
     fallbacks: tuple[Fallback, ...]
+    batch_gathers: tuple[BatchGather, ...]
     spare: tuple[bool, ...]  # for each leaf, whether the step may take its memory
 
 
@@ -109,6 +111,11 @@ def assign_call(options: Options, traced: Traced, incoming: Sequence[Layout | No
 def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> Scheduled:
     """Propagates layouts and schedules collectives: on the folded job, if its schedule repeats."""
     job, computed = job_of(options, traced, assignment), _computed(traced, assignment)
+
+    def result(steps: Schedule | FoldedSchedule, placed: Placed, of: Job) -> Scheduled:
+        gathers = batch_gathers(placed, of.assignment, options.mesh)
+        return Scheduled(traced, assignment, steps, computed, placed.fallbacks, gathers, job.donated)
+
     for spare in _SPARE_LAYERS if worth_folding(assignment.units) else ():
         if not (folded := fold(job, spare)).folds:
             dump_note(
@@ -119,13 +126,11 @@ def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> S
         placed = place(options, folded.job)
         try:
             whole = extended(schedule(placed, folded.job, options.mesh), folded, job)
-            return Scheduled(traced, assignment, whole, computed, placed.fallbacks, job.donated)
+            return result(whole, placed, folded.job)
         except NotPeriodicError as error:
             dump_note("not_folded", f"The schedule doesn't repeat: {error}.")
     placed = place(options, job)
-    return Scheduled(
-        traced, assignment, schedule(placed, job, options.mesh), computed, placed.fallbacks, job.donated
-    )
+    return result(schedule(placed, job, options.mesh), placed, job)
 
 
 def _computed(traced: Traced, assignment: Assignment) -> tuple[int, ...]:

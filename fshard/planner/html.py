@@ -195,6 +195,7 @@ def page(plan: Prediction) -> str:
         "Parameters": _parameters(plan),
         "Collectives": _text_table(COLLECTIVE_HEADING, (row for _, row in collective_rows(plan.collectives))),
         "Ops with no rule, which run replicated": _text_table(("op",), ((str(f),) for f in plan.fallbacks)),
+        "Ops that gather the batch": _text_table(("op",), ((str(g),) for g in plan.batch_gathers)),
         "The policy": f"<pre>{escape(repr(plan.policy))}</pre>",
     }
     return (

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from fshard.compat.bindings import COPY_EACH
+from fshard.kernels.experts import SORT_RECEIVED, SORTED_MM, TAKE_ROWS
+from fshard.kernels.rows import MAP_ROWS
+from fshard.passes.lower.dispatch import inbox_for_rows
 from fshard.passes.lower.memory import arena_spans, lifetimes, pack_arena
 from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Program, Var
@@ -70,6 +73,28 @@ def memory_of(scheduled: Scheduled, program: Program, device: torch.device) -> t
             hold(_BUFFERS, -var.nbytes, *span)
     columns = (itertools.accumulate(change[:-1]) for change in changes)
     return tuple(itertools.starmap(Memory, zip(*columns, strict=True)))
+
+
+def worst_peak_bytes(program: Program, balanced: Sequence[Memory]) -> int | None:
+    """The peak if every row that travels to an expert comes to this rank. None if no rows travel."""
+    most: dict[Var | None, int] = {}  # the rows of each variable that has as many as arrive
+    limits = {call.args[2]: call.args[3] for call in program.calls if call.fn is inbox_for_rows}
+    if not limits:
+        return None
+    for call in program.calls:
+        if call.fn is SORT_RECEIVED:
+            limits.update(dict.fromkeys(call.outs, limits[call.args[1]]))
+        elif call.fn in (inbox_for_rows, MAP_ROWS, SORTED_MM, TAKE_ROWS):
+            most.update((call.outs[0], limits[var]) for var in call.reads if var in limits)
+    extra = [0] * (len(balanced) + 1)
+    for var, (first, last) in lifetimes(program).items():
+        if var in most and var.dtype is not None:
+            nbytes = most[var] * var.shape[1] * var.dtype.itemsize - var.nbytes
+            extra[first] += nbytes
+            extra[last + 1] -= nbytes
+    return max(
+        memory.total + more for memory, more in zip(balanced, itertools.accumulate(extra), strict=False)
+    )
 
 
 def _freed(scheduled: Scheduled, program: Program) -> set[Var]:

@@ -14,7 +14,7 @@ from fshard.passes.lower.trips import as_executed
 from fshard.passes.pipeline import Scheduled
 from fshard.planner.hardware import Hardware
 from fshard.planner.html import page
-from fshard.planner.memory import memory_of
+from fshard.planner.memory import memory_of, worst_peak_bytes
 from fshard.planner.prediction import Prediction, parameters_of
 from fshard.planner.table import table
 from fshard.planner.tasks import in_order, tasks_of
@@ -69,4 +69,6 @@ def _planned(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> 
         hardware,
         tasks,
         (*map(memory.__getitem__, executed), memory[-1]),
+        batch_gathers=scheduled.batch_gathers,
+        worst_peak_bytes=worst_peak_bytes(program, memory),
     )

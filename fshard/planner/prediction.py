@@ -9,6 +9,7 @@ from fshard.ir import Layout, MeshShape, Shape
 from fshard.passes.lower import Collective
 from fshard.passes.pipeline import Scheduled
 from fshard.passes.propagate import Fallback
+from fshard.passes.propagate.blowups import BatchGather
 from fshard.planner.hardware import Hardware
 from fshard.planner.memory import Memory
 from fshard.planner.tasks import Task, Timeline, simulate
@@ -54,6 +55,8 @@ class Prediction:
     tasks: tuple[Task, ...] = field(hash=False)
     memory_over_time: tuple[Memory, ...] = field(hash=False)  # during each task, then at the return
     search: Search | None = None
+    batch_gathers: tuple[BatchGather, ...] = ()
+    worst_peak_bytes: int | None = None  # if rows travel to experts: with all of them on the first rank's
 
     @cached_property
     def memory(self) -> Memory:

@@ -12,6 +12,7 @@ Row = tuple[str, ...]
 
 UNIT_HEADING = ("unit", "count", "leaves", "elements", "strategy")
 COLLECTIVE_HEADING = ("collective", "axes", "count", "each", "reason", "source")
+_GATHER_HEADING = "gathers the batch, so a rank's work grows with the mesh"
 _MOST_UNITS, _MOST_COLLECTIVES, _MOST_FALLBACKS = 8, 20, 4
 
 
@@ -21,6 +22,8 @@ def table(plan: Prediction) -> str:
     lines += _section(COLLECTIVE_HEADING, collective_rows(plan.collectives), _MOST_COLLECTIVES, right={2, 3})
     fallbacks = [(1, (str(fallback),)) for fallback in plan.fallbacks]
     lines += _section(("fallback: no rule, so it runs replicated",), fallbacks, _MOST_FALLBACKS, right=())
+    gathers = [(1, (str(gather),)) for gather in plan.batch_gathers]
+    lines += _section((_GATHER_HEADING,), gathers, _MOST_FALLBACKS, right=())
     return "\n".join(lines + summary(plan))
 
 
@@ -31,6 +34,11 @@ def summary(plan: Prediction) -> list[str]:
         f"Predicted step {duration(times.total)} on {plan.hardware.name}: compute {duration(times.compute)}, "
         f"collectives {duration(times.communication)}, of which {duration(times.exposed)} not hidden",
     ]
+    if plan.worst_peak_bytes is not None:
+        lines.append(
+            "These assume balanced routing. If one rank's experts get every token, its peak is "
+            + size(plan.worst_peak_bytes)
+        )
     if capacity is not None and plan.peak_bytes > capacity:
         lines.append(f"It does not fit in the {size(capacity)} of one {plan.hardware.name}")
     if search := plan.search:

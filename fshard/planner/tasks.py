@@ -19,6 +19,7 @@ from fshard.ir import MeshShape, spell
 from fshard.ir.graph import Origin, Value, find, map_call, substitute
 from fshard.ir.groups import bind_axes
 from fshard.kernels import LINEAR_CROSS_ENTROPY
+from fshard.passes.lower.dispatch import inbox_for_rows
 from fshard.passes.lower.loops import keep_total
 from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Call, Collective, CollectiveKind, Program, Var
@@ -109,6 +110,7 @@ class _RecordingAxis:
 aten = torch.ops.aten
 
 LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather, aten.nll_loss_forward)
+_NO_KERNEL = (torch.empty, torch.empty_like, inbox_for_rows, keep_total)
 _CACHED = 0.3  # the cost of touching a tile in a CPU's cache, against memory
 
 
@@ -143,7 +145,7 @@ def tasks_of(program: Program, mesh: MeshShape, device: torch.device) -> tuple[T
             task = Task(name, phase, module, awaits=awaited[0])
         elif isinstance(call.fn, Tiled):
             task = _tiled(call, call.fn, device)
-        elif call.effect in ("view", "scratch") or call.fn in (torch.empty, keep_total) or is_boundary(call):
+        elif call.effect in ("view", "scratch") or call.fn in _NO_KERNEL or is_boundary(call):
             task = Task(name, phase, module, launches=0)
         else:
             itemsize = reads[0].dtype.itemsize if reads and reads[0].dtype else 4

@@ -77,6 +77,12 @@ def test_muon_matches_torch(options):
         assert (actual[name] - expected[name]).norm() < 0.03 * (expected[name] - start[name]).norm()
 
 
+def test_muon_treats_each_matrix_of_a_stack_alone():
+    stack, optimizer = torch.randn(3, 6, 4, generator=torch.Generator().manual_seed(0)), optim.muon(0.1)
+    together, apart = (optimizer.update(p, optimizer.init(p), p)[0] for p in ([stack], list(stack)))
+    torch.testing.assert_close(together[0], torch.stack(apart))
+
+
 def test_muon_names_a_leaf_that_is_not_a_matrix():
     with pytest.raises(ValueError, match=r"b is f64\[3\].*partitioned"):
         optim.muon().init(draw(0))

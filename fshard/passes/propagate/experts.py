@@ -1,11 +1,11 @@
 """Chooses expert parallelism: where a policy has split a routed weight by expert, the rows go to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fshard.ir import WHOLE, Cut, Layout, MeshShape, Split, State
 from fshard.ir.cut import chunk_sizes
-from fshard.ir.graph import Op, Value
+from fshard.ir.graph import Graph, Op, Value
 from fshard.kernels.experts import ROUTED_LINEAR, ROUTED_OUTER
 from fshard.passes.propagate.choices import Choice, with_option
 from fshard.rules import Option
@@ -65,10 +65,10 @@ class ExpertChooser:
         return Split(0, Cut.of(ranks, ((k % ranks, size) for k, size in enumerate(sizes))))
 
 
-def routed_weights(ops: Sequence[Op], producers: Mapping[Value, Op]) -> set[Value]:
+def routed_weights(graph: Graph) -> set[Value]:
     """Returns the values that routed weights are views or casts of, if those have the experts first too."""
-    found = set()
-    for op in ops:
+    found, producers = set(), {value: op for op in graph.ops for value in op.results}
+    for op in graph.ops:
         if op.target is ROUTED_LINEAR:
             weight = op.inputs[1]
             while weight in producers and len(producers[weight].inputs) == 1:

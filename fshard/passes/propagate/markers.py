@@ -12,6 +12,7 @@ from fshard.ir.graph import Op
 from fshard.manual import ops
 from fshard.manual.linear import SPREAD
 from fshard.passes.propagate.choices import Choice, Execution
+from fshard.passes.propagate.experts import splits_rows
 
 # What each collective leaves on its axis.
 COLLECTIVES: dict[object, State] = {
@@ -82,7 +83,7 @@ def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Se
         layout = have[0] if varying else _constrained(op, have[0], mesh, data_axes)
         return Choice(Execution.IDENTITY, (layout,), (layout,))
     if op.target is SPREAD:
-        layout = _local(have[0]) if varying else _spread(op, mesh)
+        layout = _local(have[0]) if varying else _spread(op, have[0], mesh)
         return Choice(Execution.IDENTITY, (layout,), (layout,))
     if op.target is SELECTED:
         layout = _local(have[0]) if varying else _selected(op, have[0], mesh, data_axes)
@@ -95,10 +96,14 @@ def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Se
     return Choice(Execution.AS_TRACED, tuple(map(_local, have)), (result,) * len(op.results))
 
 
-def _spread(op: Op, mesh: MeshShape) -> Layout:
-    """Returns the layout that splits dimension 0 over all the ranks."""
-    shape = op.inputs[0].shape
-    return from_placements(shape, (Shard(0),) * mesh.ndim, mesh) if shape else Layout.whole(mesh)
+def _spread(op: Op, have: Layout, mesh: MeshShape) -> Layout:
+    """Returns the layout that splits dimension 0 over all the ranks: first over the axes that do already."""
+    if not (shape := op.inputs[0].shape):
+        return Layout.whole(mesh)
+    order = sorted(range(mesh.ndim), key=lambda axis: not splits_rows(have.states[axis]))
+    reordered = MeshShape(tuple(mesh.names[a] for a in order), tuple(mesh.sizes[a] for a in order))
+    states = from_placements(shape, (Shard(0),) * mesh.ndim, reordered).states
+    return Layout(tuple(states[order.index(axis)] for axis in range(mesh.ndim)))
 
 
 def _selected(op: Op, have: Layout, mesh: MeshShape, data_axes: Sequence[int]) -> Layout:

@@ -163,6 +163,7 @@ class _Searcher:
         self._judge, self._clock = judge, clock
         self._prices = Prices(judge.options.mesh, judge.hardware)
         self._explorer = Explorer(judge.options, judge.traced, self._prices, clock)
+        self._starts = [self._explorer.unplaced, *self._explorer.of_experts()]
         self._effort = min(max(_EFFORT // (len(judge.traced.trace.graph.ops) + 1), _FEWEST), _MOST)
         self._families: list[_Candidate] = []
         self._tried: set[Hashable] = set()
@@ -171,7 +172,8 @@ class _Searcher:
         self._smallest: Memory | None = None
 
     def run(self) -> _Trial:
-        self._add(self._explorer.unplaced)
+        for placement in self._starts:
+            self._add(placement)
         self._explore(lean=False)
         self._try_fastest()
         if self._best is None:
@@ -184,7 +186,7 @@ class _Searcher:
 
     def _explore(self, lean: bool) -> None:
         """Split the model on one more axis at a time, for as long as the last one paid."""
-        frontier = [self._explorer.unplaced]
+        frontier = self._starts
         while frontier:
             grown = [new for base in frontier for new in self._explorer.extensions(base, lean)]
             for placement in grown:

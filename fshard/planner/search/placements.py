@@ -1,5 +1,6 @@
 """Finds which dimension of each parameter each mesh axis splits, by an integer program."""
 
+import contextlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from fshard.passes.folding import Folded, fold, layers_among
 from fshard.passes.options import Options
 from fshard.passes.pipeline import assign_call, job_of, place
 from fshard.passes.propagate import Placed
+from fshard.passes.propagate.experts import routed_weights
 from fshard.planner.search.classes import Classes, OpClass, Terminal, states_of
 from fshard.planner.search.solver import Clock, Model
 from fshard.planner.search.storage import upkeep
@@ -205,6 +207,22 @@ class Explorer:
                     found.append(self._propagated(places, base.axes | {axis}))
                 except FshardError:  # the step's own specs or rules refuse it, but not the unplaced plan
                     continue
+        return found
+
+    def of_experts(self) -> list[Placement]:
+        """The routed weights split by expert, on each axis in turn. That is no option of any rule's."""
+        graph, leaves, mesh = self._traced.trace.graph, self._traced.signature.leaves, self._options.mesh
+        routed, known = (
+            routed_weights(graph),
+            {weight.path for weight in self.unplaced.survey.weights.values()},
+        )
+        paths = [leaf.path for leaf, x in zip(leaves, graph.inputs, strict=False) if x in routed]
+        found = []
+        for axis, name in enumerate(mesh.names):
+            places = {path: Place(**{name: Shard(0)}) for path in paths if path in known}
+            if places and mesh.sizes[axis] > 1 and not self._clock.stops():
+                with contextlib.suppress(FshardError):  # the step's own specs or rules refuse it
+                    found.append(self._propagated(places, frozenset({axis})))
         return found
 
     def _solved(self, base: Placement, axis: int, lean: bool) -> dict[str, Place]:

@@ -171,22 +171,33 @@ class Storage:
             yield _Alternative(wrap, self._seconds(unit, wrap, over), self._nbytes(unit, wrap, over))
 
     def _seconds(self, unit: _UnitCosts, wrap: Wrap, over: tuple[int, ...]) -> float:
-        prices, ranks = self._prices, self._prices.mesh.count(over)
-        replicas = [axis for axis in self._data_axes if axis not in over]
-        gathered = sum(weight.gathered for weight in unit.weights)
-        gradients = sum(weight.stored for weight in unit.weights if weight.trained)
-        gather = prices.exchange("all_gather", gathered, over) if gathered else 0.0
-        back = gather if wrap.strategy == "full_shard" and unit.path and self._survey.trains else 0.0
-        if gradients:
-            back += prices.exchange("reduce_scatter", gradients, over)
-            back += prices.exchange("all_reduce", gradients / ranks, replicas)
+        prices, gather, back, updating = self._prices, 0.0, 0.0, 0.0
+        for weights, own, replicas in self._by_axes(unit, over):
+            ranks, gradients = prices.mesh.count(own), sum(w.stored for w in weights if w.trained)
+            if gathered := sum(weight.gathered for weight in weights):
+                gather += prices.exchange("all_gather", gathered, own)
+            if gradients:
+                back += prices.exchange("reduce_scatter", gradients, own)
+                back += prices.exchange("all_reduce", gradients / ranks, replicas)
+            updating += prices.hardware.compute(0, 4, sum(map(_update_bytes, weights)) / ranks)
+        back += gather if wrap.strategy == "full_shard" and unit.path and self._survey.trains else 0.0
         cover = 0.0 if self._single else unit.forward
-        updating = prices.hardware.compute(0, 4, sum(map(_update_bytes, unit.weights)) / ranks)
         hidden = min(gather, cover) + min(back, (2 + wrap.remat) * cover)
         exposed = gather + back - hidden * prices.hardware.overlap * (1 - _EXPOSED)
         return exposed + updating + wrap.remat * unit.forward
 
     def _nbytes(self, unit: _UnitCosts, wrap: Wrap, over: tuple[int, ...]) -> float:
-        stored = sum(weight.stored + weight.state for weight in unit.weights) / self._prices.mesh.count(over)
+        stored = sum(
+            sum(weight.stored + weight.state for weight in weights) / self._prices.mesh.count(own)
+            for weights, own, _ in self._by_axes(unit, over)
+        )
         kept = sum(weight.gathered for weight in unit.weights) if wrap.strategy == "shard_grad_op" else 0
         return stored + kept + unit.saved * (_KEPT_BY_REMAT if wrap.remat else 1)
+
+    def _by_axes(
+        self, unit: _UnitCosts, over: tuple[int, ...]
+    ) -> Iterator[tuple[Sequence[Weight], list[int], list[int]]]:
+        """Yields groups of the unit's weights, with the axes that it shards them over and their replicas'."""
+        for weights in grouped(unit.weights, lambda w: frozenset(w.placed).intersection(self._data_axes)):
+            free = [axis for axis in self._data_axes if axis not in weights[0].placed]
+            yield weights, [a for a in free if a in over], [a for a in free if a not in over]

@@ -56,6 +56,7 @@ class Weight:
     stored: float
     gathered: float  # less than `stored` if it is cast first
     trained: bool
+    placed: tuple[int, ...] = ()  # the axes that split it already, so that no unit does
     state: float = 0.0  # of its mirrors
 
 
@@ -112,7 +113,8 @@ class Survey:
                 self.weights[slot].state += nbytes
             else:
                 path, gathered = traced.signature.leaves[i].path, nbytes * min(narrowed.get(value, 1), 1)
-                self.weights[slot] = Weight(path, nbytes, gathered, self.trains and i in changed)
+                trained, placed = self.trains and i in changed, assignment.inputs[i].split_axes
+                self.weights[slot] = Weight(path, nbytes, gathered, trained, placed)
 
     def _walk(self, folded: Folded, placed: Placed) -> None:
         sources = {  # the parameter that a value is, or is a view or cast of
