@@ -1,5 +1,6 @@
 """The warnings about a schedule, which need no ranks."""
 
+import pytest
 import torch
 from torch import nn
 from torch.func import functional_call, grad
@@ -35,3 +36,33 @@ def test_a_frozen_parameter_that_the_step_trains_is_named():
     model.bias.requires_grad_(False)
     [warning] = warnings_of(step, dict(model.named_parameters()), torch.ones(2, 4))
     assert "requires_grad is False: bias." in warning
+
+
+@pytest.mark.parametrize(
+    ("op", "fn"),
+    [("sort", lambda y: y.sort(0).values.sum()), ("mm", lambda y: (y @ y.T).softmax(1).square().sum())],
+)
+def test_an_op_that_gathers_the_batch_is_named_once(op, fn, tmp_path):
+    step, arguments = grad(lambda p, x: fn(x * p)), (torch.ones(4), torch.ones(6, 4))
+    [warning] = warnings_of(step, *arguments)
+    assert "gather the batch" in warning and warning.count(f"aten.{op}.default at test_diagnostics.py") == 1
+    plan = fshard.shard(step, fshard.abstract_mesh(dp=2), lambda node: None).plan(*arguments)
+    plan.save(tmp_path / "plan.html")
+    assert str(plan.batch_gathers[0]) in str(plan) and "over dp" in (tmp_path / "plan.html").read_text()
+
+
+def test_a_gather_that_the_step_asks_for_is_not_reported():
+    def loss(p, x):
+        return fshard.constrain(x * p, fshard.Place(dp=fshard.Replicate())).sort(0).values[0].sum()
+
+    assert not warnings_of(grad(loss), torch.ones(4), torch.ones(6, 4))
+
+
+def test_microbatches_of_unequal_sizes_stay_split():
+    step = fshard.accumulate(grad(lambda p, x: (x @ p).sin().sum()), 2)
+    arguments = torch.ones(4, 4), torch.ones(15, 4)
+    plans = [
+        fshard.shard(step, fshard.abstract_mesh(dp=n), lambda node: None).plan(*arguments) for n in (1, 4)
+    ]
+    alone, shared = (sum(task.flops for task in plan.tasks) for plan in plans)
+    assert shared == alone * 4 / 15 and not plans[1].batch_gathers

@@ -1,6 +1,7 @@
 """Lowers the all-to-alls that take rows to their experts and back, whose sizes only the call knows."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ def start_dispatch(state: RankState, in_flight: InFlight, instr: Instruction, co
     (x, *counts), (result,) = map(state.var, instr.inputs), instr.outputs
     axis, inbox = collective_axis(op, mesh), state.new(result)
     name = mesh.names[axis]
+    start: Callable[..., Waiter]
+    details: tuple[object, ...]
     if op.target is EXCHANGE_COUNTS:
         code.emit(torch.empty_like, (x,), (inbox,), dense=True)
         start, reason, details = start_counts, "counts of rows for the experts", ()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fshard.compat.ops import Target, op_name
+from fshard.compat.ops import Target, is_view, op_name
 from fshard.ir import WHOLE, MeshShape, Split, spell
 from fshard.ir.graph import Value
 from fshard.kernels.experts import ROUTED_OUTER
@@ -45,7 +45,9 @@ def batch_gathers(placed: Placed, assignment: Assignment, mesh: MeshShape) -> tu
             if any((x, axis) in batch and isinstance(state, Split) for x, state in reads):
                 made = zip(op.results, choice.outputs, strict=True) if op.target is not ROUTED_OUTER else ()
                 batch.update((x, axis) for x, at in made if isinstance(at.states[axis], Split))
-            if whole and not any(
+            if whole and is_view(op.target):  # it is no work, and what reads it may be split again
+                batch.update((x, axis) for x in op.results)
+            elif whole and not any(
                 (x, axis) not in batch and isinstance(state, Split) and state == layouts[x].states[axis]
                 for x, state in reads
             ):

@@ -15,10 +15,11 @@ from dataclasses import replace
 import torch
 
 from fshard.capture import expand
+from fshard.capture.selections import SELECTED
 from fshard.compat.ops import Target, is_view, torch_decomposition
 from fshard.errors import PolicyError
 from fshard.ir import VARYING, WHOLE, Layout, MeshShape, Split, State, from_placements, to_placements
-from fshard.ir.builder import draws
+from fshard.ir.builder import draws, twin
 from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.loops import LOOP_OPS
 from fshard.ir.random import POSITIONS
@@ -33,7 +34,7 @@ from fshard.passes.propagate.choices import (
     with_option,
 )
 from fshard.passes.propagate.costs import Operand
-from fshard.passes.propagate.experts import ROUTED, ExpertChooser
+from fshard.passes.propagate.experts import ROUTED, ExpertChooser, splits_rows
 from fshard.passes.propagate.flat import FULL_REDUCTIONS, FlatChooser, aligned_inputs, analyse
 from fshard.passes.propagate.loops import choose_in_loop
 from fshard.passes.propagate.markers import choose_marked, needs_no_exchange, reduce_replicas, replicas_summed
@@ -156,6 +157,8 @@ class _Forward:
         unsplit = any(
             a.states[i] != b.states[i] for a, b in zip(have, choice.inputs, strict=True) for i in a.split_axes
         )
+        if unsplit and self._dealt_again(op, have[0], choice, depth):
+            return None
         if (
             unsplit
             and op.target not in self.rules.user_rules
@@ -163,6 +166,19 @@ class _Forward:
         ):
             return None
         return choice
+
+    def _dealt_again(self, op: Op, have: Layout, choice: Choice, depth: int) -> bool:
+        """Splits a microbatch again if picking its rows gathers the batch, as when they don't divide."""
+        strided = op.target is aten.slice.Tensor and op.arguments["dim"] == 0 and op.arguments["step"] > 1
+        gathers = any(
+            splits_rows(have.states[a]) and choice.inputs[0].states[a] is WHOLE for a in self.data_axes
+        )
+        if not (strided and gathers):
+            return False
+        rows = twin(op.results[0])
+        self._record(op.but(outputs=(rows,)), choice)
+        self.visit(Op(SELECTED, (rows, 0, True), {}, op.outputs, op.origin), depth)
+        return True
 
     def _settle(self, op: Op, have: Layout) -> Choice:
         """Reduces a microbatch's gradient now under full_shard, else leaves it to be reduced at the end."""

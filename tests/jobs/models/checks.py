@@ -23,7 +23,7 @@ def other_traffic(plan):
 
 def assert_plain_fsdp(plan, largest_sum=64):
     """A gather for each pass and one reduce-scatter for each unit. Apart from that, only small sums."""
-    assert not plan.fallbacks, plan.fallbacks
+    assert not plan.fallbacks and not plan.batch_gathers, str(plan)
     paths = {unit.path for unit in plan.units}
     gathers = unit_traffic(plan, "all_gather")
     assert gathers.keys() == paths and max(gathers.values()) <= 2, str(plan)

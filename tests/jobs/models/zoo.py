@@ -22,7 +22,7 @@ SEQ2SEQ |= {
     for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 24}.items()
 }
 T5 = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
-EXPERTS = {"num_local_experts": 3, "experts_implementation": "batched_mm"}
+EXPERTS = {"num_local_experts": 3}
 STAGES = {"hidden_sizes": [4, 8], "depths": [1, 1]}
 WHISPER = {"num_mel_bins": 4, "max_source_positions": 5, "max_target_positions": 8}
 

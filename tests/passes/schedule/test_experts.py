@@ -1,5 +1,6 @@
 """Steps that call `routed_linear`, with their experts gathered or placed."""
 
+import copy
 import random
 import warnings
 from collections import Counter
@@ -7,9 +8,10 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.func import grad_and_value
+from torch.func import functional_call, grad_and_value
 
 import fshard
+from benchmarks.planning import allocator_peak
 from fshard import Place, Shard, Wrap, routed_linear
 from support import mesh
 
@@ -148,3 +150,70 @@ def test_auto_places_experts_that_are_larger_than_their_tokens():
     fn, params, x = job(experts=64, rows=512, width=4096)
     step = fshard.shard(fn, fshard.abstract_mesh("cuda", dp=16), fshard.auto(), data_axes="dp")
     assert all_to_alls(step.plan(params, x))["rows to their experts"] == 2
+
+
+def counted_under_remat():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.weight = torch.nn.Linear(4, 5), torch.nn.Parameter(torch.randn(5, 4, 4))
+            self.register_buffer("load", torch.zeros(self.router.out_features))
+            self.bins = 5
+
+        def forward(self, x):
+            score, index = (self.router(x).sigmoid() - self.load / 100).max(1)
+            self.load += index.bincount(minlength=self.bins)
+            return routed_linear(x, self.weight, index) * score.unsqueeze(1)
+
+    def gradient_of(model):
+        def gradient(params, x):
+            found = torch.autograd.grad(functional_call(model, params, x).sin().mean(), [*params.values()])
+            return dict(zip(params, found, strict=True))
+
+        return fshard.accumulate(gradient, 2)
+
+    model, x = torch.nn.Sequential(Layer(), Layer()), torch.randn(11, 4)
+    reference, params = copy.deepcopy(model), dict(model.named_parameters())
+    policy = fshard.path_policy({"*.weight": Place(ep=Shard(0)), "*": Wrap(remat=True)})
+    step = fshard.shard(gradient_of(model), mesh(ep=3), policy, data_axes="ep")
+    for calls in (1, 2):
+        torch.testing.assert_close(fshard.gather(step(params, x)), gradient_of(reference)(params, x))
+        assert torch.equal(model[1].load, reference[1].load) and model[1].load.sum() == calls * len(x)
+
+    def too_few_bins(params, x):
+        return (x @ params).argmax(1).bincount(minlength=2)
+
+    with pytest.raises((RuntimeError, fshard.FshardError), match="expects them below minlength=2"):
+        fshard.shard(too_few_bins, mesh(ep=3), lambda node: None)(torch.eye(4), torch.eye(4))
+
+
+def test_bincount_of_a_routers_choices_counts_each_token_once(ranks):
+    ranks(3).run(counted_under_remat)
+
+
+def peaks(places):
+    torch.manual_seed(0)
+    x, index = torch.randn(2048, 64), torch.arange(2048) % 8
+
+    def loss(params, x, index):
+        gate, up = routed_linear(x, params["layer"]["up"], index).chunk(2, 1)
+        return routed_linear(F.silu(gate) * up, params["layer"]["down"], index).square().mean()
+
+    whole, policy = (
+        {"layer": {"up": torch.randn(8, 256, 64), "down": torch.randn(8, 64, 128)}},
+        fshard.path_policy(places),
+    )
+    step = fshard.shard(grad_and_value(loss), mesh(ep=2), policy, data_axes="ep")
+
+    def start():
+        params = fshard.distribute(whole, mesh(ep=2), policy, data_axes="ep")
+        batch = fshard.from_local((x[:1024].clone(), index[:1024].clone()), mesh(ep=2))
+        return lambda: step(params, *batch)
+
+    return step.plan(whole, x, index).peak_bytes, allocator_peak(start)
+
+
+@pytest.mark.parametrize("places", [{}, EP], ids=["gathered", "placed"])
+def test_the_peak_is_what_the_allocator_sees(ranks, places):
+    predicted, measured = ranks(2).run(peaks, places)[0]
+    assert predicted == pytest.approx(measured, rel=0.1)
