@@ -25,7 +25,7 @@ from fshard.hf.policies import hf_ep_policy, hf_tp_policy
 from fshard.io import has_checkpoint, load, save, save_safetensors
 from fshard.io.distribute import distribute
 from fshard.ir import Place
-from fshard.kernels.experts import routed_linear
+from fshard.kernels.routed import routed_linear
 from fshard.manual import (
     all_gather,
     all_to_all,

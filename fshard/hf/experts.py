@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fshard.capture import is_tracing
 from fshard.hf.private import gate_of, normed_by_expert
-from fshard.kernels.experts import routed_linear
+from fshard.kernels.routed import routed_linear
 
 _MODULE = "transformers.integrations.moe"
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")

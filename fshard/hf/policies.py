@@ -51,6 +51,12 @@ def hf_ep_policy(model: nn.Module, axis: str = "ep") -> Policy:
 
     Name `axis` in `shard`'s `data_axes` too, so that it also splits the batch. It wraps nothing, so combine
     it: `or_policy(hf_ep_policy(model), ModuleWrapPolicy({Block}))`. The model may sit inside another module.
+
+    >>> import torch
+    >>> experts = nn.ParameterDict({"down_proj": torch.ones(8, 4, 4)})
+    >>> experts.is_transposed = experts.has_bias = False  # as transformers marks its own
+    >>> hf_ep_policy(nn.ModuleDict({"experts": experts}))
+    path_policy({'experts.down_proj': Place(ep=Shard(0))})
     """
     if not isinstance(model, nn.Module):
         raise PolicyError(f"hf_ep_policy takes the model itself, but got a {type(model).__name__}.")

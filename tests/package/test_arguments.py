@@ -80,6 +80,8 @@ def cases(folder):
     whole = rules.Option((), ())
     planned = nn.ModuleDict({"up": nn.Linear(2, 2)})
     planned.tp_plan = {"up": "colwise"}
+    experts = nn.ParameterDict({"down_proj": torch.ones(2, 2, 2)})
+    experts.is_transposed = experts.has_bias = False
     fshard.save(folder / "saved", params())
     x, laid_out = {"x": torch.ones(1), "axis_name": "axis"}, {"mesh": mesh, "policy": policy}
     timed = lambda hardware: str(plan.on(hardware))  # noqa: E731
@@ -112,6 +114,11 @@ def cases(folder):
         "or_policy": ({"policies": policy}, None),
         "and_policy": ({"policies": policy}, None),
         "hf_tp_policy": ({"model": planned}, ask),
+        "hf_ep_policy": ({"model": experts}, ask),
+        "routed_linear": (
+            {"x": torch.ones(1, 2), "weight": torch.ones(1, 2, 2), "index": torch.tensor([0])},
+            None,
+        ),
         "auto": ({}, None),
         "Auto": (record(fshard.auto()), None),
         "Link": ({"latency": 0, "bandwidth": 1}, None),

@@ -16,6 +16,7 @@ from fshard.capture.decompositions.embeddings import (
 )
 from fshard.capture.decompositions.layers import CTC_LOSS, CTC_LOSS_BACKWARD
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY
+from fshard.kernels.routed import routed_linear
 from rules.recording import Sample, record
 
 aten = torch.ops.aten
@@ -50,6 +51,10 @@ def pointwise() -> Calls:
     yield F.threshold, x(3, 4), 0.1, 2.0
     yield F.prelu, x(2, 3, 4), x(3)
     yield aten.native_dropout_backward, data(3, 4), data(3, 4) > 0.5, 2.0
+
+
+def experts() -> Calls:
+    yield routed_linear, x(6, 4), x(3, 5, 4), ints(3, 6)
 
 
 def reductions() -> Calls:
@@ -292,7 +297,7 @@ def output_loss() -> Calls:
 
 
 FAMILIES: list[Callable[[], Calls]] = [
-    *(pointwise, reductions, scans, products, views, factories, slices),
+    *(pointwise, reductions, scans, products, experts, views, factories, slices),
     *(indexing, bags, segments, norms, losses, ctc, checks, convolutions, attention, output_loss),
 ]
 

@@ -8,6 +8,7 @@ from fshard.capture import is_replaced
 from fshard.compat.ops import find_op
 from fshard.ir.graph import map_arguments, substitute
 from fshard.ir.mesh import local_shape
+from fshard.kernels.experts import SORTED_OUTER_MM
 from fshard.rules import Spec, check_rule, describe, is_elementwise, localize, options, rule_for, unwrap
 from fshard.rules.__main__ import main
 from fshard.rules.base import leaves, output_specs, results, spec_of, tensors_of
@@ -94,7 +95,7 @@ def test_a_custom_op_tagged_pointwise_has_a_rule():
 
 
 def test_every_lowering_belongs_to_a_rule():
-    assert LOWERINGS.keys() <= RULES.keys()
+    assert LOWERINGS.keys() - RULES.keys() == {SORTED_OUTER_MM}  # which stands for an op that has one
 
 
 def test_no_rule_is_for_an_op_that_tracing_replaces():

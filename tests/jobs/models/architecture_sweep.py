@@ -25,6 +25,7 @@ import transformers
 from torch import Tensor, nn
 
 import fshard
+from fshard.hf.experts import is_experts
 from jobs.models import architectures
 from jobs.models.architectures import SIZES, Gradient, Recipe, Sizes, Tree, first_line
 from support import Pool, mesh
@@ -83,7 +84,7 @@ def _expected(name: str, model: nn.Module, fn: Gradient, sizes: Sizes) -> tuple[
     return None
 
 
-def compare(recipe: Recipe, method: str, batches: int) -> Outcome:
+def compare(recipe: Recipe, method: str, batches: int, place_experts: bool) -> Outcome:
     """Runs on each rank. The reference is another instance, since a model may keep state."""
     reference, model = architectures.build(recipe), architectures.build(recipe)
     on_one_device, gradient = (architectures.gradient_of(each, method) for each in (reference, model))
@@ -94,7 +95,10 @@ def compare(recipe: Recipe, method: str, batches: int) -> Outcome:
         return gradient(params, batch)
 
     params, counts, shapes, notes = architectures.trained(model), [], [], []
-    step, noisy = fshard.shard(fn, mesh(dp=2), _policy(model)), False
+    policy = _policy(model)
+    if place_experts and any(map(is_experts, model.modules())):
+        policy = fshard.or_policy(fshard.hf_ep_policy(model, "dp"), policy)
+    step, noisy = fshard.shard(fn, mesh(dp=2), policy, data_axes="dp"), False
     for sizes in SIZES[:batches]:
         if (found := _expected(recipe.name, reference, on_one_device, sizes)) is None:
             notes.append(f"one device fails on {sizes.rows} rows")
@@ -102,10 +106,12 @@ def compare(recipe: Recipe, method: str, batches: int) -> Outcome:
         (batch, expected), before = found, len(runs)
         shapes.append("x".join(map(str, next(iter(batch.values())).shape)))
         try:
-            actual = fshard.gather(step(params, batch))
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                actual = fshard.gather(step(params, batch))
         except fshard.FshardError as error:
             return Outcome("refused", f"on {shapes[-1]}: {first_line(error)}")
         counts.append(len(runs) - before)
+        notes += [str(w.message).split(". ")[0] for w in caught if "gather the batch" in str(w.message)]
         off, where = distance(actual, expected)
         if off > TOLERANCE:
             noise = _noise(on_one_device, architectures.trained(reference), batch, expected)
@@ -133,7 +139,7 @@ def _recipe_on_rank_0(name: str) -> Recipe | str | None:
     return None if dist.get_rank() else architectures.find_recipe(name)
 
 
-def judge(pool: Pool, name: str, batches: int, timeout: float = 180) -> Outcome:
+def judge(pool: Pool, name: str, batches: int, timeout: float = 180, place_experts: bool = False) -> Outcome:
     """Returns an architecture's verdict. With no batches, it is only tried on one device."""
     try:
         recipe = pool.run(_quietly, _recipe_on_rank_0, name, timeout=timeout)[0]
@@ -148,7 +154,7 @@ def judge(pool: Pool, name: str, batches: int, timeout: float = 180) -> Outcome:
 
     def attempt(recipe: Recipe, method: str) -> Outcome:
         try:
-            outcomes = pool.run(_quietly, compare, recipe, method, batches, timeout=timeout)
+            outcomes = pool.run(_quietly, compare, recipe, method, batches, place_experts, timeout=timeout)
         except Exception as error:
             return Outcome("crashed", first_line(error))
         return max(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict))
@@ -176,6 +182,9 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
         default=len(SIZES),
         help="1 leaves out the other sizes, and 0 only tries one device",
     )
+    parser.add_argument(
+        "--place-experts", action="store_true", help="use expert parallelism where it applies"
+    )
     parser.add_argument("--slice", default=":", metavar="START:STOP[:STEP]", help="as in Python")
     parser.add_argument("--log", type=Path, help="a file that keeps the verdicts, to resume from")
     parser.add_argument("--timeout", type=float, default=180, help="seconds for each attempt")
@@ -201,7 +210,7 @@ def main() -> int:
             start = time.monotonic()
             if name not in outcomes:
                 pool.run(resource.setrlimit, resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-                outcomes[name] = judge(pool, name, options.batches, options.timeout)
+                outcomes[name] = judge(pool, name, options.batches, options.timeout, options.place_experts)
                 if options.log:
                     with options.log.open("a") as log:
                         print(json.dumps([name, *outcomes[name]]), file=log)
