@@ -45,8 +45,9 @@ def batch_gathers(placed: Placed, assignment: Assignment, mesh: MeshShape) -> tu
             if any((x, axis) in batch and isinstance(state, Split) for x, state in reads):
                 made = zip(op.results, choice.outputs, strict=True) if op.target is not ROUTED_OUTER else ()
                 batch.update((x, axis) for x, at in made if isinstance(at.states[axis], Split))
-            if whole and is_view(op.target):  # it is no work, and what reads it may be split again
-                batch.update((x, axis) for x in op.results)
+            if whole and is_view(op.target):  # no work yet: it may be split again, or be just a few rows
+                share = whole[0].nbytes // mesh.sizes[axis]
+                batch.update((x, axis) for x in op.results if x.nbytes > share)
             elif whole and not any(
                 (x, axis) not in batch and isinstance(state, Split) and state == layouts[x].states[axis]
                 for x, state in reads

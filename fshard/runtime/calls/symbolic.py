@@ -5,7 +5,6 @@ symbol for each that has (`fshard.ir.sizes`). A later call that meets that compi
 the numbers filled in. The ranks share their conditions, so all of them reuse a compilation or none does.
 """
 
-import sys
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -81,6 +80,7 @@ class SymbolicCall:
         self._resizer = Resizer()
         self._entries: OrderedDict[tuple[int, ...], Ready] = OrderedDict()
         self._uses: Counter[tuple[int, ...] | None] = Counter()  # of the kept entries, and under None of all
+        self._with_inductor: set[tuple[int, ...]] = set()
         self.failed: str | None = None  # the user's line for the condition that the last call did not meet
 
     def ready(self, call: Arguments, batch: Batch) -> Ready | None:
@@ -93,9 +93,10 @@ class SymbolicCall:
         executable = None if sizes in self._entries else symbolic.at(sizes)
         if self._inductor is not None:
             self._uses.update((sizes, None))
-            if self._uses[sizes] >= max(_FREQUENT[0], _FREQUENT[1] * self._uses[None]):
+            frequent = self._uses[sizes] >= max(_FREQUENT[0], _FREQUENT[1] * self._uses[None])
+            if frequent and sizes not in self._with_inductor:
                 executable = symbolic.fixed_at(sizes, self._inductor)
-                self._uses[sizes] = -sys.maxsize  # so that it is not done again
+                self._with_inductor.add(sizes)
         if executable is not None:
             resize = partial(self._resizer.resized, binding=binding)
             entry = self._first.entry.resized(resize, executable, call.tensors)
@@ -105,7 +106,9 @@ class SymbolicCall:
             )
             self._entries[sizes] = Ready(entry, self._first.plan, answers, watched)
             if len(self._entries) > _KEPT_ENTRIES:
-                del self._uses[self._entries.popitem(last=False)[0]]
+                oldest, _ = self._entries.popitem(last=False)
+                del self._uses[oldest]
+                self._with_inductor.discard(oldest)
         self._entries.move_to_end(sizes)
         return self._entries[sizes]
 
