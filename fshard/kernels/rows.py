@@ -17,7 +17,11 @@ from fshard.kernels.fused import SMALLEST, FusedRows, fits_one_kernel
 
 aten = torch.ops.aten
 
-_SIZE_POSITIONS: dict[object, int] = {aten.full.default: 0, aten.slice_backward.default: 1}
+_SIZE_POSITIONS: dict[object, int] = {
+    aten.full.default: 0,
+    aten.expand.default: 1,
+    aten.slice_backward.default: 1,
+}
 """The ops that are told their result's shape, and which argument that is."""
 
 ROWS = 2

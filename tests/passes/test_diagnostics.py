@@ -51,6 +51,27 @@ def test_an_op_that_gathers_the_batch_is_named_once(op, fn, tmp_path):
     assert str(plan.batch_gathers[0]) in str(plan) and "over dp" in (tmp_path / "plan.html").read_text()
 
 
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x, i: x[i],
+        lambda x, i: x.index_select(0, i.flip(0)),
+        lambda x, i: x.new_zeros(2 * len(x), 4).index_add(0, i, x),
+        lambda x, i: x[:-1],
+    ],
+)
+def test_rows_that_every_rank_gets_through_a_sum_are_reported(move):
+    step = grad(lambda p, x, i: (move(x, i) @ p).sin().sum())
+    [warning] = warnings_of(step, torch.ones(4, 4), torch.ones(64, 4), torch.arange(64))
+    assert "gather the batch" in warning
+
+
+@pytest.mark.parametrize("shape", [(1, 6, 6), (6, 6)])
+def test_an_argument_that_all_examples_share_is_not_the_batch(shape):
+    step = grad(lambda p, x, shared: ((x @ p) * shared.cos().cos()).sin().sum())
+    assert not warnings_of(step, torch.ones(4, 6), torch.ones(64, 6, 4), torch.ones(shape))
+
+
 def test_a_gather_that_the_step_asks_for_is_not_reported():
     def loss(p, x):
         return fshard.constrain(x * p, fshard.Place(dp=fshard.Replicate())).sort(0).values[0].sum()

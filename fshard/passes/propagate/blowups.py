@@ -1,13 +1,17 @@
 """Finds the ops that have a rule and still gather the batch, so that a rank's work grows with the mesh."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from fshard.compat.ops import Target, is_view, op_name
-from fshard.ir import WHOLE, MeshShape, Split, spell
-from fshard.ir.graph import Value
+from fshard.ir import Layout, MeshShape, Split, spell
+from fshard.ir.graph import Op, Value
+from fshard.ir.resizing import at_hints
+from fshard.ir.sizes import hint
 from fshard.kernels.experts import ROUTED_OUTER
-from fshard.passes.propagate.choices import Execution, Placed
+from fshard.passes.propagate.choices import Choice, Execution, Placed
 from fshard.policy import Assignment
+from fshard.rules.library import FAMILIES
 
 
 @dataclass(frozen=True)
@@ -24,39 +28,64 @@ class BatchGather:
 
 
 def batch_gathers(placed: Placed, assignment: Assignment, mesh: MeshShape) -> tuple[BatchGather, ...]:
-    """Returns the first such op of each of the user's lines that has no fallback.
-
-    A gather doesn't count if the op is split another way instead, as by a placed weight: its work is shared.
-    """
-    layouts = placed.layouts()
-    batch: set[tuple[Value, int]] = {
-        (value, axis)
-        for value, layout, role in zip(placed.graph.inputs, placed.inputs, assignment.roles, strict=False)
-        if role is None
-        for axis in layout.split_axes
-    }
-    axes, reported = sorted({axis for _, axis in batch}), {fallback.source for fallback in placed.fallbacks}
+    """Returns the first such op of each of the user's lines that has no fallback."""
+    layouts, reported = placed.layouts(), {fallback.source for fallback in placed.fallbacks}
+    batches = [_Batch(axis, ranks, layouts) for axis, ranks in enumerate(mesh.sizes)]
+    for value, layout, role in zip(placed.graph.inputs, placed.inputs, assignment.roles, strict=False):
+        for batch, state in zip(batches, layout.states, strict=True):
+            if role is None and isinstance(state, Split) and hint(value.shape[state.dim]) > 1:
+                batch.rows[value] = hint(value.shape[state.dim])
+    batches = [batch for batch in batches if batch.rows]
     found: dict[str, BatchGather] = {}
     for op in placed.graph.ops:
-        choice, gathered = placed.choices[op], dict[Value, list[int]]()
-        for axis in axes:
-            reads = [(x, at.states[axis]) for x, at in zip(op.inputs, choice.inputs, strict=True)]
-            whole = [x for x, state in reads if (x, axis) in batch and state is WHOLE]
-            if any((x, axis) in batch and isinstance(state, Split) for x, state in reads):
-                made = zip(op.results, choice.outputs, strict=True) if op.target is not ROUTED_OUTER else ()
-                batch.update((x, axis) for x, at in made if isinstance(at.states[axis], Split))
-            if whole and is_view(op.target):  # no work yet: it may be split again, or be just a few rows
-                share = whole[0].nbytes // mesh.sizes[axis]
-                batch.update((x, axis) for x in op.results if x.nbytes > share)
-            elif whole and not any(
-                (x, axis) not in batch and isinstance(state, Split) and state == layouts[x].states[axis]
-                for x, state in reads
-            ):
-                gathered.setdefault(max(whole, key=lambda x: x.nbytes), []).append(axis)
-        if gathered and choice.execution is Execution.RULE and op.origin.source not in reported:
-            value, over = next(iter(gathered.items()))
-            what = spell(value.shape, value.dtype)
-            found.setdefault(
-                op.origin.source, BatchGather(op.target, op.origin.source, what, mesh.named(over))
-            )
+        choice, source = placed.choices[op], op.origin.source
+        gathered = {batch.axis: x for batch in batches if (x := batch.visit(op, choice))}
+        if gathered and choice.execution is Execution.RULE and source not in reported:
+            value = next(iter(gathered.values()))
+            what = spell(at_hints(value.shape), value.dtype)
+            found.setdefault(source, BatchGather(op.target, source, what, mesh.named(gathered)))
     return tuple(found.values())
+
+
+@dataclass
+class _Batch:
+    """Follows the values that have a part for each example, where one axis splits the examples."""
+
+    axis: int
+    ranks: int
+    layouts: Mapping[Value, Layout]
+    rows: dict[Value, int] = field(default_factory=dict)  # for each, those of the argument that it stems from
+    turned: set[Value] = field(
+        default_factory=set
+    )  # split by something else, so a sum over that has all rows
+
+    def visit(self, op: Op, choice: Choice) -> Value | None:
+        """Notes the op's results. Returns the operand that it works on whole, if it does."""
+        reads = [(x, layout.states[self.axis]) for x, layout in zip(op.inputs, choice.inputs, strict=True)]
+        split = [(x, state) for x, state in reads if x in self.rows and isinstance(state, Split)]
+        for x, state in split if op.target is not ROUTED_OUTER else ():
+            made = self.layouts[x].states[self.axis]
+            turned = x in self.turned or (isinstance(made, Split) and made.dim != state.dim)
+            self.turned.update(op.results if turned else ())
+            for result, layout in zip(op.results, choice.outputs, strict=True):
+                has_all = (turned and 2 * result.nbytes > x.nbytes) or _moves_rows(op, x, state, result)
+                if isinstance(layout.states[self.axis], Split) or (has_all and not op.origin.backward):
+                    self.rows.setdefault(result, self.rows[x])
+        unsplit = (x for x, state in reads if x in self.rows and not isinstance(state, Split))
+        if (whole := max(unsplit, key=lambda x: x.nbytes, default=None)) is None:
+            return None
+        if is_view(op.target):  # no work yet: it may be split again, or be just a few rows
+            large = (x for x in op.results if x.nbytes * self.ranks > whole.nbytes)
+            self.rows.update(dict.fromkeys(large, self.rows[whole]))
+            return None
+        # The work is shared if something else is split: a placed weight, or the batch, which this then isn't.
+        others = ((x, state) for x, state in reads if self.rows.get(x) != self.rows[whole])
+        shared = any(isinstance(s, Split) and s == self.layouts[x].states[self.axis] for x, s in others)
+        return None if shared else whole
+
+
+def _moves_rows(op: Op, x: Value, state: Split, result: Value) -> bool:
+    """Returns whether a pending result only has the examples in new places, as indexing gives them."""
+    if op.target in FAMILIES["matmul"] or state.dim == len(x.shape) - 1:
+        return False
+    return len(result.shape) > 1 and result.shape[-1] == x.shape[-1] and 2 * result.nbytes > x.nbytes

@@ -196,9 +196,9 @@ class _Sorter:
         rows = [*(layout for value, layout in self._operands(op) if _has_rows(value, op)), *choice.outputs]
         if op.origin.section != route.section or not all(map(route.splits_alike, rows)):
             return False
-        if op.target not in _ALONG_COLUMNS:
+        if op.target not in _ALONG_COLUMNS and op.target is not aten.expand.default:
             return is_elementwise(op.target) and getattr(op.target, "namespace", None) == "aten"
-        dim = op.arguments["dim"]
+        dim = op.arguments.get("dim", 1)  # an operand with a row for each can only be expanded along them
         columns_whole = not any(isinstance(s, Split) and s.dim for layout in rows for s in layout.states)
         flat = all(len(value.shape) == 2 for value in op.inputs)
         return flat and columns_whole and dim in (1, -1, [1], [-1])

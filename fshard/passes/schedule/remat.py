@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from fshard.compat.ops import is_view
 from fshard.ir.graph import Phase
 from fshard.ir.random import POSITIONS, UNIFORM
@@ -29,14 +27,19 @@ from fshard.passes.schedule.instructions import (
 from fshard.policy import Unit
 from fshard.policy.paths import enclosing
 from fshard.rules import is_elementwise
-
-aten = torch.ops.aten
+from fshard.rules.build import aten_set
 
 _WORTH_BYTES = 1 << 18
 _SMALL = 16  # an operand this many times smaller than the result is worth keeping for it
 _MOST_EFFORT, _UNFUSED_EFFORT = 16, 8  # in ops of a fused kernel
 # A choice that was made again might differ, if its scores were rounded otherwise, and would be counted again.
-_ROUTING = (aten.topk.default, aten.argmax.default, SORT_ROWS, COUNT_ROWS, EXCHANGE_COUNTS, SORT_RECEIVED)
+_ROUTING = (
+    *aten_set("topk argmax argmin max.dim min.dim"),
+    SORT_ROWS,
+    COUNT_ROWS,
+    EXCHANGE_COUNTS,
+    SORT_RECEIVED,
+)
 
 _Scope = tuple[str, int]  # a unit's path, and the backward pass that its forward instructions lead to
 
@@ -52,7 +55,7 @@ def rematerialize(
 
 def _unit_recipes(instrs: Sequence[Instruction], paths: set[str]) -> dict[LocalValue, Instruction]:
     scopes = _scopes(instrs, paths)
-    recipes = {local: instr for instr in scopes for local in instr.outputs}
+    recipes = {local: instr for instr in scopes if instr.target not in _ROUTING for local in instr.outputs}
     for instr in instrs:  # what a scope hands on is kept: the next one starts from it
         for local in instr.inputs if not instr.origin.backward else ():
             if local in recipes and scopes.get(instr) != scopes[recipes[local]]:
@@ -197,6 +200,6 @@ def _scopes(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction,
 def _repeatable(instr: Instruction) -> bool:
     if isinstance(instr.action, Reshard):
         return instr.outputs[0].value.numel > 1
-    if not isinstance(instr.action, Compute) or not instr.effect.may.repeat or instr.target in _ROUTING:
+    if not isinstance(instr.action, Compute) or not instr.effect.may.repeat:
         return False
     return instr.execution not in (Execution.FLAT_MAP, Execution.FLAT_REDUCE)

@@ -24,6 +24,7 @@ MIDDLES = {
     "normed": lambda h, scale, params: (
         (g := h.chunk(2, 1)[0]) * g.square().mean(1, True).add(1).rsqrt() * params["gain"]
     ),
+    "centred": lambda h, scale, params: ((g := F.tanh(h.chunk(2, 1)[0])) - g.mean(1, True)).sin(),
     "mixing rows": lambda h, scale, params: h.chunk(2, 1)[1].tanh() - h.mean(0)[: h.shape[1] // 2],
 }
 
@@ -65,7 +66,7 @@ def between_the_products():
         assert not all_to_alls(match({"ep": 3}, {}, "ep", middle=middle))
         found = all_to_alls(match({"ep": 3}, EP, "ep", middle=middle))
         assert found["counts of rows for the experts"] == 1
-        if middle in ("gated", "interleaved"):
+        if middle in ("gated", "interleaved", "centred"):
             assert found["rows to their experts"] == found["rows from their experts"] == 2, found
 
 
@@ -176,6 +177,7 @@ def counted_under_remat():
     reference, params = copy.deepcopy(model), dict(model.named_parameters())
     policy = fshard.path_policy({"*.weight": Place(ep=Shard(0)), "*": Wrap(remat=True)})
     step = fshard.shard(gradient_of(model), mesh(ep=3), policy, data_axes="ep")
+    assert sum(task.name == "aten.max.dim" for task in step.plan(params, x).tasks) == 2 * 2
     for calls in (1, 2):
         torch.testing.assert_close(fshard.gather(step(params, x)), gradient_of(reference)(params, x))
         assert torch.equal(model[1].load, reference[1].load) and model[1].load.sum() == calls * len(x)
