@@ -76,11 +76,21 @@ class Recorder:
         self._interceptor = Interceptor(self._intercept)
         self._handlers: dict[int, _Handler] = {}  # by id, as an op hashes slowly. `schema_of` keeps it alive
         self._nested = False
+        self._why_unreadable: Why | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with self.fakes.active(), self._interceptor:
             yield
+
+    @contextmanager
+    def without_reads(self, why: Why) -> Iterator[None]:
+        """Refuses every read of a tensor's contents, for this reason."""
+        before, self._why_unreadable = self._why_unreadable, why
+        try:
+            yield
+        finally:
+            self._why_unreadable = before
 
     def value_of(self, tensor: Tensor) -> Value:
         """Returns the value that the tensor holds now."""
@@ -111,6 +121,8 @@ class Recorder:
 
         With a `device`, the tensors in it come as fakes on that, and the trace depends only on their shapes.
         """
+        if self._why_unreadable:
+            raise refuse(*self._why_unreadable)
         origin = self._origins.current() if self._origins else self.builder.origin
         call = Op(target, *map_call(args, kwargs or {}, Tensor, self.value_of), (), origin)
         known = {x: real for x in call.inputs if (real := self.constants.evaluate(x)) is not None}

@@ -12,9 +12,11 @@ from typing import Any, cast
 
 import optree
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 from fshard.compat.tensors import Flatten, Unflatten, registered_container
 from fshard.errors import TraceError
+from fshard.trees.flex import flatten_mask, unflatten_mask
 from fshard.trees.opaque import holds_tensor
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
@@ -48,6 +50,8 @@ def adopt(leaves: Iterable[object]) -> bool:
 
 
 def _recipe(cls: type) -> tuple[Flatten, Unflatten] | None:
+    if issubclass(cls, BlockMask):
+        return flatten_mask, unflatten_mask
     is_mapping, is_dataclass = issubclass(cls, Mapping), dataclasses.is_dataclass(cls)
     # A ModelOutput is both. Its own registration runs __post_init__, which reinterprets some values.
     if not (is_dataclass and issubclass(cls, dict)):
