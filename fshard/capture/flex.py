@@ -18,6 +18,7 @@ from torch.nn.attention.flex_attention import (
     create_block_mask,
     flex_attention,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fshard.capture.flex_mods import TracedMod, trace_mod
 from fshard.capture.origins import refuse
@@ -32,6 +33,8 @@ _CPU_TILE, _DEVICE_TILE = 256, 2048  # the most queries, and keys, whose scores 
 _NO_MOD = TracedMod("", [])
 _PARTIAL, _FULL = 1, 2
 _DENSE_REMEDY = "Write that attention with scaled_dot_product_attention and a dense mask."
+# The other parts of each mask that a step has made, by its `kv_indices`. A cache may outlive the trace.
+_MADE = WeakIdKeyDictionary()
 
 
 def recording_flex(recorder: Recorder, device: torch.device) -> AbstractContextManager[None]:
@@ -43,7 +46,6 @@ def recording_flex(recorder: Recorder, device: torch.device) -> AbstractContextM
 class _Calls:
     def __init__(self, recorder: Recorder, tile: int) -> None:
         self._recorder, self._tile = recorder, tile
-        self._made: list[tuple[object, ...]] = []  # the mod and the tables of each mask that the step made
 
     def attend(
         self,
@@ -92,8 +94,8 @@ class _Calls:
 
         They skip the blocks that the mask doesn't list, and ask its `mask_mod` only in the partial ones.
         """
-        mask_mod, (height, width), parts = mask.mask_mod, mask.BLOCK_SIZE, _parts_of(mask)
-        if any(all(a is b for a, b in zip(parts, made, strict=True)) for made in self._made):
+        mask_mod, (height, width), made = mask.mask_mod, mask.BLOCK_SIZE, _MADE.get(mask.kv_indices)
+        if made and all(a is b for a, b in zip(_other_parts(mask), made, strict=True)):
             return mask_mod  # the tables say no more than it does, and are never computed
         columns = -(-mask.seq_lengths[1] // width)
         kinds = _listed(mask.kv_num_blocks, mask.kv_indices, columns) * _PARTIAL
@@ -122,7 +124,7 @@ class _Calls:
         compute_dq_write_order: bool = False,
         dq_kv_order: bool = True,
     ) -> BlockMask:
-        """Stands for `create_block_mask`. The tables are on the step's device, and cost nothing unless read."""
+        """Stands for `create_block_mask`. Its tables are on the step's device, and are free unless read."""
         height, width = (BLOCK_SIZE, BLOCK_SIZE) if isinstance(BLOCK_SIZE, int) else BLOCK_SIZE
         indices = self._indices((1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN))
         mod = trace_mod(self._recorder, mask_mod, indices)
@@ -137,12 +139,12 @@ class _Calls:
                 pair = (None, None) if blocks is None else _in_order(blocks if side == "kv" else blocks.mT)
                 tables[f"{kind}{side}_num_blocks"], tables[f"{kind}{side}_indices"] = pair
         mask = BlockMask(seq_lengths=(Q_LEN, KV_LEN), BLOCK_SIZE=(height, width), mask_mod=mask_mod, **tables)
-        self._made.append(_parts_of(mask))
+        _MADE[mask.kv_indices] = _other_parts(mask)
         return mask
 
 
-def _parts_of(mask: BlockMask) -> tuple[object, ...]:
-    return mask.mask_mod, mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+def _other_parts(mask: BlockMask) -> tuple[object, ...]:
+    return mask.mask_mod, mask.kv_num_blocks, mask.full_kv_num_blocks, mask.full_kv_indices
 
 
 def _in_order(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,7 +153,7 @@ def _in_order(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
-    """Undoes `_in_order`: returns 1 for each block among the first `counts` of its row's `indices`, else 0."""
+    """Undoes `_in_order`: returns 1 for the blocks among the first `counts` of each row's `indices`."""
     valid = torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)
     places = torch.where(valid, indices.long().clamp(max=columns), columns)
     table = torch.zeros((*places.shape[:-1], columns + 1), dtype=torch.int8, device=indices.device)

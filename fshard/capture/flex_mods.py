@@ -62,9 +62,9 @@ class _Call:
 def trace_mod(
     recorder: Recorder, function: Function, indices: Sequence[Tensor], score: torch.dtype | None = None
 ) -> TracedMod:
-    """Traces a `mask_mod` or, given the scores' dtype, a `score_mod`. `indices` are b, h, q and kv as operands.
+    """Traces a `mask_mod` or, given the scores' dtype, a `score_mod`.
 
-    A `score_mod` takes the scores before its operands.
+    `indices` are b, h, q and kv, as operands. A `score_mod` takes the scores before its operands.
     """
     tracer = _Tracer(recorder, "mask_mod" if score is None else "score_mod", indices)
     scores = [] if score is None else [tracer.new_term((), score)]
@@ -98,7 +98,7 @@ class _Tracer(TorchFunctionMode):
         return term
 
     def term_of(self, x: Tensor) -> _Term:
-        """Returns the tensor's term. One from outside the mod becomes an operand that every score sees whole."""
+        """Returns the tensor's term. One from outside the mod is an operand that each score sees whole."""
         if id(x) in self._terms:
             return self._terms[id(x)][1]
         return self._as_term(x.to(self._recorder.device)[(None,) * SCORE_DIMS])
@@ -213,6 +213,8 @@ class _Tracer(TorchFunctionMode):
         if along is None or operand.shape[along] != 1:
             return None
         size, length = operand.shape[dim], self._sizes[along]
+        if size == 1:  # torch's kernels broadcast it, which transformers relies on
+            return operand.squeeze(dim)
         if size < length:
             raise IndexError(f"A {self.kind} takes index {length - 1} of a dimension with size {size}")
         operand = operand.narrow(dim, 0, length) if size > length else operand

@@ -12,10 +12,12 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 
 Function = Callable[..., Any]
 
 _C: Any = torch._C
+_functorch: Any = pyfunctorch
 _lock = threading.Lock()
 _originals: dict[FunctionType, FunctionType] = {}  # a copy of each function that has other code now
 _borrowers: list[Mapping[Any, Function]] = []
@@ -75,4 +77,19 @@ def with_autograd() -> Iterator[None]:
     """Records gradients inside a program, whose steady calls skip autograd's dispatch keys altogether."""
     views = _C.DispatchKey.ADInplaceOrView
     with torch.inference_mode(False), _C._SetExcludeDispatchKeyGuard(views, False), torch.enable_grad():
+        yield
+
+
+@contextmanager
+def own_transforms() -> Iterator[None]:
+    """Lets `vmap` work under `plain_dispatch`, where constants and reads are computed during a trace."""
+    front, back = _C.DispatchKey.FuncTorchDynamicLayerFrontMode, _C.DispatchKey.FuncTorchDynamicLayerBackMode
+    if not _C._dispatch_tls_is_dispatch_key_excluded(front):
+        yield
+        return
+    with (
+        _functorch.temporarily_clear_interpreter_stack(),
+        _C._SetExcludeDispatchKeyGuard(front, False),
+        _C._SetExcludeDispatchKeyGuard(back, False),
+    ):
         yield

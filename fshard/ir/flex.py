@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.compat.flex import own_transforms
+
 SCORE_DIMS = 4
 
 
@@ -76,7 +78,8 @@ class Mod:
         for dim in reversed(range(SCORE_DIMS)):
             if shape[dim] > 1:
                 function = torch.vmap(function, tuple(None if dim in dims else 0 for dims in constant))
-        return function(*map(Tensor.squeeze, inputs, constant)).view(shape)
+        with own_transforms():
+            return function(*map(Tensor.squeeze, inputs, constant)).view(shape)
 
     def _for_one_score(self, device: torch.device, *inputs: Tensor) -> Tensor:
         held = list(inputs)

@@ -64,7 +64,7 @@ def _finite(lse: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Tile:
-    """Some queries and some keys. Queries are [batch, heads, rows, features], and keys may have fewer heads."""
+    """Some queries and some keys. Both are [batch, heads, rows, features]. Keys may have fewer heads."""
 
     query: Tensor
     key: Tensor
@@ -265,7 +265,7 @@ FLEX_ATTENTION = define_op(
 )
 """Returns the attention, each row's log-sum-exp and, `with_peaks`, its greatest score.
 
-The mods are named as in `ir/flex.py`, or empty. A row that sees no key gets zeros, and -inf for the other two.
+The mods are named as in `ir/flex.py`, or empty. A row that sees no key gets zeros, -inf and -inf.
 No more than `tile` queries meet as many keys at once.
 """
 
@@ -286,7 +286,7 @@ FLEX_BLOCK_COUNTS = define_op(
 """Returns how many pairs the mask allows in each block. `indices` are b, h, q and kv, as operands."""
 
 COPY_BESIDE = define_op("copy_beside(Tensor model, Tensor source) -> Tensor", _copy, _copy)
-"""Returns a copy of `source` that is split as `model` is, which has the same shape. A pending sum is done."""
+"""Returns a copy of `source`, with any pending sum done, split as `model` is. Both have one shape."""
 
 FLEX_OPS = (FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD, FLEX_BLOCK_COUNTS, COPY_BESIDE)
 """Each keeps the split of its first input if it can, whatever that costs to move the others."""

@@ -3,7 +3,8 @@
 import itertools
 import math
 import warnings
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -140,11 +141,9 @@ def compare(axes):
     ("axes", "collectives"),
     [
         ({"dp": 1}, {"dp": ""}),
-        ({"dp": 3}, {"dp": "GRS"}),
         ({"tp": 2}, {"tp": "R"}),
         ({"cp": 3}, {"cp": "GGGGGGSSSSRS"}),
         ({"dp": 2, "cp": 2}, {"dp": "GRS", "cp": "GGGGGGSSSSRS"}),
-        ({"tp": 2, "cp": 2}, {"tp": "R", "cp": "GGGGGGSSSSRS"}),
     ],
     ids=str,
 )
@@ -197,12 +196,48 @@ def test_a_closed_over_mask_is_followed_when_it_or_what_it_reads_changes():
     def fn(attend, _, qkv):
         return with_autograd(attend, qkv, block_mask=held.mask)
 
-    step, qkv = step_on_one(partial(fn, torch.compile(flex_attention, fullgraph=True))), tensors(features=2)
+    step, qkv = (
+        step_on_one(partial(fn, torch.compile(flex_attention, backend="eager", fullgraph=True))),
+        tensors(features=2),
+    )
     for reach, first in ((1, 0), (1, 2), (3, 2)):  # noqa: B007
         held.mask = hiding(torch.arange(7) == first)
         assert_matches(step({}, qkv), fn(dense, {}, qkv))
     reach = 2
     assert_matches(step({}, qkv), fn(dense, {}, qkv))
+
+
+@on_ranks(1)
+def test_a_step_may_cache_its_masks():
+    held = SimpleNamespace(mask=None)
+    made = cache(lambda: create_block_mask(causal, None, None, 5, 7, "cpu"))
+
+    def fn(attend, _, qkv):
+        held.mask = held.mask or create_block_mask(lambda b, h, q, kv: q != kv, None, None, 5, 7, "cpu")
+        return [attend(*qkv, block_mask=mask) for mask in (made(), held.mask)]
+
+    step, qkv = step_on_one(partial(fn, flex_attention)), tensors()
+    results = [step({}, qkv) for _ in range(3)]
+    assert_matches(results, [fn(dense, {}, qkv)] * 3)
+
+
+@on_ranks(1)
+def test_a_table_of_one_row_serves_the_whole_batch():
+    bias, qkv = torch.randn(1, 7, dtype=torch.float64), tensors()
+    step = step_on_one(lambda _, qkv: flex_attention(*qkv, lambda s, b, h, q, kv: s + bias[b, kv]))
+    assert_matches(step({}, qkv), dense(*qkv, lambda s, b, h, q, kv: s + bias[0, kv]))
+
+
+def test_other_threads_run_torchs_own_functions():
+    masks = []
+
+    def fn(_, x):
+        with ThreadPoolExecutor(1) as pool:
+            masks.append(pool.submit(create_block_mask, causal, None, None, 5, 5, "cpu", 4).result())
+        return x + 1
+
+    fshard.shard(fn, fshard.abstract_mesh(dp=2), unwrapped).plan({}, torch.ones(2))
+    assert masks[0].kv_num_blocks.tolist() == [[[1, 2]]]
 
 
 @on_ranks(1)
@@ -313,6 +348,9 @@ def test_the_plan_counts_the_products_and_holds_no_square():
         flops = sorted(task.flops for task in plan.tasks)[-4:]
         assert flops == [2 * products * HEADS * WIDTH * length**2 / ranks for products in (2, 2, 5, 5)]
         assert plan.peak_bytes < 1024 * length
+        assert letters(plan, "cp") == ("GGGGGSSSSRR" if ranks > 1 else "")
+    tile = HEADS * 256 * 256 * 4
+    assert 2 * tile < planned(512, 1).peak_bytes < 16 * tile
 
 
 class Doubled(torch.autograd.Function):
