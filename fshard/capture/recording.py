@@ -12,6 +12,7 @@ from fshard.capture.closure.sizes import settle_sizes
 from fshard.capture.closure.tensors import final_values, keep_constants
 from fshard.capture.closure.watcher import ClosureWatcher
 from fshard.capture.decompositions.table import decomposer_for
+from fshard.capture.flex import recording_flex
 from fshard.capture.functions import FunctionMode
 from fshard.capture.loops import LoopingRecorder, Loops
 from fshard.capture.modules import ModuleWatcher
@@ -119,6 +120,7 @@ class Recording:
                 self.modules.watching(),
                 recorder.recording(),
                 FunctionMode(recorder, self.gradients, self.device),
+                recording_flex(recorder, self.device),
                 closure.watching(),
             ):
                 returned = self.fn(list(self._fakes))

@@ -211,6 +211,8 @@ FORMULAS: Mapping[str, Formula] = {
     **{f"aten::{name}": formula for names, formula in _ATEN.items() for name in names.split()},
     "fshard::attention": attention(backward=False),
     "fshard::attention_backward": attention(backward=True),
+    "fshard::flex_attention": attention(backward=False),
+    "fshard::flex_attention_backward": attention(backward=True),
     "fshard::linear_cross_entropy": _linear_cross_entropy,
     "fshard::routed_linear": product("x"),
     "fshard::sorted_mm": product("x"),

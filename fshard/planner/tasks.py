@@ -19,6 +19,7 @@ from fshard.ir import MeshShape, spell
 from fshard.ir.graph import Origin, Value, find, map_call, substitute
 from fshard.ir.groups import bind_axes
 from fshard.kernels import LINEAR_CROSS_ENTROPY
+from fshard.kernels.flex import FLEX_OPS
 from fshard.passes.lower.dispatch import inbox_for_rows
 from fshard.passes.lower.loops import keep_total
 from fshard.passes.lower.ops import Handled
@@ -35,7 +36,7 @@ def collectives_of(call: Call, mesh: MeshShape) -> Sequence[Collective]:
 
 def workspace_of(call: Call, mesh: MeshShape) -> int:
     """The most bytes that a call holds beyond its inputs and results. An ATen op's are not known."""
-    if not isinstance(call.fn, Handled) and call.fn is not LINEAR_CROSS_ENTROPY:
+    if not isinstance(call.fn, Handled) and call.fn not in (LINEAR_CROSS_ENTROPY, *FLEX_OPS):
         return 0
     return max(_rehearse(call, mesh)[1] - sum(var.nbytes for var in call.outs if var is not None), 0)
 

@@ -17,6 +17,7 @@ from fshard.capture.decompositions.embeddings import (
 from fshard.capture.decompositions.layers import CTC_LOSS, CTC_LOSS_BACKWARD
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY
 from fshard.kernels.routed import routed_linear
+from rules.flex_samples import flex_attention
 from rules.recording import Sample, record
 
 aten = torch.ops.aten
@@ -299,6 +300,7 @@ def output_loss() -> Calls:
 FAMILIES: list[Callable[[], Calls]] = [
     *(pointwise, reductions, scans, products, experts, views, factories, slices),
     *(indexing, bags, segments, norms, losses, ctc, checks, convolutions, attention, output_loss),
+    flex_attention,
 ]
 
 

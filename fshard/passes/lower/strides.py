@@ -11,6 +11,7 @@ from fshard.compat.ops import aten_op, is_view, packet_of
 from fshard.ir.graph import Op, Value
 from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY, Fused
 from fshard.kernels.experts import COUNT_ROWS, SORT_RECEIVED, SORT_ROWS, SORTED_MM, SORTED_OUTER_MM, TAKE_ROWS
+from fshard.kernels.flex import FLEX_OPS
 from fshard.kernels.rows import MAP_ROWS
 from fshard.passes.lower.program import Emitter, Program, Var
 from fshard.rules import is_elementwise
@@ -31,6 +32,7 @@ _ANY_STRIDES = {
     packet_of(aten_op("_safe_softmax")),
     packet_of(aten_op("_softmax_backward_data")),
     aten.slice_backward,
+    *map(packet_of, FLEX_OPS),
     *map(packet_of, (ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY)),
     *map(packet_of, (COUNT_ROWS, SORT_ROWS, SORT_RECEIVED, MAP_ROWS, SORTED_MM, SORTED_OUTER_MM, TAKE_ROWS)),
 }

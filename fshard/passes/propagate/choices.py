@@ -8,6 +8,7 @@ from typing import Any
 from fshard.compat.ops import Target, op_name
 from fshard.ir import WHOLE, Layout, MeshShape, Split, State
 from fshard.ir.graph import Graph, Op, Value
+from fshard.kernels.flex import FLEX_OPS
 from fshard.passes.propagate.costs import Operand, rank
 from fshard.rules import OpInfo, Option, Rule, Spec, compatible, describe, options, rule_for
 
@@ -125,6 +126,8 @@ class RuleChooser:
                     aims = goals[axis] if goals else ()
                     found = self._options(op, axis, [*cuts, *(_splits([aim]) for aim in aims)])
                     ranked = rank(found, operands[axis], reductions[axis], ranks, aims)
+                    if op.target in FLEX_OPS and isinstance(lead := operands[axis][0].state, Split):
+                        ranked = [o for o in ranked if o.inputs[0] == lead] + ranked
                     chosen[axis] = next(o for o in ranked if self._feasible(op, chosen, axis, o))
             choice = self._cache[key] = choice_of(chosen)
         return choice

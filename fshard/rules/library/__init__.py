@@ -14,6 +14,7 @@ from fshard.rules.base import Lowering, Rule
 from fshard.rules.library import (
     embedding,
     experts,
+    flex,
     indexing,
     layers,
     losses,
@@ -44,6 +45,7 @@ _FAMILIES = {
     "losses": losses.LOSSES,
     "convolution": layers.CONVOLUTIONS,
     "attention": layers.ATTENTION_KERNELS,
+    "flex_attention": flex.FLEX,
     "recurrent": layers.RECURRENT,
     "checks": pointwise.CHECKS,
 }
