@@ -6,6 +6,8 @@ PYTHON ?= python3
 JOBS ?= 2
 VENV ?= .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
+# The tests start many processes, and each would compile fshard's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test example lint format bench clean
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from collections.abc import Iterator
 
@@ -11,6 +12,17 @@ torch.set_num_threads(1)
 os.environ["FSHARD_VERIFY"] = "1"  # the ranks inherit it
 # A pytest-xdist worker has a thread of its own, which the tracer would take for one of the user's.
 reach._OPAQUE += ("execnet.",)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Iterator[None]:
+    """Keeps the cycle collector from walking the imported modules, which last as long as the process."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import pickle
 import reprlib
 import shutil
@@ -9,8 +10,11 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,11 +25,17 @@ from fshard.runtime.ranks.mesh import make_mesh
 R = TypeVar("R")
 
 # Ranks fork from a server that has made the slow imports, so a restart takes a fraction of a second.
-# It lacks pytest's sys.path, so it must not import fshard: it could find another copy.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch.distributed.tensor", "torch._dynamo", "pytest", "transformers.modeling_utils"]
-)
+_CONTEXT.set_forkserver_preload(["support.preload"])
+_TESTS = Path(__file__).parents[1]
+
+
+@functools.cache
+def start_server() -> None:
+    """Starts the fork server. It lacks pytest's sys.path, and would find no fshard, or another copy."""
+    path = [str(_TESTS.parent), str(_TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)):
+        forkserver.ensure_running()
 
 
 @functools.cache
@@ -62,6 +72,7 @@ class Pool:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self) -> None:
+        start_server()
         self._folder = tempfile.mkdtemp(prefix="fshard-test-")
         for rank in range(self.size):
             ours, theirs = _CONTEXT.Pipe()
