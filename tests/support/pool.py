@@ -1,5 +1,6 @@
 """Gloo ranks that outlive a test, so that each test needn't start its own."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -25,8 +26,8 @@ from fshard.runtime.ranks.mesh import make_mesh
 R = TypeVar("R")
 
 # Ranks fork from a server that has made the slow imports, so a restart takes a fraction of a second.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["support.preload"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["support.preload"])
 _TESTS = Path(__file__).parents[1]
 
 
@@ -75,9 +76,9 @@ class Pool:
         start_server()
         self._folder = tempfile.mkdtemp(prefix="fshard-test-")
         for rank in range(self.size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             args = (rank, self.size, self._folder, theirs, self._ignored)
-            process = _CONTEXT.Process(target=_serve, args=args)
+            process = CONTEXT.Process(target=_serve, args=args)
             process.start()
             theirs.close()
             self._children.append(Child(process, ours))
@@ -99,6 +100,9 @@ class Pools:
 
 
 def _serve(rank: int, size: int, folder: str, parent: Connection, ignored: Sequence[str]) -> None:
+    # Under Linux's default policy, Gloo's threads preempt their rank, and spin on a lock that it holds.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     join_ranks(rank, size, folder, "cpu")
     torch.set_num_threads(1)
     while True:

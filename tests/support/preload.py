@@ -20,4 +20,5 @@ for name in _MODULES:
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
 gc.freeze()  # a collection that visits these objects makes each rank copy their pages
+gc.set_threshold(20_000)
 gc.enable()
