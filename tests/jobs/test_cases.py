@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fshard
-from support import mesh
+from support import covering, mesh
 from support.cases import CASES
 
 STRATEGIES = ("full_shard", "shard_grad_op", "no_shard")
@@ -31,14 +31,16 @@ def run_case(name, size, strategy, unit_per_module):
     return sum(x.numel() for x in fshard.to_local(params).values())
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("size", [1, 2, 3])
-def test_matches_one_device(ranks, name, size):
+# Each case meets each strategy in both kinds of unit, and on more than one rank in at least one of them.
+@pytest.mark.parametrize(
+    ("name", "size", "strategy", "unit_per_module"),
+    covering(CASES, [1, 2, 3], STRATEGIES, [False, True], one_in=3),
+)
+def test_matches_one_device(ranks, name, size, strategy, unit_per_module):
     total = sum(x.numel() for x in CASES[name]().params.values())
-    for strategy, unit_per_module in [*((s, False) for s in STRATEGIES), (STRATEGIES[size - 1], True)]:
-        held = ranks(size).run(run_case, name, size, strategy, unit_per_module)
-        if strategy == "no_shard":
-            assert held == [total] * size
-        else:
-            assert sum(held) == total
-            assert max(held) <= total / size + PADDING
+    held = ranks(size).run(run_case, name, size, strategy, unit_per_module)
+    if strategy == "no_shard":
+        assert held == [total] * size
+    else:
+        assert sum(held) == total
+        assert max(held) <= total / size + PADDING

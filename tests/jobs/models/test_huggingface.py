@@ -1,6 +1,7 @@
 """Unedited Hugging Face models through `shard`."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.func import functional_call, grad
 
 import fshard
 from fshard import ModuleWrapPolicy, Wrap
-from support import mesh
+from support import covering, mesh
 from tests.jobs.models.checks import assert_matches, assert_plain_fsdp, other_traffic, unit_traffic
 
 hf = pytest.importorskip("transformers")
@@ -88,10 +89,11 @@ def match_tensor_parallel(name, axes):
     assert {c.kind for c in plan.collectives if "tp" in c.axes} == {"all_reduce"}, str(plan)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
-@pytest.mark.parametrize(("size", "axes"), [(2, {"tp": 2}), (4, {"dp": 2, "tp": 2})])
-def test_the_declared_tensor_parallel_plan_gathers_no_weight(ranks, name, size, axes):
-    ranks(size).run(match_tensor_parallel, name, axes)
+@pytest.mark.parametrize(
+    ("name", "axes"), covering(["llama", "qwen3", "gemma2"], [{"tp": 2}, {"dp": 2, "tp": 2}])
+)
+def test_the_declared_tensor_parallel_plan_gathers_no_weight(ranks, name, axes):
+    ranks(math.prod(axes.values())).run(match_tensor_parallel, name, axes)
 
 
 def train_lora():

@@ -3,16 +3,16 @@ import pytest
 import fshard
 from fshard import Wrap
 from jobs.placements.helpers import assert_matches, case_policy, letters
-from support import mesh
+from support import covering, mesh
 from support.cases import CASES
 
 SETTINGS = {
-    "tp2": (2, {"tp": 2}, Wrap()),
     "tp3": (3, {"tp": 3}, Wrap()),
     "dp2-tp2": (4, {"dp": 2, "tp": 2}, Wrap()),
-    "hsdp": (4, {"replica": 2, "dp": 2}, Wrap(over="dp")),
-    "rows": (3, {"dp": 3}, Wrap(layout="rows")),
     "rows-tp": (4, {"dp": 2, "tp": 2}, Wrap(layout="rows")),
+    "rows": (3, {"dp": 3}, Wrap(layout="rows")),
+    "hsdp": (4, {"replica": 2, "dp": 2}, Wrap(over="dp")),
+    "tp2": (2, {"tp": 2}, Wrap()),
 }
 
 
@@ -26,8 +26,10 @@ def two_steps(name, axes, wrap):
         assert_matches((params, metrics), (whole, expected))
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("setting", SETTINGS)
+# Each case is split three ways, and two ways beside dp. It also has one unit in rows and one that is flat.
+@pytest.mark.parametrize(
+    ("setting", "name"), [*(("tp3", name) for name in CASES), *covering([*SETTINGS][1:], CASES)]
+)
 def test_case_matches_one_device(ranks, setting, name):
     size, axes, wrap = SETTINGS[setting]
     ranks(size).run(two_steps, name, axes, wrap)

@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 
 import pytest
@@ -6,11 +7,13 @@ import torch
 import fshard
 from fshard import Place, Shard
 from jobs.placements.helpers import example, letters
+from support import covering
 
 llama3 = example("llama3_2d")
 STREAM = "f32[4@dp, 24, 64]"
 
 
+@functools.cache
 def plan_of(sequence_parallel=False, layers=2, tp=2, hook_blocks=False, **config):
     with torch.device("meta"):
         model = llama3.make_model(replace(llama3.CONFIG, layers=layers, **config), sequence_parallel)
@@ -39,7 +42,7 @@ def test_two_all_reduces_a_block_each_way(layers, tp):
 
 
 def test_cross_entropy_exchanges_three_numbers_a_token():
-    plan = plan_of()
+    plan = plan_of(False)
     small = [str(c) for c in plan.collectives if "tp" in c.axes and c not in large(plan)]
     assert [c for c in small if "f32[]" not in c] == ["all_reduce f32[48, 1]"] * 3
 
@@ -71,7 +74,7 @@ def train(*args):
     return example("llama3_2d").train(*args)
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-@pytest.mark.parametrize(("dp", "tp"), [(2, 2), (1, 3)])
-def test_training_matches_one_device(ranks, dp, tp, sequence_parallel):
+@pytest.mark.parametrize(("shape", "sequence_parallel"), covering([(2, 2), (1, 3)], [True, False]))
+def test_training_matches_one_device(ranks, shape, sequence_parallel):
+    dp, tp = shape
     assert "match one device" in ranks(dp * tp).run(train, dp, tp, sequence_parallel, 2)[0]

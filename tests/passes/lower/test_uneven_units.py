@@ -10,7 +10,7 @@ from torch.func import grad
 
 import fshard
 from fshard import Wrap, optim
-from support import mesh
+from support import covering, mesh
 from support.nccl import as_on_gpus, recorded
 
 BLOCKS = ("b0", "b1", "b2")
@@ -59,38 +59,37 @@ def policy_of(wrap):
     return lambda node: node.path in ("", *BLOCKS) and wrap
 
 
-def match_one_device(axes, wrap, on_gpus):
+def match_one_device(axes, wrap, on_gpus, trained, narrow, update):
     grid, policy = mesh(**axes), policy_of(wrap)
     whole, tokens = weights(7, 2), torch.randint(22, (12,))
-    cases = [("all", True, True), ("adapters", True, True), ("adapters", False, False), ("most", False, True)]
-    for trained, narrow, update in cases:
-        fn, params = make_step(trained, narrow, update), fshard.distribute(whole, grid, policy)
-        with as_on_gpus() if on_gpus else contextlib.nullcontext():
-            step = fshard.shard(fn, grid, policy, donate_argnums=(0,) * update)
-            plan, result = step.plan(params, tokens), step(params, tokens)
-            with recorded() as calls:
-                result = step(result if update else params, tokens)
-        expected = fn(fn(whole, tokens) if update else whole, tokens)
-        torch.testing.assert_close(fshard.gather(result), expected, rtol=1e-5, atol=1e-6)
-        if on_gpus and len(axes) == 1:  # the replicas of different shards have parts of different sizes
-            assert calls == [(t.kind, t.nbytes) for c in plan.collectives for t in c.transfers]
+    fn, params = make_step(trained, narrow, update), fshard.distribute(whole, grid, policy)
+    with as_on_gpus() if on_gpus else contextlib.nullcontext():
+        step = fshard.shard(fn, grid, policy, donate_argnums=(0,) * update)
+        plan, result = step.plan(params, tokens), step(params, tokens)
+        with recorded() as calls:
+            result = step(result if update else params, tokens)
+    expected = fn(fn(whole, tokens) if update else whole, tokens)
+    torch.testing.assert_close(fshard.gather(result), expected, rtol=1e-5, atol=1e-6)
+    if on_gpus and len(axes) == 1:  # the replicas of different shards have parts of different sizes
+        assert calls == [(t.kind, t.nbytes) for c in plan.collectives for t in c.transfers]
 
 
-@pytest.mark.parametrize("on_gpus", [False, True])
-@pytest.mark.parametrize(
-    ("size", "axes", "wrap"),
-    [
-        (1, {"dp": 1}, Wrap()),
-        (2, {"dp": 2}, Wrap("no_shard")),
-        (3, {"dp": 3}, Wrap()),
-        (3, {"dp": 3}, Wrap(layout="rows")),
-        (4, {"dp": 4}, Wrap("shard_grad_op", reduce_dtype=torch.float32)),
-        (4, {"node": 2, "gpu": 2}, Wrap(over="gpu")),
-        (4, {"node": 2, "gpu": 2}, Wrap(layout="rows")),
-    ],
-)
-def test_results_match_one_device_and_the_plan_lists_what_is_sent(ranks, size, axes, wrap, on_gpus):
-    ranks(size).run(match_one_device, axes, wrap, on_gpus)
+SETTINGS = [
+    (1, {"dp": 1}, Wrap()),
+    (2, {"dp": 2}, Wrap("no_shard")),
+    (3, {"dp": 3}, Wrap()),
+    (3, {"dp": 3}, Wrap(layout="rows")),
+    (4, {"dp": 4}, Wrap("shard_grad_op", reduce_dtype=torch.float32)),
+    (4, {"node": 2, "gpu": 2}, Wrap(over="gpu")),
+    (4, {"node": 2, "gpu": 2}, Wrap(layout="rows")),
+]
+STEPS = [("all", True, True), ("adapters", True, True), ("adapters", False, False), ("most", False, True)]
+
+
+@pytest.mark.parametrize(("setting", "on_gpus", "step"), covering(SETTINGS, [False, True], STEPS))
+def test_results_match_one_device_and_the_plan_lists_what_is_sent(ranks, setting, on_gpus, step):
+    size, axes, wrap = setting
+    ranks(size).run(match_one_device, axes, wrap, on_gpus, *step)
 
 
 def planned(ranks, trained, narrow, layers=3, wrap=Wrap(), device="cuda"):

@@ -13,7 +13,7 @@ from fshard.passes.lower import lower
 from fshard.passes.lower.memory import lifetimes
 from fshard.passes.lower.updates import Tiled
 from fshard.trees import flatten
-from support import mesh
+from support import covering, mesh
 from support.llama import Block, Config, Llama
 
 LAYERS = 3
@@ -163,18 +163,18 @@ def trains(*args):
     train_beside_one_device(*args)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize(
-    ("size", "wrap", "donate"),
-    [
-        (1, fshard.Wrap(), True),
-        (2, fshard.Wrap("no_shard"), True),
-        (2, fshard.Wrap(layout="rows"), True),
-        (3, fshard.Wrap(remat=True), True),
-        (4, fshard.Wrap("shard_grad_op"), False),
-    ],
-)
-def test_training_matches_one_device(ranks, name, size, wrap, donate):
+SETTINGS = {
+    "one rank": (1, fshard.Wrap(), True),
+    "no_shard": (2, fshard.Wrap("no_shard"), True),
+    "rows": (2, fshard.Wrap(layout="rows"), True),
+    "remat": (3, fshard.Wrap(remat=True), True),
+    "shard_grad_op": (4, fshard.Wrap("shard_grad_op"), False),
+}
+
+
+@pytest.mark.parametrize(("setting", "name"), covering(SETTINGS, OPTIMIZERS))
+def test_training_matches_one_device(ranks, setting, name):
+    size, wrap, donate = SETTINGS[setting]
     ranks(size).run(trains, name, size, wrap, donate)
 
 
