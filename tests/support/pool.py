@@ -1,7 +1,9 @@
 """Gloo ranks that outlive a test, so that each test needn't start its own."""
 
+import contextlib
 import functools
 import multiprocessing
+import os
 import pickle
 import reprlib
 import shutil
@@ -9,8 +11,11 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,11 +26,17 @@ from fshard.runtime.ranks.mesh import make_mesh
 R = TypeVar("R")
 
 # Ranks fork from a server that has made the slow imports, so a restart takes a fraction of a second.
-# It lacks pytest's sys.path, so it must not import fshard: it could find another copy.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch.distributed.tensor", "torch._dynamo", "pytest", "transformers.modeling_utils"]
-)
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["support.preload"])
+_TESTS = Path(__file__).parents[1]
+
+
+@functools.cache
+def start_server() -> None:
+    """Starts the fork server. It lacks pytest's sys.path, and would find no fshard, or another copy."""
+    path = [str(_TESTS.parent), str(_TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)):
+        forkserver.ensure_running()
 
 
 @functools.cache
@@ -62,11 +73,12 @@ class Pool:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self) -> None:
+        start_server()
         self._folder = tempfile.mkdtemp(prefix="fshard-test-")
         for rank in range(self.size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             args = (rank, self.size, self._folder, theirs, self._ignored)
-            process = _CONTEXT.Process(target=_serve, args=args)
+            process = CONTEXT.Process(target=_serve, args=args)
             process.start()
             theirs.close()
             self._children.append(Child(process, ours))
@@ -88,6 +100,9 @@ class Pools:
 
 
 def _serve(rank: int, size: int, folder: str, parent: Connection, ignored: Sequence[str]) -> None:
+    # Under Linux's default policy, Gloo's threads preempt their rank, and spin on a lock that it holds.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     join_ranks(rank, size, folder, "cpu")
     torch.set_num_threads(1)
     while True:
