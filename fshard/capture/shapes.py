@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -9,9 +11,15 @@ from torch import Tensor
 
 from fshard.capture.origins import refuse
 from fshard.compat.fakes import Fakes, Geometry, geometry_of
-from fshard.compat.ops import Target, has_tag
+from fshard.compat.ops import Target, has_tag, is_op, schema_of
 from fshard.ir.graph import Value, leaves_of, map_arguments, map_call
 from fshard.ir.sizes import hint
+
+_PLAIN = {int, bool, str, type, NoneType, EllipsisType}
+_PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+_COMMON = {"mm", "bmm", "addmm", "sum", "mean", "cat", "_to_copy"}
+_MOST_SHARED = 1 << 14
+_shared: dict[Hashable, Any] = {}  # the results that hold in every trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,16 +48,39 @@ class ShapeCache:
         """
         result = self._known.get(key)
         if result is None:
-            if has_tag(
-                target, torch.Tag.pointwise
-            ):  # its numbers decide no shape, and torch tests their type
+            shares = is_op(target) and _is_settled(target) and _is_plain(key)
+            if shares and (result := _shared.get(key)) is not None:
+                self._known[key] = result
+                return result
+            # Its numbers decide no shape, and torch tests their type.
+            if has_tag(target, torch.Tag.pointwise):
                 args, kwargs = tuple(map(hint, args)), {name: hint(x) for name, x in kwargs.items()}
             fakes = self._fakes.call(target, *map_call(args, kwargs, Tensor, self._adopt))
             result = map_arguments(fakes, Tensor, _inferred)
             # A number or a truth value may depend on more than the key, as that of `is_set_to` does.
             if all(leaf is None or isinstance(leaf, Inferred) for leaf in leaves_of(result)):
                 self._known[key] = result
+                if shares:
+                    if len(_shared) >= _MOST_SHARED:
+                        _shared.clear()
+                    _shared[key] = result
         return result
+
+
+@cache
+def _is_settled(op: Target) -> bool:
+    """Returns whether the op's key decides its result: no setting, storage or user's shape function does."""
+    schema = schema_of(op)
+    return schema.namespace == "aten" and (
+        (schema.view and schema.name != "as_strided")
+        or torch.Tag.pointwise in schema.tags
+        or schema.name in _COMMON
+    )
+
+
+def _is_plain(key: object) -> bool:
+    """Returns whether the key holds nothing of one trace, such as a symbolic size."""
+    return all(map(_is_plain, key)) if isinstance(key, tuple) else type(key) in _PLAIN
 
 
 def _inferred(tensor: Tensor) -> Inferred:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.func import grad
 
+from fshard.capture import shapes
 from fshard.compat.fakes import Fakes
 from tests.capture.interpreter import check, traced
 
@@ -19,10 +20,28 @@ def test_a_repeated_layer_runs_no_shape_function(monkeypatch):
             return x.sum()
 
         calls.clear()
+        shapes._shared.clear()
         traced(grad(loss), torch.ones(4, 4))
         return len(calls)
 
     assert 0 < count(9) <= count(3)
+
+
+def test_a_later_trace_infers_only_what_a_setting_may_have_changed(monkeypatch):
+    def fn(x):
+        return torch.conv1d(x.sin()[None], x[..., None]), x.long() * 0.5
+
+    shapes._shared.clear()
+    traced(fn, torch.ones(4, 4))
+    calls, call = [], Fakes.call
+    monkeypatch.setattr(Fakes, "call", lambda self, fn, *rest: (calls.append(fn), call(self, fn, *rest))[1])
+    check(fn, torch.ones(4, 4))
+    assert calls == [torch.ops.aten.convolution.default]
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(fn, torch.ones(4, 4, dtype=torch.float32))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize(

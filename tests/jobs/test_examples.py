@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import scripts
 from support.llama import Config, Llama
 
 ROOT = Path(__file__).parents[2]
@@ -45,17 +46,27 @@ def test_train_llama_shows_its_plan_and_a_falling_loss():
 @pytest.mark.slow
 def test_finetune_t5_matches_one_device():
     pytest.importorskip("transformers")
-    assert "the losses match one device" in python("examples/finetune_t5.py", "--quick", "--check")
+    assert "the losses match one device" in scripts.python("examples/finetune_t5.py", "--quick", "--check")
+
+
+@pytest.mark.slow
+def test_train_moe_dispatches_its_tokens_and_its_loss_falls():
+    pytest.importorskip("transformers")
+    out = scripts.python("examples/train_moe.py", "--quick")
+    start, end = map(float, re.findall(r"step \d+: loss (\S+)", out))
+    assert "rows to their experts" in out and end < start - 1
 
 
 @pytest.mark.slow
 def test_the_port_matches_fsdp2():
     pytest.importorskip("transformers")
-    assert "the losses agree" in python("examples/port_fsdp2.py", "--quick")
+    assert "the losses agree" in scripts.python("examples/port_fsdp2.py", "--quick")
 
 
 @pytest.mark.slow
 def test_the_benchmark_runs_beside_fsdp2():
     systems = "fsdp2", "fshard", "fshard-no-shard", "fshard-tp"
-    out = python("-m", "benchmarks", "--workloads", "small", "--steps=1", "--warmup=2", "--systems", *systems)
+    out = scripts.python(
+        "-m", "benchmarks", "--workloads", "small", "--steps=1", "--warmup=2", "--systems", *systems
+    )
     assert all(re.search(rf"\| {name} +\| +[\d.]+ ms", out) for name in systems)
