@@ -152,6 +152,14 @@ def run_attention(
     return out, sums.flatten(2)[..., : query.shape[2]], seeds[0], seeds[1]
 
 
+def _unused_seeds(kernel: str, query: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns tensors of the kinds in which the forward kernel notes its dropout."""
+    if kernel == "flash":
+        return query.new_empty(2, dtype=torch.uint64), query.new_empty((), dtype=torch.uint64)
+    unused = torch.empty((), dtype=torch.int64, device=query.device if kernel == "cudnn" else "cpu")
+    return unused, unused
+
+
 def run_attention_backward(
     kernel: str,
     grad: Tensor,
@@ -161,13 +169,13 @@ def run_attention_backward(
     bias: Tensor | None,
     out: Tensor,
     sums: Tensor,
-    seed: Tensor,
-    offset: Tensor,
+    seeds: tuple[Tensor, Tensor] | None,
     dropout: float,
     causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients of the query, the key and the value."""
+    """Returns the gradients of the query, the key and the value. Without dropout, it needs no `seeds`."""
+    seed, offset = seeds or _unused_seeds(kernel, query)
     *tensors, bias, causal = _operands(kernel, query, key, value, bias, causal)
     backward = FOR_ANY_STRIDES.get(KERNELS[kernel][1], KERNELS[kernel][1])
     given, out = (with_dense_rows(grad), *tensors), with_dense_rows(out)

@@ -6,7 +6,7 @@ from torch.distributed.tensor import Shard
 
 from fshard.compat.attention import KERNELS
 from fshard.compat.ops import Target
-from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS
+from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, ATTENTION_MARKS
 from fshard.rules.base import (
     Call,
     Entry,
@@ -32,6 +32,7 @@ from fshard.rules.build import (
     unstrided,
 )
 from fshard.rules.library.pointwise import pointwise
+from fshard.rules.library.sequence import attention_by_position
 
 _BACKWARD_OF: dict[Target, Target] = dict([*KERNELS.values(), (ATTENTION, ATTENTION_BACKWARD)])
 _LIKE_QUERY = ("query", "out", "logsumexp", "grad_out", "grad_out_")
@@ -216,7 +217,7 @@ def _splits(info: OpInfo) -> Iterator[tuple[Shard, Entry, dict[str, Entry]]]:
         if shared and dim == 0:
             continue
         keys = REPLICATED if shared else Shard(dim)
-        masks = {name: aligned(args.get(name), scores, dim) for name in ("attn_mask", "attn_bias")}
+        masks = {name: aligned(args.get(name), scores, dim) for name in ("attn_mask", "attn_bias", "marks")}
         yield (
             Shard(dim),
             keys,
@@ -229,15 +230,17 @@ def _attention(info: OpInfo) -> Strategies:
         for query, _, inputs in _splits(info):
             outputs = [query if k < 2 else REPLICATED for k in range(len(info.outputs))]
             yield strategy(info, outputs, **inputs)
+    yield from attention_by_position(info)
 
 
 def _attention_backward(info: OpInfo) -> Strategies:
     for query, keys, inputs in _splits(info):
         grads = [SUM if entry is REPLICATED else entry for entry in (keys, keys, inputs["attn_bias"])]
         yield strategy(info, (query, *grads), **inputs)
+    yield from attention_by_position(info)
 
 
-def _attention_bias(info: OpInfo) -> Strategies:
+def _attention_mask(info: OpInfo) -> Strategies:
     """Splits only the batch and the heads: what a mask hides depends on whole rows and columns."""
     return (s for s in pointwise(info) if s.outputs[0] in (Shard(0), Shard(1)))
 
@@ -246,7 +249,8 @@ ATTENTION_KERNELS = Family(
     rules={
         **dict.fromkeys(_BACKWARD_OF, _attention),
         **dict.fromkeys(_BACKWARD_OF.values(), _attention_backward),
-        ATTENTION_BIAS: _attention_bias,
+        ATTENTION_BIAS: _attention_mask,
+        ATTENTION_MARKS: _attention_mask,
     }
 )
 

@@ -21,6 +21,7 @@ from fshard.rules.build import (
     uniform,
     wrap,
 )
+from fshard.rules.library.sequence import shift
 
 _MAX_BLOCKS = 16
 """Blocks of a dimension are each split alike only if they are few: more would scatter the pieces."""
@@ -63,6 +64,7 @@ def _slice(info: OpInfo) -> Strategies:
             yield _relating(info, Factor(dim, outer=size // block), Factor(dim, outer=taken.length // block))
     elif taken.length and taken.length * taken.step == size:
         yield _relating(info, Factor(dim, inner=taken.step), Shard(dim))
+    yield from shift(info)
     yield from moves(info)
 
 
@@ -146,6 +148,7 @@ def _unbind(info: OpInfo) -> Strategies:
 def _constant_pad(info: OpInfo) -> Strategies:
     args, ndim = named(info), info.inputs[0].ndim
     yield from other_dims(info, [ndim - 1 - k // 2 for k, amount in enumerate(args["pad"]) if amount])
+    yield from shift(info)
     if args["value"] == 0:
         yield from moves(info)
 

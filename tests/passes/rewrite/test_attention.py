@@ -1,6 +1,7 @@
 """Attention gets the kernel that eager torch gets, or a better one, whatever mask the model builds."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -73,7 +74,8 @@ def check_llama(size):
         result, calls, squares = kernel_calls(step, params, batch)
         torch.testing.assert_close(result, fn(params, batch), rtol=1e-5, atol=1e-6)
         assert {call[1:] for call in calls} == {(masks.get(name), 2)}, (name, calls)
-        assert name == "packed" or (not squares and all(causal for causal, _, _ in calls)), name
+        assert all(causal for causal, _, _ in calls), name
+        assert name == "packed" or not squares, name  # its length is within one tile
         assert {c.kind for c in step.plan(params, batch).collectives if c.unit is None} <= {"all_reduce"}
 
 
@@ -150,7 +152,7 @@ def hand_written_masks():
         (lambda real: square().tril(1), False, True),
         (lambda real: square().tril(-1), False, True),
         (lambda real: square().triu(), False, True),
-        (lambda real: order()[:, None] > order(), False, True),
+        (lambda real: order()[:, None] > order(), True, True),
         (lambda real: order()[:, None] + 1 >= order(), False, True),
         (lambda real: order()[:, None] <= order(), False, True),
         (lambda real: order()[:, None] == order(), False, True),
@@ -260,17 +262,79 @@ def test_keys_stay_repeated_if_each_copy_needs_its_own_gradient(ranks):
     ranks(2).run(check_gradients_of_repeated_keys)
 
 
-@pytest.mark.parametrize("causal", ["always", "never", "marked"])
+@pytest.mark.parametrize("causal", [True, False])
 def test_an_idle_bias_means_the_same_once_it_is_copied(causal):
     """Rows from a rank that found nothing to hide may be gathered with rows from one that did."""
-    x, order = torch.randn(2, 2, LENGTH, 8), torch.arange(LENGTH).expand(2, 1, 1, -1)
+    x, order = torch.randn(2, 2, LENGTH, 8), torch.arange(LENGTH)
     real = torch.ones(2, 1, 1, LENGTH, dtype=torch.bool)
     real[1, ..., 3] = False
-    compared = [
-        ([row.mT[None]], [row[None]], ["ge"]) if causal == "marked" else ([], [], []) for row in order
-    ]
-    biases = [ATTENTION_BIAS([real[k : k + 1]], *compared[k], causal, x.dtype) for k in range(2)]
+    biases = [ATTENTION_BIAS([real[k : k + 1]], [], [], [], causal, x.dtype) for k in range(2)]
     assert [bias.stride(-1) for bias in biases] == [0, 1]
-    got = ATTENTION(x, x, x, torch.cat(biases), 0.0, causal, None, ["cpu", "cpu"])[0]
-    mask = real if causal == "never" else real & (order.mT >= order)
+    got = ATTENTION(x, x, x, torch.cat(biases), None, 0.0, causal, None, ["cpu", "cpu"], [], [-1, -1], 0)[0]
+    mask = real & (order[:, None] >= order) if causal else real
     torch.testing.assert_close(got, F.scaled_dot_product_attention(x, x, x, mask))
+
+
+def check_no_square():
+    for family, settings in (("llama", {}), ("mistral", {"sliding_window": 5})):
+        _, fn, params = language_model(family, **settings)
+        step, batch = fshard.shard(fn, mesh(dp=1), lambda node: None), batches()["packed"]
+        with mock.patch("fshard.passes.rewrite.attention._CPU_TILE", 4):
+            result, calls, squares = kernel_calls(step, params, batch)
+        torch.testing.assert_close(result, fn(params, batch), rtol=1e-5, atol=1e-6)
+        assert not squares and max(max(mask) for _, mask, _ in calls if mask) == 4, calls
+
+
+def test_documents_and_windows_get_no_square_even_on_one_rank(ranks):
+    ranks(1).run(check_no_square)
+
+
+def check_near_misses():
+    """Positions count up by one within a document only if documents break at every other step."""
+    x = torch.randn(2, 2, LENGTH, 8).double()
+    positions = torch.tensor([[0, 1, 2, 4, 6, 7, 0, 1, 0, -1, 0, 1], [5, 4, 3, 2, 3, 4, 6, 8, 10, 9, 8, 9]])
+
+    def breaks(p, step=1):
+        return (torch.diff(p, prepend=p[:, :1] - 1) != step).cumsum(-1)
+
+    for documents in (
+        breaks,
+        lambda p: breaks(p, 2),
+        lambda p: breaks(p, -1),
+        lambda p: breaks(-p),
+        lambda p: breaks(p.flip(0)),
+    ):
+
+        def fn(params, x, p, documents=documents):
+            column, row, d = p[:, None, :, None], p[:, None, None], documents(p)
+            mask = (row <= column) & (row > column - 2) & (d[:, None, :, None] == d[:, None, None])
+            return F.scaled_dot_product_attention(x, x, x, mask)
+
+        step = fshard.shard(fn, mesh(dp=1), lambda node: None)
+        torch.testing.assert_close(fshard.gather(step({}, x, positions)), fn({}, x, positions))
+
+
+def test_positions_stand_for_distances_only_within_their_own_documents(ranks):
+    ranks(1).run(check_near_misses)
+
+
+def check_shifts():
+    x = torch.arange(2.0 * LENGTH).view(2, LENGTH)
+    shifts = [
+        lambda x: F.pad(x, (0, 1), value=-1.0)[:, 1:],
+        lambda x: F.pad(x, (2, 1), value=7.0)[:, :-3],
+        lambda x: F.pad(x, (1, 0, 1, 0))[:, :-1],
+        lambda x: F.pad(x, (0, 0, 1, 0))[:-1],
+        lambda x: F.pad(x, (LENGTH, 0))[:, :LENGTH],
+        lambda x: F.pad(x, (-1, 1))[:, :-1],
+    ]
+
+    def fn(params, x):
+        return [shift(x) for shift in shifts]
+
+    step = fshard.shard(fn, mesh(cp=3), lambda node: None, in_specs={1: fshard.Place(cp=fshard.Shard(1))})
+    torch.testing.assert_close(fshard.gather(step({}, x)), fn({}, x))
+
+
+def test_a_padding_and_a_slice_make_a_shift(ranks):
+    ranks(3).run(check_shifts)
