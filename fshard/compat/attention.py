@@ -190,6 +190,8 @@ def run_attention_backward(
     else:
         if padding := -sums.shape[-1] % _SUMS_ALIGNMENT:
             sums = torch.nn.functional.pad(sums, (0, padding), value=math.inf)
+        elif sums.storage_offset():  # a block's stretch of them may start anywhere
+            sums = sums.clone(memory_format=torch.contiguous_format)
         wanted = [True, True, True, False]
         grads = backward(
             *given, bias, out, sums.contiguous(), seed, offset, dropout, wanted, causal, scale=scale

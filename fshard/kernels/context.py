@@ -132,7 +132,9 @@ class _Heads(SplitAttention):
         return self.attention.of_heads(self.axis.index * heads, heads)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        out, sums = self._of_own_heads(query).forward(*map(self._by_heads, (query, key, value)))
+        q, k, v = map(self._by_heads, (query, key, value))
+        out, sums = self._of_own_heads(query).forward(q, k, v)
+        del q, k, v
         return self._by_positions(out), self._by_positions(sums.unsqueeze(-1)).squeeze(-1)
 
     def backward(

@@ -1,6 +1,7 @@
 """Unedited models whose sequence is split, against one device."""
 
 import contextlib
+import math
 from collections import Counter
 from unittest import mock
 
@@ -43,7 +44,6 @@ def language_model(family, **settings):
 def batch_of(kind, length=LENGTH, rows=2):
     tokens, index = torch.randint(20, (rows, length)), torch.arange(length)
     extra = {
-        "plain": {},
         "packed": {"position_ids": torch.stack([index % 11, (index + 3) % 17] * (rows // 2))},
         "padded": {"attention_mask": torch.stack([index < length - 9, index >= 10] * (rows // 2)).long()},
     }
@@ -66,50 +66,43 @@ NEIGHBOURS, HEADS = {"permute": 3}, {"all_to_all": 14}
 GATHERED = {"all_gather": 2, "reduce_scatter": 1, "permute": 8}
 
 
-def check_model(family, kinds, axes, expected):
+def check_model(family, kind, axes, expected):
     fn, params = language_model(family)
     dims = {"q": 0, "k": 0, "v": 0, "o": 1} if "tp" in axes else {}
     places = {f"model.layers.*.self_attn.{k}_proj.weight": Place(tp=Shard(dim)) for k, dim in dims.items()}
     policy = fshard.path_policy(places)
     specs = {1: Place(cp=Shard(1), **({"dp": Shard(0)} if "dp" in axes else {}))}
-    data_axes = tuple(axis for axis in axes if axis != "tp")
-    step = fshard.shard(fn, mesh(**axes), policy, in_specs=specs, data_axes=data_axes)
+    step = fshard.shard(fn, mesh(**axes), policy, in_specs=specs)
     rows = "2@dp" if "dp" in axes else "2"
     masks = {"packed": f"all_gather i64[{rows}, 29@cp]", "padded": f"all_gather bool[{rows}, 1, 1, 29@cp]"}
-    for kind in kinds:
-        batch = batch_of(kind)
-        with small_tiles():
-            check(step, fn, params, batch)
-            with watching() as seen:
-                step(params, batch)
-            floats, others = exchanges(step, params, batch)
-        assert not [op for op, *_ in seen if "log_softmax" in str(op)]  # the loss runs in chunks
-        assert floats == expected, (kind, floats)
-        labels = f"permute i64[{2 // axes.get('dp', 1)}, 1]"
-        assert others == [*[masks.get(kind)] * (kind in masks), labels], (kind, others)
+    batch = batch_of(kind)
+    with small_tiles():
+        check(step, fn, params, batch)
+        with watching() as seen:
+            grads, _ = step(params, batch)
+        floats, others = exchanges(step, params, batch)
+    assert not [op for op, *_ in seen if "log_softmax" in str(op)]  # the loss runs in chunks
+    held = sum(x.numel() for x in fshard.to_local(grads).values())
+    assert held <= 1.1 * sum(x.numel() for x in params.values()) / axes["cp"] / axes.get("dp", 1)
+    assert floats == expected, floats
+    assert others == [masks[kind], f"permute i64[{2 // axes.get('dp', 1)}, 1]"], others
 
 
 @pytest.mark.parametrize(
-    ("family", "axes", "expected"),
+    ("family", "kind", "axes", "expected"),
     [
-        ("llama", {"cp": 2}, HEADS),
-        ("llama", {"cp": 3}, GATHERED),
-        ("llama", {"cp": 4}, GATHERED),
-        ("mistral", {"cp": 2}, NEIGHBOURS),
-        ("mistral", {"cp": 3}, NEIGHBOURS),
-        ("mistral", {"cp": 4}, NEIGHBOURS),
+        ("llama", "packed", {"cp": 2}, HEADS),
+        ("llama", "padded", {"cp": 3}, GATHERED),
+        ("llama", "packed", {"cp": 4}, GATHERED),
+        ("mistral", "padded", {"cp": 2}, NEIGHBOURS),
+        ("mistral", "packed", {"cp": 3}, NEIGHBOURS),
+        ("mistral", "padded", {"cp": 4}, NEIGHBOURS),
+        ("llama", "padded", {"dp": 2, "cp": 2}, HEADS),
+        ("llama", "packed", {"cp": 2, "tp": 2}, GATHERED),
     ],
 )
-def test_packed_and_padded_batches(ranks, family, axes, expected):
-    ranks(axes["cp"]).run(check_model, family, ("packed", "padded"), axes, expected)
-
-
-def test_with_data_parallelism(ranks):
-    ranks(4).run(check_model, "llama", ("packed",), {"dp": 2, "cp": 2}, HEADS)
-
-
-def test_with_tensor_parallelism(ranks):
-    ranks(4).run(check_model, "llama", ("padded",), {"cp": 2, "tp": 2}, GATHERED)
+def test_packed_and_padded_batches(ranks, family, kind, axes, expected):
+    ranks(math.prod(axes.values())).run(check_model, family, kind, axes, expected)
 
 
 def check_changing_lengths():

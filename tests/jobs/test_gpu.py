@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import tempfile
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fshard
 from benchmarks import null_gpu
 from fshard import optim
+from fshard.kernels.masks import Mask
 from fshard.runtime.ranks.mesh import mesh_device
 from fshard.trees import flatten
 from support.cases import CASES
@@ -195,6 +197,79 @@ def language_model(device):
             assert any("flash_attention" in name for name in calls), calls
 
 
+def split_sequence(device):
+    """Each way to run attention on a split sequence, in tiles, with no wait for the GPU."""
+    mesh, dtype = fshard.make_mesh(device, cp=-1), torch.bfloat16 if device == "cuda" else torch.float32
+    tiles = mock.patch.multiple("fshard.passes.rewrite.attention", _CPU_TILE=16, _GPU_TILE=16)
+    cases = [(2, None, "position_ids"), (1, None, "attention_mask"), (1, 9, None)]
+    for key_heads, window, name in cases if device == "cuda" else cases[:1]:
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 300}
+        config = transformers.MistralConfig(
+            num_hidden_layers=1, num_key_value_heads=key_heads, sliding_window=window, **sizes
+        )
+        model = transformers.MistralForCausalLM(config).to(mesh_device(mesh), dtype)
+
+        @grad_and_value
+        def fn(params, batch, model=model):
+            return functional_call(model, params, kwargs=batch | {"use_cache": False}).loss
+
+        tokens, index = torch.randint(300, (2, 49)), torch.arange(49).repeat(2, 1)
+        masks = {"position_ids": index % 20, "attention_mask": (index >= 18).long()}
+        batch = moved({"input_ids": tokens, "labels": tokens} | ({name: masks[name]} if name else {}), mesh)
+        params = dict(model.named_parameters())
+        step = fshard.shard(fn, mesh, lambda node: None, in_specs={1: fshard.Place(cp=fshard.Shard(1))})
+        with tiles, sdpa_kernel(_WITHOUT_CUDNN):
+            step(params, batch)
+            with no_syncs(device) if mesh.size() > 1 else contextlib.nullcontext():
+                got = step(params, batch)
+        torch.testing.assert_close(fshard.gather(got), fn(params, batch), rtol=3e-2, atol=3e-3)
+
+
+def split_sequence_with_each_kernel(device):
+    """With no mask and no grouped heads, the step keeps torch's own op."""
+    mesh, dtype = fshard.make_mesh(device, cp=-1), torch.float16 if device == "cuda" else torch.float32
+    kernels = [SDPBackend.FLASH_ATTENTION, *[SDPBackend.EFFICIENT_ATTENTION] * (device == "cuda")]
+    kernels += [SDPBackend.CUDNN_ATTENTION] * (device == "cuda" and torch.backends.cudnn.enabled)
+    torch.manual_seed(0)
+    params, x = moved({"scale": torch.randn(64, dtype=dtype)}, mesh), torch.randn(2, 45, 3, 64)
+
+    @grad
+    def fn(params, x):
+        query = (x * params["scale"]).transpose(1, 2)
+        return F.scaled_dot_product_attention(query, query, query, is_causal=True).float().square().mean()
+
+    x = x.to(params["scale"])
+    for kernel in kernels:
+        step = fshard.shard(fn, mesh, lambda node: None, in_specs={1: fshard.Place(cp=fshard.Shard(1))})
+        with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True):
+            torch.testing.assert_close(fshard.gather(step(params, x)), fn(params, x), rtol=2e-2, atol=1e-3)
+            assert mesh.size() == 1 or any("handler" in c.reason for c in step.plan(params, x).collectives)
+
+
+def packed_rows(device):
+    """Tiles of a packed batch whose sequences are whole: the host waits once, however many layers ask."""
+    mesh, dtype = fshard.make_mesh(device, dp=-1), torch.float16 if device == "cuda" else torch.float32
+
+    @grad
+    def fn(params, x, documents):
+        mask = documents[:, None, :, None] == documents[:, None, None]
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x * params["scale"], x, x, mask)
+        return x.float().square().mean()
+
+    torch.manual_seed(0)
+    params = moved({"scale": torch.randn(64, dtype=dtype)}, mesh)
+    x, documents = torch.randn(4, 2, 45, 64).to(params["scale"]), torch.arange(45).repeat(4, 1) // 20
+    arguments = params, x, documents.to(x.device)
+    step = fshard.shard(fn, mesh, lambda node: None)
+    with mock.patch.multiple("fshard.passes.rewrite.attention", _CPU_TILE=16, _GPU_TILE=16):
+        torch.testing.assert_close(fshard.gather(step(*arguments)), fn(*arguments), rtol=2e-2, atol=1e-3)
+    with mock.patch.object(Mask, "_survey", autospec=True, side_effect=Mask._survey) as survey:
+        step(*arguments)
+    assert survey.call_count == 1
+
+
 def fused_norm_backward(device):
     def loss(params, x):
         return F.layer_norm(F.rms_norm(x, [64], params["gain"]), [64], params["gain"]).sin().sum()
@@ -228,6 +303,7 @@ def drifting_rate(device):
 CHECKS = [
     *(cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host, drifting_rate),
     *(fused_kernels, dropout_as_on_the_cpu, language_model, fused_norm_backward),
+    *(split_sequence, split_sequence_with_each_kernel, packed_rows),
 ]
 
 

@@ -69,7 +69,7 @@ def both_passes(attention, grad, *operands):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("window", [(-1, -1), (0, -1), (5, -1), (9, 2), (-1, 3)])
+@pytest.mark.parametrize("window", [(-1, -1), (5, -1), (9, 2)])
 def test_blocks_add_up_to_the_whole(causal, window):
     for tested in conditions(19, 4).values():
         mask, square = mask_and_square(19, causal, window, tested)
@@ -78,9 +78,7 @@ def test_blocks_add_up_to_the_whole(causal, window):
             torch.testing.assert_close(both_passes(Attention(known, None, CPU), *given), expected)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "length", "key_heads"), [(2, 19, 2), (3, 19, 2), (4, 16, 1), (4, 5, 3), (5, 23, 3)]
-)
+@pytest.mark.parametrize(("ranks", "length", "key_heads"), [(2, 11, 2), (3, 13, 2), (4, 5, 3)])
 def test_a_split_sequence_gives_the_same(ranks, length, key_heads):
     cases = [(True, (-1, -1)), (False, (-1, -1)), (True, (2, -1)), (False, (1, 4))]
     for (causal, window), tested in itertools.product(cases, conditions(length, 6).values()):

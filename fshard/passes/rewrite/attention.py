@@ -7,7 +7,7 @@ to the conditions that `masks.py` finds in it, and the keys to their source.
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fshard.capture import graph_of
 from fshard.compat.attention import KERNELS
+from fshard.ir.builder import Builder
 from fshard.ir.editor import Editor
 from fshard.ir.graph import Op, Value
-from fshard.ir.patterns import match
+from fshard.ir.patterns import aten_name, match
 from fshard.ir.simplify import RESHAPES
 from fshard.ir.sizes import hint
 from fshard.ir.trace import Trace
@@ -71,8 +72,8 @@ class AttentionRewriter:
         gains = bias is not None or grouped or kernel == "efficient"
         if mask is None or not gains:
             return
-        key, value = grouped or (key, value)
         dropout, builder = named["dropout_p"], self._editor.at(op)
+        key, value = (_as_dtype(builder, x, query.dtype) for x in grouped or (key, value))
         kinds = tuple(
             (tuple(map(hint, x.shape)), x.dtype, x.device) for x in (query, named["key"], named["value"])
         )
@@ -120,6 +121,8 @@ class AttentionRewriter:
         return heads[0], heads[1]
 
     def _unrepeated(self, x: Value) -> Value | None:
+        if _is_cast(cast := self._lookup(x)):  # autocast's, after the model has repeated its heads
+            x = cast.inputs[0]
         found = match(_REPEATED, x, self._lookup) or match(_SHARED, x, self._lookup)
         if found is None or len(found["shape"]) != 5 or found["dim"] % 5 != 2:
             return None
@@ -134,6 +137,8 @@ class AttentionRewriter:
     def _sum_of(self, grad: Value, heads: int) -> Value | None:
         """Returns the sum over each group of a repeated tensor's gradient, if that is its only use."""
         view = self._editor.only_reader(grad)
+        if _is_cast(view):
+            view = self._editor.only_reader(view.results[0])
         total = self._editor.only_reader(view.results[0]) if view and view.target in RESHAPES else None
         found = total and total.results and match(_SUMMED, total.results[0], self._lookup)
         if not total or not found or total.kwargs or list(found["dims"] or ()) != [2]:
@@ -147,6 +152,7 @@ class AttentionRewriter:
             return
         total = _present(self._sum_of(old, new.shape[1]))
         builder = self._editor.at(self._producers[total])
+        new = _as_dtype(builder, new, total.dtype)
         self._editor.replace(total, builder.view(new, total.shape))
         for reader in self._editor.readers[total]:
             if reader and reader.target in RESHAPES and reader.results[0].shape == new.shape:
@@ -180,6 +186,18 @@ class AttentionRewriter:
         """Returns the side of a block with a bias. A short window would hide most of a large one."""
         tile = _CPU_TILE if self._device.type == "cpu" else _GPU_TILE
         return max(tile // 2, 1) if 0 <= max(window) <= tile // 2 else tile
+
+
+def _is_cast(op: Op | None) -> TypeGuard[Op]:
+    """Whether it only changes one floating dtype for another."""
+    if op is None or aten_name(op) != "_to_copy":
+        return False
+    before, after = op.inputs[0], op.results[0]
+    return before.device == after.device and before.dtype.is_floating_point and after.dtype.is_floating_point
+
+
+def _as_dtype(builder: Builder, x: Value, dtype: torch.dtype) -> Value:
+    return builder.convert(x, Value(x.shape, dtype, x.device))
 
 
 def _present(value: Value | None) -> Value:

@@ -98,9 +98,10 @@ class MaskAnalysis:
                 else None
             )
         conditions = list(dict.fromkeys(self._conjuncts(found["mask"])))
-        compared = {x: found for x in conditions if (found := self._comparison(x))}
-        counting = [found for each in compared.values() if (found := self._counting_within(each))]
-        limits = {x: self._limit(each, counting) for x, each in compared.items()}
+        compared = {x: each for x in conditions if (each := self._comparison(x))}
+        documents = {x: source for x in compared if (source := self._counting_within(compared[x]))}
+        conditions = [x for x in conditions if x not in documents or not self._counts(documents[x][0], keys)]
+        limits = {x: self._limit(compared[x], [*documents.values()]) for x in compared}
         others = [
             x
             for x in conditions
@@ -161,6 +162,13 @@ class MaskAnalysis:
             (self._line(positions).source, _leading(row)) if fits and positions.dtype in _INTEGERS else None
         )
 
+    def _counts(self, positions: Value, length: int) -> bool:
+        """Whether each row of this length is known to count up by one, and so to be one document."""
+        found = match(_EXPANDED, positions, self._lookup)
+        row = found["source"] if found else positions
+        fits = row.numel == length and row.shape[-1:] == positions.shape[-1:] == (length,)
+        return fits and self._first_number(row) is not None
+
     @staticmethod
     def _is_last(dim: int, shape: Shape) -> bool:
         return dim in (-1, len(shape) - 1)
@@ -186,7 +194,7 @@ class MaskAnalysis:
                 dim for dim in dim_order(op.target, len(value.shape), op.args[1:]) if source.shape[dim] != 1
             ]
             return self._line(source) if order == sorted(order) else _Line(value, 0)
-        if op.target in RESHAPES or (name == "expand" and source.numel == value.numel):
+        if op.target in RESHAPES or (name in ("expand", "clone") and source.numel == value.numel):
             return self._line(source)
         if name in ("add", "sub") and len(op.args) == 2 and not op.kwargs and source.dtype == value.dtype:
             line = self._line(source)

@@ -1,5 +1,6 @@
 """Strategies that keep a sequence split where an op reads across it: attention, and short shifts."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,9 +71,14 @@ def _attend(info: OpInfo, axis: Axis | None) -> Sequence[Tensor | None]:
         else:
             given.append((whole["query"].offset(2), 0))
         found = (runner.backward if backward else runner.forward)(*given)
-    made = [x.reshape(spec.local_shape) for x, spec in zip(found, results(info), strict=False)]
-    rest = info.outputs[len(made) :]
-    return [*made, *(spec and query.new_zeros(spec.local_shape, dtype=spec.dtype) for spec in rest)]
+    return [
+        None
+        if spec is None
+        else (
+            query.new_zeros(spec.local_shape, dtype=spec.dtype) if x is None else x.reshape(spec.local_shape)
+        )
+        for x, spec in itertools.zip_longest(found, info.outputs)  # the kernel's notes on dropout come last
+    ]
 
 
 def _attention_of(whole: dict[str, Any], args: dict[str, Any], kernel: str | None) -> Attention:

@@ -84,6 +84,25 @@ def test_a_llama_gets_causal_grouped_attention_with_a_mask_only_where_it_hides_s
     ranks(size).run(check_llama, size)
 
 
+def check_autocast():
+    model, _, params = language_model()
+    params = {name: x.float() for name, x in params.items()}
+
+    @grad_and_value
+    def fn(p, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return functional_call(model, p, kwargs=batch | {"use_cache": False}).loss
+
+    batch = batches()["left"]
+    result, calls, _ = kernel_calls(fshard.shard(fn, mesh(dp=1), lambda node: None), params, batch)
+    torch.testing.assert_close(result, fn(params, batch), rtol=2e-2, atol=2e-3)
+    assert {heads for *_, heads in calls} == {2}
+
+
+def test_heads_stay_grouped_under_autocast(ranks):
+    ranks(1).run(check_autocast)
+
+
 def check_windows():
     for window, mask in ((5, (1, LENGTH, LENGTH)), (LENGTH, None)):
         _, fn, params = language_model("mistral", sliding_window=window)
@@ -159,6 +178,12 @@ def hand_written_masks():
         (lambda real: order()[:, None] // 4 >= order() // 4, False, True),
         (lambda real: square().tril() | (order() < 3), False, True),
         (lambda real: torch.full((LENGTH, LENGTH), -3.0, dtype=torch.float64).triu(1), False, True),
+        (
+            lambda real: square().tril() & (order()[:, None] - 4 < order()) & (square().tril(-2) == 0),
+            True,
+            True,
+        ),
+        (lambda real: (order()[:, None] + 2 >= order()) & (order()[:, None] <= order() + 3), False, True),
         (lambda real: ones.tril(), False, True),  # closed over, so it may change
         (lambda real: index[:, None] >= index, True, False),
     ]
