@@ -2,6 +2,7 @@
 
 No rank ever holds the whole sequence, or a score matrix wider than its own piece. The backward pass
 is not written here: it is the transpose of the forward one, and goes round the other way.
+This shows `shard_map`: to split a model's sequence, `in_specs` is enough, as in long_context.py.
 
     python examples/ring_attention.py --ranks 2 --length 512
 """

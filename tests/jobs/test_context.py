@@ -44,8 +44,8 @@ def language_model(family, **settings):
 def batch_of(kind, length=LENGTH, rows=2):
     tokens, index = torch.randint(20, (rows, length)), torch.arange(length)
     extra = {
-        "packed": {"position_ids": torch.stack([index % 11, (index + 3) % 17] * (rows // 2))},
-        "padded": {"attention_mask": torch.stack([index < length - 9, index >= 10] * (rows // 2)).long()},
+        "packed": {"position_ids": torch.stack([index % 11, (index + 3) % 17] * 2)[:rows]},
+        "padded": {"attention_mask": torch.stack([index < length - 9, index >= 10] * 2)[:rows].long()},
     }
     return {"input_ids": tokens, "labels": tokens.clone(), **extra[kind]}
 
@@ -73,9 +73,10 @@ def check_model(family, kind, axes, expected):
     policy = fshard.path_policy(places)
     specs = {1: Place(cp=Shard(1), **({"dp": Shard(0)} if "dp" in axes else {}))}
     step = fshard.shard(fn, mesh(**axes), policy, in_specs=specs)
-    rows = "2@dp" if "dp" in axes else "2"
+    count = 1 if axes == {"cp": 4} else 2  # a model indexes a batch of one row in another way
+    rows = f"{count}@dp" if "dp" in axes else count
     masks = {"packed": f"all_gather i64[{rows}, 29@cp]", "padded": f"all_gather bool[{rows}, 1, 1, 29@cp]"}
-    batch = batch_of(kind)
+    batch = batch_of(kind, rows=count)
     with small_tiles():
         check(step, fn, params, batch)
         with watching() as seen:
@@ -85,7 +86,7 @@ def check_model(family, kind, axes, expected):
     held = sum(x.numel() for x in fshard.to_local(grads).values())
     assert held <= 1.1 * sum(x.numel() for x in params.values()) / axes["cp"] / axes.get("dp", 1)
     assert floats == expected, floats
-    assert others == [masks[kind], f"permute i64[{2 // axes.get('dp', 1)}, 1]"], others
+    assert others == [masks[kind], f"permute i64[{count // axes.get('dp', 1)}, 1]"], others
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,9 @@ class MaskAnalysis:
     def _line(self, value: Value) -> _Line:
         """Returns the value as a `_Line` of the earliest source that it has."""
         op = self._lookup(value)
+        if op and aten_name(op) == "gather" and op.inputs[0].shape == value.shape:
+            alone = value.shape and value.shape[op.args[1]] == 1  # as where a batch of one row is indexed
+            return self._line(op.inputs[0]) if alone else _Line(value, 0)
         if op is None or len(op.inputs) != 1 or op.args[0] is not op.inputs[0]:
             return _Line(value, 0)
         source, name = op.inputs[0], aten_name(op)
