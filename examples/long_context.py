@@ -34,7 +34,8 @@ def packed_batch(length: int) -> Batch:
     return {name: x[None] for name, x in batch.items()}
 
 
-def train(length: int, layers: int, steps: int) -> None:
+def train(length: int, layers: int, steps: int) -> tuple[fshard.Plan, list[float]]:
+    """Returns the step's plan, and each step's loss."""
     torch.manual_seed(0)  # every rank makes the same model and the same batches
     config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, num_key_value_heads=1, **SIZES)
     model, optimizer = LlamaForCausalLM(config), optim.adamw(1e-2)
@@ -63,8 +64,7 @@ def train(length: int, layers: int, steps: int) -> None:
         params, state, loss = step(params, state, batch)
         losses.append(loss.item())
     torch.testing.assert_close(losses[0], expected, rtol=1e-3, atol=0)
-    if mesh.get_rank() == 0:
-        print(f"{plan}\nThe first loss matches one device.\nloss {losses[0]:.3f} -> {losses[-1]:.3f}")
+    return plan, losses
 
 
 def main() -> None:
@@ -74,7 +74,8 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="one layer, and a few short steps")
     options = parser.parse_args()
     length, layers, steps = (601, 1, 5) if options.quick else (4096, 2, 20)
-    fshard.launch(train, options.ranks, options.length or length, layers, steps)
+    plan, losses = fshard.launch(train, options.ranks, options.length or length, layers, steps)[0]
+    print(f"{plan}\nThe first loss matches one device.\nloss {losses[0]:.3f} -> {losses[-1]:.3f}")
 
 
 if __name__ == "__main__":

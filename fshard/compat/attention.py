@@ -143,6 +143,8 @@ def run_attention(
     forward = FOR_ANY_STRIDES.get(KERNELS[kernel][0], KERNELS[kernel][0])
     if kernel == "cpu":
         out, sums = forward(*tensors, dropout, causal, attn_mask=bias, scale=scale)
+        if sums.is_meta and out.dtype == torch.float64:  # torch 2.11 gives float32 sums there
+            sums = sums.double()
         seeds = [query.new_zeros((), dtype=torch.int64) for _ in range(2)]
     elif kernel == "efficient":
         out, sums, *seeds = forward(*tensors, bias, True, dropout, causal, scale=scale)

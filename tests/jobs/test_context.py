@@ -12,6 +12,7 @@ import transformers
 from torch.func import functional_call, grad_and_value
 
 import fshard
+from examples.long_context import train
 from fshard import Place, Shard
 from support.kernels import watching
 from support.pool import mesh
@@ -197,3 +198,8 @@ def check_dropout():
 
 def test_attention_dropout(ranks):
     ranks(2).run(check_dropout)
+
+
+def test_the_example_learns(ranks):
+    _, losses = ranks(2).run(train, 255, 1, 5)[0]
+    assert losses[-1] < losses[0] - 0.5
