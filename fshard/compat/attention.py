@@ -143,6 +143,8 @@ def run_attention(
     forward = FOR_ANY_STRIDES.get(KERNELS[kernel][0], KERNELS[kernel][0])
     if kernel == "cpu":
         out, sums = forward(*tensors, dropout, causal, attn_mask=bias, scale=scale)
+        if sums.is_meta and out.dtype == torch.float64:  # torch 2.11 gives float32 sums there
+            sums = sums.double()
         seeds = [query.new_zeros((), dtype=torch.int64) for _ in range(2)]
     elif kernel == "efficient":
         out, sums, *seeds = forward(*tensors, bias, True, dropout, causal, scale=scale)
@@ -150,6 +152,14 @@ def run_attention(
         options = (dropout, causal) if kernel == "flash" else (bias, True, dropout, causal)
         out, sums, _, _, _, _, *seeds, _ = forward(*tensors, *options, scale=scale)
     return out, sums.flatten(2)[..., : query.shape[2]], seeds[0], seeds[1]
+
+
+def _unused_seeds(kernel: str, query: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns tensors of the kinds in which the forward kernel notes its dropout."""
+    if kernel == "flash":
+        return query.new_empty(2, dtype=torch.uint64), query.new_empty((), dtype=torch.uint64)
+    unused = torch.empty((), dtype=torch.int64, device=query.device if kernel == "cudnn" else "cpu")
+    return unused, unused
 
 
 def run_attention_backward(
@@ -161,13 +171,13 @@ def run_attention_backward(
     bias: Tensor | None,
     out: Tensor,
     sums: Tensor,
-    seed: Tensor,
-    offset: Tensor,
+    seeds: tuple[Tensor, Tensor] | None,
     dropout: float,
     causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients of the query, the key and the value."""
+    """Returns the gradients of the query, the key and the value. Without dropout, it needs no `seeds`."""
+    seed, offset = seeds or _unused_seeds(kernel, query)
     *tensors, bias, causal = _operands(kernel, query, key, value, bias, causal)
     backward = FOR_ANY_STRIDES.get(KERNELS[kernel][1], KERNELS[kernel][1])
     given, out = (with_dense_rows(grad), *tensors), with_dense_rows(out)
@@ -182,6 +192,8 @@ def run_attention_backward(
     else:
         if padding := -sums.shape[-1] % _SUMS_ALIGNMENT:
             sums = torch.nn.functional.pad(sums, (0, padding), value=math.inf)
+        elif sums.storage_offset():  # a block's stretch of them may start anywhere
+            sums = sums.clone(memory_format=torch.contiguous_format)
         wanted = [True, True, True, False]
         grads = backward(
             *given, bias, out, sums.contiguous(), seed, offset, dropout, wanted, causal, scale=scale
