@@ -102,9 +102,7 @@ def attention(*, backward: bool, positions: int = -2) -> Formula:
     def formula(named: Named, numel: int) -> float:
         query, key, value = (named[name].shape for name in ("query", "key", "value"))
         seen: float = named.get("max_k") or named.get("max_seqlen_k") or key[positions]
-        causal = bool(
-            named.get("is_causal") or named.get("custom_mask_type") or named.get("causal") == "always"
-        )
+        causal = bool(named.get("is_causal") or named.get("custom_mask_type"))
         seen /= 1 + causal
         window = named.get("window_size")  # a width, or how far it reaches on each side
         left, right = window if isinstance(window, Sequence) else map(named.get, _WINDOW)

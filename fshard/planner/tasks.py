@@ -18,7 +18,7 @@ from fshard.compat.tensors import innermost
 from fshard.ir import MeshShape, spell
 from fshard.ir.graph import Origin, Value, find, map_call, substitute
 from fshard.ir.groups import bind_axes
-from fshard.kernels import LINEAR_CROSS_ENTROPY
+from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, LINEAR_CROSS_ENTROPY
 from fshard.kernels.flex import FLEX_OPS
 from fshard.passes.lower.dispatch import inbox_for_rows
 from fshard.passes.lower.loops import keep_total
@@ -28,6 +28,8 @@ from fshard.passes.lower.trips import is_boundary
 from fshard.passes.lower.updates import Tiled
 from fshard.planner.flops import flops
 from fshard.planner.hardware import Hardware
+from fshard.rules.base import amend, by_name
+from fshard.rules.library import FAMILIES
 
 
 def collectives_of(call: Call, mesh: MeshShape) -> Sequence[Collective]:
@@ -36,9 +38,21 @@ def collectives_of(call: Call, mesh: MeshShape) -> Sequence[Collective]:
 
 def workspace_of(call: Call, mesh: MeshShape) -> int:
     """The most bytes that a call holds beyond its inputs and results. An ATen op's are not known."""
-    if not isinstance(call.fn, Handled) and call.fn not in (LINEAR_CROSS_ENTROPY, *FLEX_OPS):
+    if (
+        not isinstance(call.fn, Handled)
+        and call.fn not in (LINEAR_CROSS_ENTROPY, *FLEX_OPS)
+        and not _in_blocks(call)
+    ):
         return 0
     return max(_rehearse(call, mesh)[1] - sum(var.nbytes for var in call.outs if var is not None), 0)
+
+
+def _in_blocks(call: Call) -> bool:
+    """Whether it is attention that may take several calls of a kernel."""
+    if call.fn is not ATTENTION and call.fn is not ATTENTION_BACKWARD:
+        return False
+    named = by_name(call.fn, call.args, call.kwargs)
+    return named["marks"] is not None or max(named["window_size"]) >= 0
 
 
 def _rehearse(call: Call, mesh: MeshShape) -> tuple[list[Collective], int]:
@@ -191,7 +205,10 @@ def _flops(call: Call) -> float:
     numel = math.prod(written[0].shape) if written else 0
     if isinstance(call.fn, Handled):
         op = call.fn.op
-        return flops(op.target, *substitute(op.args, op.kwargs, Value, call.args), numel)
+        args, kwargs = substitute(op.args, op.kwargs, Value, call.args)
+        if op.target in FAMILIES["attention"]:  # its own queries meet the other ranks' keys too
+            _, args, kwargs = amend(op.target, args, kwargs, key=op.arguments["key"])
+        return flops(op.target, args, kwargs, numel)
     return flops(call.fn, call.args, call.kwargs, numel)
 
 

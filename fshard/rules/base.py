@@ -81,6 +81,13 @@ class Strategy:
     handler: Handler | None = None
 
 
+class EvenStrategy(Strategy):
+    """A built-in strategy whose split entries are each cut as `Shard` would, whatever their lengths.
+
+    Its handler can therefore tell what every other rank holds.
+    """
+
+
 Rule = Callable[[OpInfo], Iterable[Strategy]]
 
 Call = tuple[Target, tuple[Any, ...], dict[str, Any]]

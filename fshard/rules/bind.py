@@ -1,6 +1,6 @@
 """Cuts a rule's strategies into concrete options on one axis, and says which can go together on a mesh."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -10,7 +10,7 @@ from fshard.errors import RuleError
 from fshard.errors.arguments import checks_arguments
 from fshard.ir import WHOLE, Cut, Pending, Split, State, spell
 from fshard.ir.sizes import gcd
-from fshard.rules.base import Factor, Handler, OpInfo, Rule, Spec, Strategy, results, spell_call
+from fshard.rules.base import EvenStrategy, Factor, Handler, OpInfo, Rule, Spec, Strategy, results, spell_call
 
 _KINDS = ("sum", "avg", "max", "min", "product")
 
@@ -23,6 +23,7 @@ class Option:
     outputs: tuple[State, ...]
     handler: Handler | None = None
     fresh: bool = False  # the cut is the even one, and no tensor suggested it
+    even: bool = False  # it is of an `EvenStrategy`
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,16 @@ class CheckedStrategy:
     strategy: Strategy
     entries: tuple[State | Factor, ...]  # inputs, then outputs
     size: int | None  # None if nothing is split
+    lengths: Mapping[int, int] | None = None  # of an `EvenStrategy`'s split entries, by position
 
     def bind(self, cut: Cut, fresh: bool = False) -> Option:
+        own = {k: Cut.even(length, cut.ranks) for k, length in (self.lengths or {}).items()}
         states = tuple(
-            Split(e.dim, cut.tile(e.outer, e.inner)) if isinstance(e, Factor) else e for e in self.entries
+            Split(e.dim, own.get(k, cut).tile(e.outer, e.inner)) if isinstance(e, Factor) else e
+            for k, e in enumerate(self.entries)
         )
         count = len(self.strategy.inputs)
-        return Option(states[:count], states[count:], self.strategy.handler, fresh)
+        return Option(states[:count], states[count:], self.strategy.handler, fresh, bool(own))
 
     def cuts(self, splits: Sequence[Sequence[Split]]) -> Iterator[Cut]:
         """Yields the cuts of the index that would give some tensor one of its `splits`."""
@@ -130,6 +134,8 @@ def _checked(info: OpInfo, strategy: object) -> CheckedStrategy:
             entries.append(entry)
     if not sizes or not all(sizes.values()):
         return CheckedStrategy(strategy, tuple(entries), 0 if sizes else None)
+    if isinstance(strategy, EvenStrategy):
+        return CheckedStrategy(strategy, tuple(entries), next(iter(sizes.values())), sizes)
     size = gcd(*sizes.values())
     widened = (
         Factor(e.dim, e.outer, e.inner * sizes[k] // size) if isinstance(e, Factor) else e

@@ -27,7 +27,7 @@ loss_of = lambda params, batch: functional_call(model, params, batch)
 meta_params = dict(Llama(config).to("meta").named_parameters())
 """,
 }
-NEEDS = {"experts.md": "transformers", "models.md": "transformers", "planning.md": "scipy"}
+NEEDS = dict.fromkeys(("context.md", "experts.md", "models.md"), "transformers") | {"planning.md": "scipy"}
 
 
 def read(page):

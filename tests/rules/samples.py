@@ -15,7 +15,13 @@ from fshard.capture.decompositions.embeddings import (
     PER_SAMPLE_WEIGHTS_BACKWARD,
 )
 from fshard.capture.decompositions.layers import CTC_LOSS, CTC_LOSS_BACKWARD
-from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY
+from fshard.kernels import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    ATTENTION_BIAS,
+    ATTENTION_MARKS,
+    LINEAR_CROSS_ENTROPY,
+)
 from fshard.kernels.routed import routed_linear
 from rules.flex_samples import flex_attention
 from rules.recording import Sample, record
@@ -283,10 +289,12 @@ def attention() -> Calls:
         yield grouped, x(2, 6, 3, 4), x(2, heads, 3, 4), x(2, heads, 3, 4)
     flags, order = data(2, 1, 1, 3) > -1, torch.arange(3).repeat(2, 3, 1, 1)
     flags[:, :, :, 1] = False
-    yield ATTENTION_BIAS, [flags], [order.mT], [order], ["ge"], "marked", torch.float64
-    for heads, bias in ((6, None), (3, None), (3, data(2, 1, 1, 3))):
-        operands = data(2, 6, 3, 4), data(2, heads, 3, 4), data(2, heads, 3, 4), bias
-        options = 0.0, "always", None, ["cpu", "cpu"]
+    yield ATTENTION_BIAS, [flags], [order.mT], [order], ["ge"], False, torch.float64
+    yield ATTENTION_MARKS, [order.mT], [order]
+    marks = ints(2, 2, 6, 1, 6)
+    for heads, *mask in ((6, None, None), (3, None, None), (3, data(2, 1, 1, 3), None), (3, None, marks)):
+        operands = data(2, 6, 3, 4), data(2, heads, 3, 4), data(2, heads, 3, 4), *mask
+        options = 0.0, True, None, ["cpu", "cpu"], [] if mask[1] is None else ["eq"], [-1, -1], 2
         yield ATTENTION, *operands, *options
         yield ATTENTION_BACKWARD, data(2, 6, 3, 4), *operands, *ATTENTION(*operands, *options), *options
 

@@ -128,7 +128,7 @@ def test_cuda_attention_pieces_have_the_shapes_that_the_kernel_gives(kernel):
     for op, args, kwargs in fused:
         info = unwrap(op, args, kwargs)
         found = options(info, RULES[op], 2, [], contiguous=False)
-        assert [option.outputs[0].dim for option in found[1:]] == [0, 1]
+        assert [option.outputs[0].dim for option in found[1:]] == [0, 1, 2][: 3 if kernel == "flash" else 2]
         for option in found[1:]:
             pairs = zip(tensors_of(args, kwargs), option.inputs, strict=True)
             pieces = [x.new_empty(local_shape(tuple(x.shape), (state,), (0,))) for x, state in pairs]

@@ -9,7 +9,14 @@ from torch import Tensor
 from fshard.compat.attention import with_dense_rows, with_dim_order
 from fshard.compat.ops import aten_op, is_view, packet_of
 from fshard.ir.graph import Op, Value
-from fshard.kernels import ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY, Fused
+from fshard.kernels import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    ATTENTION_BIAS,
+    ATTENTION_MARKS,
+    LINEAR_CROSS_ENTROPY,
+    Fused,
+)
 from fshard.kernels.experts import COUNT_ROWS, SORT_RECEIVED, SORT_ROWS, SORTED_MM, SORTED_OUTER_MM, TAKE_ROWS
 from fshard.kernels.flex import FLEX_OPS
 from fshard.kernels.rows import MAP_ROWS
@@ -33,8 +40,8 @@ _ANY_STRIDES = {
     packet_of(aten_op("_softmax_backward_data")),
     aten.slice_backward,
     *map(packet_of, FLEX_OPS),
-    *map(packet_of, (ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, LINEAR_CROSS_ENTROPY)),
     *map(packet_of, (COUNT_ROWS, SORT_ROWS, SORT_RECEIVED, MAP_ROWS, SORTED_MM, SORTED_OUTER_MM, TAKE_ROWS)),
+    *map(packet_of, (ATTENTION, ATTENTION_BACKWARD, ATTENTION_BIAS, ATTENTION_MARKS, LINEAR_CROSS_ENTROPY)),
 }
 _ALWAYS_DENSE = {
     *map(packet_of, (MAP_ROWS, SORTED_MM, SORTED_OUTER_MM, TAKE_ROWS)),

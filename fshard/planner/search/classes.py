@@ -178,6 +178,7 @@ class Classes:
             for option in rest
             if any(s is not WHOLE and s in states for s, states in zip(option.inputs, offered, strict=True))
             and compatible([*others, option])
+            and not option.even  # its handler's exchanges have no price here
         ]
 
 
