@@ -39,8 +39,10 @@ int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0; }
 int cudaStreamGetCaptureInfo(void *stream, int *status) { return *status = 0; }
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
+  char *major = getenv("NULL_GPU_MAJOR"); /* the compute capability */
   *out = (struct cudaDeviceProp){
-      .name = "null", .major = 8, .totalGlobalMem = 80UL << 30, .l2CacheSize = 40 << 20, .warpSize = 32,
+      .name = "null", .major = major ? atoi(major) : 8,
+      .totalGlobalMem = 80UL << 30, .l2CacheSize = 40 << 20, .warpSize = 32,
       .multiProcessorCount = 108, .maxBlocksPerMultiProcessor = 32, .maxThreadsPerMultiProcessor = 2048,
       .maxThreadsPerBlock = 1024, .maxThreadsDim = {1024, 1024, 64}, .maxGridSize = {0x7fffffff, 65535, 65535},
       .sharedMemPerBlock = 48 << 10, .sharedMemPerBlockOptin = 163 << 10, .sharedMemPerMultiprocessor = 164 << 10,

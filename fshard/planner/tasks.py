@@ -38,11 +38,7 @@ def collectives_of(call: Call, mesh: MeshShape) -> Sequence[Collective]:
 
 def workspace_of(call: Call, mesh: MeshShape) -> int:
     """The most bytes that a call holds beyond its inputs and results. An ATen op's are not known."""
-    if (
-        not isinstance(call.fn, Handled)
-        and call.fn not in (LINEAR_CROSS_ENTROPY, *FLEX_OPS)
-        and not _in_blocks(call)
-    ):
+    if not (isinstance(call.fn, Handled) or call.fn in (LINEAR_CROSS_ENTROPY, *FLEX_OPS) or _in_blocks(call)):
         return 0
     return max(_rehearse(call, mesh)[1] - sum(var.nbytes for var in call.outs if var is not None), 0)
 

@@ -141,6 +141,10 @@ def test_with_accumulate(ranks):
     ranks(2).run(check_accumulate)
 
 
+def gathering():
+    return pytest.warns(fshard.FshardWarning, match="gather the batch.* over cp")
+
+
 def heads_of(x, count):
     return x.unflatten(-1, (count, -1)).transpose(1, 2)
 
@@ -174,7 +178,7 @@ def check_hand_written():
             return F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
         step = fshard.shard(fn, mesh(cp=3), lambda node: None, in_specs=SEQUENCE)
-        with small_tiles():
+        with small_tiles(), gathering() if expected is None else contextlib.nullcontext():
             check(step, fn, params, tokens)
             floats, others = exchanges(step, params, tokens)
         assert expected is None or (floats, others) == (expected, ["permute i64[2, 1]"]), (k, floats, others)
@@ -192,7 +196,8 @@ def check_dropout():
         return F.scaled_dot_product_attention(x / 4, x, torch.ones_like(x), dropout_p=0.5)
 
     step = fshard.shard(fn, mesh(cp=2), lambda node: None, in_specs={1: Place(cp=Shard(2))})
-    out = fshard.gather(step({}, x))
+    with gathering():
+        out = fshard.gather(step({}, x))
     assert abs(out.mean() - 1) < 0.05 < out.std()
 
 

@@ -13,16 +13,20 @@ import torch.nn.functional as F
 import transformers
 from torch.func import functional_call, grad, grad_and_value
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fshard
 from benchmarks import null_gpu
 from fshard import optim
+from fshard.kernels import experts as kernels
 from fshard.kernels.masks import Mask
+from fshard.passes.lower import dispatch
 from fshard.runtime.ranks.mesh import mesh_device
 from fshard.trees import flatten
 from support.cases import CASES
 from support.kernels import GRAPHS, at_any_size, check_kernel, counting, operands, rms_norm
 from support.llama import Block, Config, Llama
+from tests.jobs.models import experts
 
 GPUS = min(torch.cuda.device_count(), 4)
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -270,6 +274,65 @@ def packed_rows(device):
     assert survey.call_count == 1
 
 
+@contextlib.contextmanager
+def counting_syncs(device):
+    """Gives a list that ends up with an entry for each time that the host waits for the GPU."""
+    syncs = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("warn")
+        yield syncs
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    syncs += [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+
+
+def mixture_of_experts(device):
+    """Experts with biases, gathered and placed: the host waits once a layer at most."""
+    mesh, dtype = fshard.make_mesh(device, ep=-1), torch.bfloat16 if device == "cuda" else torch.float32
+    model, block = experts.build("GptOss", layers=2, output_router_logits=False, num_experts_per_tok=6)
+    model.to(mesh_device(mesh), dtype)  # each token takes every expert, so no rounding changes its choice
+    fn, params = grad_and_value(experts.loss_of(model)), dict(model.named_parameters())
+    batch = moved(dict.fromkeys(("input_ids", "labels"), torch.arange(32).view(4, 8) % 16), mesh)
+    grouped = device == "cuda" and torch.cuda.get_device_capability()[0] in (9, 10)
+    model.set_experts_implementation("batched_mm")  # for the oracle, which then needs no values to run
+    for placed in (False, True):
+        policy = experts.ep_policy(model, block) if placed else fshard.ModuleWrapPolicy({block})
+        step = fshard.shard(fn, mesh, policy, data_axes="ep")
+        step(params, batch)
+        with counting_syncs(device) as syncs, counting() as calls:
+            got = step(params, batch)
+        torch.testing.assert_close(fshard.gather(got), fn(params, batch), rtol=5e-2, atol=2e-2)
+        waits = device == "cuda" and (not grouped or (placed and mesh.size() > 1))
+        assert len(syncs) == 2 * waits, [str(sync) for sync in syncs]
+        assert calls["_grouped_mm"] == 2 * 6 * grouped, calls
+
+
+def flex(device):
+    mesh = fshard.make_mesh(device, cp=-1)
+    torch.manual_seed(0)
+    params, x = moved({"slopes": torch.rand(2) / 8}, mesh), torch.randn(2, 2, 21, 16).to(mesh_device(mesh))
+    distance = torch.arange(21, device=x.device) - torch.arange(21, device=x.device)[:, None]
+
+    def tiled(params, x):
+        mask = create_block_mask(lambda b, h, q, kv: q >= kv, None, None, 21, 21, x.device)
+        return (
+            flex_attention(x, x, x, lambda s, b, h, q, kv: s + params["slopes"][h] * (kv - q), mask)
+            .sin()
+            .sum()
+        )
+
+    def dense(params, x):
+        bias = (params["slopes"][:, None, None] * distance).masked_fill(distance > 0, -torch.inf)
+        return ((x @ x.mT / 4 + bias).softmax(3) @ x).sin().sum()
+
+    step = fshard.shard(grad(tiled), mesh, lambda node: None, in_specs={1: fshard.Place(cp=fshard.Shard(2))})
+    step(params, x)
+    with no_syncs(device):
+        got = step(params, x)
+    torch.testing.assert_close(fshard.gather(got), grad(dense)(params, x), rtol=1e-3, atol=1e-3)
+
+
 def fused_norm_backward(device):
     def loss(params, x):
         return F.layer_norm(F.rms_norm(x, [64], params["gain"]), [64], params["gain"]).sin().sum()
@@ -303,18 +366,21 @@ def drifting_rate(device):
 CHECKS = [
     *(cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host, drifting_rate),
     *(fused_kernels, dropout_as_on_the_cpu, language_model, fused_norm_backward),
-    *(split_sequence, split_sequence_with_each_kernel, packed_rows),
+    *(split_sequence, split_sequence_with_each_kernel, packed_rows, mixture_of_experts, flex),
 ]
 
 
-def without_values(device):
+def without_values(device, checks):
     def alike(got, expected, **tolerances):
         kinds = [[(x.shape, x.dtype, x.device) for x in flatten(tree)[0]] for tree in (got, expected)]
         assert kinds[0] == kinds[1]
 
     torch.testing.assert_close, torch.backends.cudnn.enabled = alike, False
     warnings.simplefilter("error", fshard.FshardWarning)
-    for check in CHECKS:
+    # Null kernels count nothing, so these are the counts of `mixture_of_experts`: 16 tokens a rank.
+    counts_on_host = kernels.counts_on_host
+    kernels.counts_on_host = dispatch.counts_on_host = lambda *both: counts_on_host(*both).fill_(16)
+    for check in checks:
         check(device)
     return torch.cuda.current_device()
 
@@ -329,11 +395,15 @@ def test_on_gpus(check, options):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not null_gpu.AVAILABLE, reason="needs a CUDA 13 build of torch and a C compiler")
-def test_on_null_gpus(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("capability", "checks"), [("8", CHECKS), ("9", [mixture_of_experts])], ids=["all", "grouped"]
+)
+def test_on_null_gpus(tmp_path, monkeypatch, capability, checks):
+    monkeypatch.setenv("NULL_GPU_MAJOR", capability)
     for name, value in null_gpu.build(tmp_path).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so results are zeros, on which ranks agree
-    assert fshard.launch(without_values, 2, "cuda") == [0, 1]
+    assert fshard.launch(without_values, 2, "cuda", checks) == [0, 1]
 
 
 @pytest.mark.parametrize("check", [*CHECKS, attention_dropout])

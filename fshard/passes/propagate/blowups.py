@@ -35,6 +35,7 @@ def batch_gathers(placed: Placed, assignment: Assignment, mesh: MeshShape) -> tu
         for batch, state in zip(batches, layout.states, strict=True):
             if role is None and isinstance(state, Split) and hint(value.shape[state.dim]) > 1:
                 batch.rows[value] = hint(value.shape[state.dim])
+                batch.by_position |= state.dim > 0
     batches = [batch for batch in batches if batch.rows]
     found: dict[str, BatchGather] = {}
     for op in placed.graph.ops:
@@ -54,6 +55,7 @@ class _Batch:
     axis: int
     ranks: int
     layouts: Mapping[Value, Layout]
+    by_position: bool = False  # it splits each sequence
     rows: dict[Value, int] = field(default_factory=dict)  # for each, those of the argument that it stems from
     turned: set[Value] = field(
         default_factory=set
@@ -71,7 +73,10 @@ class _Batch:
                 has_all = (turned and 2 * result.nbytes > x.nbytes) or _moves_rows(op, x, state, result)
                 if isinstance(layout.states[self.axis], Split) or (has_all and not op.origin.backward):
                     self.rows.setdefault(result, self.rows[x])
-        unsplit = (x for x, state in reads if x in self.rows and not isinstance(state, Split))
+        unsplit = [x for x, state in reads if x in self.rows and not isinstance(state, Split)]
+        if self.by_position and unsplit and not any(x.dtype.is_floating_point for x in unsplit):
+            self.rows.update(dict.fromkeys(op.results, self.rows[unsplit[0]]))  # a mask needs all positions
+            return None
         if (whole := max(unsplit, key=lambda x: x.nbytes, default=None)) is None:
             return None
         if is_view(op.target):  # no work yet: it may be split again, or be just a few rows

@@ -82,6 +82,22 @@ def test_expert_parallelism_combines_with_the_rest(ranks, axes, tmp_path):
     ranks(4).run(train, axes, tmp_path / "step")
 
 
+def on_split_sequences():
+    model, block = experts.build("Mixtral")
+    fn, params = grad_and_value(experts.loss_of(model)), dict(model.named_parameters())
+    batch, by_position = experts.batch_of(2, 13), fshard.Place(cp=fshard.Shard(1), ep=fshard.Shard(0))
+    for axis in ("ep", "cp"):
+        policy = fshard.or_policy(fshard.hf_ep_policy(model, axis), fshard.ModuleWrapPolicy({block}))
+        step = fshard.shard(fn, mesh(ep=2, cp=2), policy, data_axes=("ep", "cp"), in_specs={1: by_position})
+        assert_matches(step(params, batch), fn(params, batch))
+        assert experts.activation_traffic(step.plan(params, batch)).items() >= experts.dispatches(1).items()
+
+
+@pytest.mark.slow
+def test_with_context_parallelism_on_another_axis_and_on_the_same(ranks):
+    ranks(4).run(on_split_sequences)
+
+
 def with_each_implementation():
     model, block = experts.build("GptOss")
     params, batch = dict(model.named_parameters()), experts.batch_of(2, 4)
