@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fshard.capture.closure import reach
-from support import Pools
+from support import Pools, pool
 
 torch.set_num_threads(1)
 os.environ["FSHARD_VERIFY"] = "1"  # the ranks inherit it
@@ -24,6 +24,12 @@ def pytest_collection() -> Iterator[None]:
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _marks_reach_the_ranks(request: pytest.FixtureRequest) -> None:
+    filters = [line.split(":") for mark in request.node.iter_markers("filterwarnings") for line in mark.args]
+    pool.IGNORED_BY_TEST[:] = [parts[1] for parts in filters if parts[0] == "ignore" and parts[1:2] > [""]]
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from fshard.capture.advice import PLAIN_OPS, READS_DATA, omitted_message
 from fshard.capture.closure.gradients import Gradients
 from fshard.capture.decompositions import packed
-from fshard.capture.decompositions.layers import with_tensor_lengths
+from fshard.capture.decompositions.layers import fit_for_fusion, with_tensor_lengths
 from fshard.capture.decompositions.scalars import FORMS, Subscripts, tie
 from fshard.capture.inputs import allows_meta, use_meta
 from fshard.capture.origins import refuse
@@ -220,11 +220,12 @@ class FunctionMode(TorchFunctionMode):
         return map_arguments(data, Tensor, lambda t: self._recorder.contents(innermost(t), *why))
 
     def _attention(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        is_sdpa = func is F.scaled_dot_product_attention
         if self._absent_gpu:
             func = partial(_without_dropout, func)
         if active_transforms() in ([], ["Grad"]):
             self._recorder.attention_kernels &= enabled_kernels()
-            return func(*args, **kwargs)
+            return fit_for_fusion(func, *args, **kwargs) if is_sdpa else func(*args, **kwargs)
         # Fused kernels have no batching rule, forward derivative or second derivative.
         with sdpa_kernel(SDPBackend.MATH):
             return func(*args, **kwargs)

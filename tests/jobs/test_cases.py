@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fshard
-from support import covering, mesh
+from support import covering, gathers_the_batch, mesh
 from support.cases import CASES
 
 STRATEGIES = ("full_shard", "shard_grad_op", "no_shard")
@@ -32,6 +32,7 @@ def run_case(name, size, strategy, unit_per_module):
 
 
 # Each case meets each strategy in both kinds of unit, and on more than one rank in at least one of them.
+@gathers_the_batch
 @pytest.mark.parametrize(
     ("name", "size", "strategy", "unit_per_module"),
     covering(CASES, [1, 2, 3], STRATEGIES, [False, True], one_in=3),

@@ -49,6 +49,7 @@ def no_syncs(device):
 
 
 def cases(device):
+    warnings.filterwarnings("ignore", "These ops gather the batch.*aten.sort")
     for axis in ("dp", "tp"):
         mesh = fshard.make_mesh(device, **{axis: -1})
         for make in CASES.values() if device == "cuda" else [CASES["ignored_tokens"]]:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import fshard
 from fshard import Place, all_gather, all_to_all, axis_index, pmax, pmean, ppermute, psum, psum_scatter
 from fshard.manual.body import current_body
-from support import mesh
+from support import gathers_the_batch, mesh
 
 ROWS, COLUMNS, WHOLE = Place(i=Shard(0)), Place(i=Shard(1)), Place()
 BOTH, GRID = Place(i=Shard(0), j=Shard(0)), Place(i=Shard(0), j=Shard(1))
@@ -134,6 +134,7 @@ def check_closure(name, traced):
     check(mapped, lambda x: torch.cat([body(piece, x.cos()) for piece in x.chunk(2)]), mesh(i=2), traced)
 
 
+@gathers_the_batch
 @alone_and_traced
 @pytest.mark.parametrize("name", CLOSURES)
 def test_closed_over_tensors_get_whole_gradients(ranks, name, traced):

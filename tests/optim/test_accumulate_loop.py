@@ -27,7 +27,7 @@ from fshard.passes.lower.codegen import to_python
 from fshard.passes.lower.trips import loops_of
 from fshard.passes.schedule import FoldedSchedule
 from fshard.trees import flatten
-from support import mesh, on_ranks
+from support import gathers_the_batch, mesh, on_ranks
 
 
 @contextmanager
@@ -435,6 +435,7 @@ def sharded(step):
     return fshard.shard(step, mesh(dp=2), fshard.path_policy({"": Wrap()}))
 
 
+@gathers_the_batch
 @pytest.mark.parametrize("step", STEPS + RANDOM_STEPS)
 @on_ranks(2)
 def test_a_body_with_state_is_right(step):

@@ -11,6 +11,7 @@ from torch.func import functional_call, grad_and_value
 import fshard
 from fshard import Hardware, Link, Place, Shard, Wrap, optim
 from fshard.planner.search.storage import short_policy
+from support import gathers_the_batch
 from support.cases import CASES
 from support.llama import Config, Llama
 from support.pool import mesh
@@ -38,6 +39,7 @@ def matches_one_device(names, axes, hardware):
     return placed
 
 
+@gathers_the_batch
 @pytest.mark.slow
 def test_every_case_matches_one_device(ranks):
     placed, _ = ranks(2).run(matches_one_device, list(CASES), {"dp": 2}, TINY)

@@ -10,7 +10,7 @@ from torch.func import grad_and_value
 import fshard
 from fshard import Place, Shard
 from jobs.placements.helpers import assert_matches, unwrapped
-from support import mesh
+from support import gathers_the_batch, mesh
 
 MODES = ("sum", "mean", "max")
 REDUCTIONS = ("sum", "mean", "max", "min", "prod")
@@ -117,6 +117,7 @@ def check_segments(size):
             assert_matches(sharded(SCALE, *args), fn(SCALE, *args))
 
 
+@gathers_the_batch
 @pytest.mark.parametrize("size", [2, 3])
 def test_segment_reduce_matches_one_device(ranks, size):
     ranks(size).run(check_segments, size)
@@ -215,5 +216,6 @@ def check_short_last_offset():
         )
 
 
+@gathers_the_batch
 def test_indices_past_the_last_offset_go_where_torch_puts_them(ranks):
     ranks(2).run(check_short_last_offset)

@@ -8,7 +8,7 @@ from torch.func import functional_call, grad, grad_and_value
 import fshard
 from fshard import Place, Shard
 from fshard.capture.constants import Checks
-from support import mesh
+from support import gathers_the_batch, mesh
 from tests.capture.interpreter import check, run, traced
 
 X = torch.linspace(0.1, 0.9, 48).view(4, 6, 2)
@@ -88,6 +88,7 @@ def check_on_ranks():
         torch.testing.assert_close(*fshard.gather((sharded(fn)(PARAMS, *args), fn(PARAMS, *args))))
 
 
+@gathers_the_batch
 def test_on_ranks(ranks):
     ranks(2).run(check_on_ranks)
 

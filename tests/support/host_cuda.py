@@ -56,7 +56,7 @@ def emulated():
     launch = fused._launch
     with (
         mock.patch.object(
-            fused, "_launch", lambda f, layouts, order, _, aligned: launch(f, layouts, order, CUDA, aligned)
+            fused, "_launch", lambda f, layouts, order, _, *rest: launch(f, layouts, order, CUDA, *rest)
         ),
         mock.patch.object(fused, "can_fuse", _fuses_on_cuda),
         mock.patch.object(build, "kernel_for", lambda source, device, threaded: _compiled(source)),

@@ -28,6 +28,7 @@ R = TypeVar("R")
 # Ranks fork from a server that has made the slow imports, so a restart takes a fraction of a second.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["support.preload"])
+IGNORED_BY_TEST: list[str] = []  # the warnings that the running test's marks let the ranks give
 _TESTS = Path(__file__).parents[1]
 
 
@@ -57,7 +58,7 @@ class Pool:
     def run(self, fn: Callable[..., R], *args: Any, timeout: float = 180, **kwargs: Any) -> list[R]:
         """Each rank's result of a module-level function. The first error on any rank is raised here."""
         __tracebackhide__ = True
-        call = pickle.dumps((fn, args, kwargs))
+        call = pickle.dumps((IGNORED_BY_TEST, pickle.dumps((fn, args, kwargs))))
         if not self._children:
             self._start()
         try:
@@ -110,7 +111,8 @@ def _serve(rank: int, size: int, folder: str, parent: Connection, ignored: Seque
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
-                for message in ignored:
+                also_ignored, call = pickle.loads(call)
+                for message in (*ignored, *also_ignored):
                     warnings.filterwarnings("ignore", message)
                 fn, args, kwargs = pickle.loads(call)
                 torch.manual_seed(0)

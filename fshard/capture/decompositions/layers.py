@@ -1,6 +1,7 @@
-"""Batch norm and the CTC loss, as ops with no hidden writes and no shapes that depend on data."""
+"""Batch norm, the CTC loss and attention, with no hidden writes, shapes that depend on data, or squares."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from fshard.capture.reads import Why
 from fshard.capture.recorder import Recorder
 from fshard.compat.ops import Target, aten_op, schema_of
+from fshard.ir.sizes import hint
+
+_LARGE_SQUARE = 512 * 512  # scores of one head
 
 BATCH_NORM_FORWARD = frozenset(
     {
@@ -164,3 +168,32 @@ def _padded(recorder: Recorder, targets: Tensor, lengths: Tensor) -> Tensor:
     lengths = lengths.to(targets.device)
     positions = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(longest, device=targets.device)
     return targets[positions.clamp(max=targets.shape[0] - 1)]
+
+
+def fit_for_fusion(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Calls attention on a long sequence in a form that a fused kernel takes, so that it holds no square.
+
+    Those kernels need a dimension of heads, and a mask of two or four.
+    The CPU's also needs values as wide as the keys.
+    """
+    if not query.ndim == key.ndim == value.ndim > 2 or hint(query.shape[-2] * key.shape[-2]) <= _LARGE_SQUARE:
+        return attend(query, key, value, *args, **kwargs)
+    named = dict(zip(("attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
+    if query.ndim == 3 and not named.get("enable_gqa"):
+        if (mask := named.get("attn_mask")) is not None and mask.ndim == 3:
+            named["attn_mask"] = mask.unsqueeze(1)
+        return fit_for_fusion(attend, *(x.unsqueeze(1) for x in (query, key, value)), **named).squeeze(1)
+    if query.ndim == 4 and (mask := named.get("attn_mask")) is not None and mask.ndim == 3:
+        named["attn_mask"] = mask.unsqueeze(0)
+    depth, width = query.shape[-1], value.shape[-1]
+    if depth == width or depth != key.shape[-1] or not (depth and query.is_cpu):
+        return attend(query, key, value, **named)
+    if named.get("scale") is None:
+        named["scale"] = depth**-0.5
+    widest = max(depth, width)
+    padded = (
+        x if x.shape[-1] == widest else F.pad(x, (0, widest - x.shape[-1])) for x in (query, key, value)
+    )
+    return attend(*padded, **named)[..., :width].contiguous()

@@ -9,6 +9,7 @@ from fshard.ir.graph import Op, Value
 from fshard.ir.resizing import at_hints
 from fshard.ir.sizes import hint
 from fshard.kernels.experts import ROUTED_OUTER
+from fshard.kernels.flex import FLEX_OPS
 from fshard.passes.propagate.choices import Choice, Execution, Placed
 from fshard.policy import Assignment
 from fshard.rules.library import FAMILIES
@@ -74,13 +75,17 @@ class _Batch:
                 if isinstance(layout.states[self.axis], Split) or (has_all and not op.origin.backward):
                     self.rows.setdefault(result, self.rows[x])
         unsplit = [x for x, state in reads if x in self.rows and not isinstance(state, Split)]
-        if self.by_position and unsplit and not any(x.dtype.is_floating_point for x in unsplit):
-            self.rows.update(dict.fromkeys(op.results, self.rows[unsplit[0]]))  # a mask needs all positions
-            return None
         if (whole := max(unsplit, key=lambda x: x.nbytes, default=None)) is None:
             return None
-        if is_view(op.target):  # no work yet: it may be split again, or be just a few rows
-            large = (x for x in op.results if x.nbytes * self.ranks > whole.nbytes)
+        if op.target in FLEX_OPS and split:  # its queries stay split, as in any attention on a split sequence
+            return None
+        # A view is no work yet, and may be split again. Lengths and a mask's positions are little work.
+        counts = all(
+            not x.dtype.is_floating_point and (self.by_position or x.shape[1:] in ((), (1,))) for x in unsplit
+        )
+        if is_view(op.target) or counts:
+            made = op.results if is_view(op.target) or not op.origin.backward else ()
+            large = (x for x in made if x.shape and hint(x.numel) * self.ranks > hint(whole.numel))
             self.rows.update(dict.fromkeys(large, self.rows[whole]))
             return None
         # The work is shared if something else is split: a placed weight, or the batch, which this then isn't.

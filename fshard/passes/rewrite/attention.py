@@ -178,7 +178,7 @@ class AttentionRewriter:
         if not at_once:
             marks = builder.call(ATTENTION_MARKS, of_queries, of_keys) if tests else None
             return _Masking(None, marks, tests, mask.window)
-        flags = [spread(x, None, keys) for x in mask.flags]
+        flags = [spread(x, None, keys) for x in dict.fromkeys([*mask.flags, *mask.bands])]
         given = flags, of_queries, of_keys, tests, mask.causal, query.dtype
         return _Masking(builder.call(ATTENTION_BIAS, *given) if flags or tests else None, None, [], [-1, -1])
 

@@ -20,6 +20,7 @@ from fshard.ir.simplify import RESHAPES, TRANSPOSES, Producers, constant_of, dim
 from fshard.ir.sizes import Window, hint, is_symbolic
 from fshard.ir.trace import Trace
 from fshard.kernels.masks import admits_later_keys, ever_fails
+from fshard.passes.rewrite.bands import Bands
 
 aten = torch.ops.aten
 
@@ -48,6 +49,11 @@ class Conditions:
     comparisons: list[Comparison] = field(default_factory=list)
     window: list[int] = field(default_factory=lambda: [-1, -1])  # as a `Mask` has it
     distances: list[Comparison] = field(default_factory=list)  # those that the window stands for
+    bands: list[Value] = field(default_factory=list)  # likewise, of the conditions that are no comparison
+
+    def narrow(self, side: int, most: int) -> None:
+        """Lets a query see no further than `most` on one side: 0 for back, and 1 for ahead."""
+        self.window[side] = most if self.window[side] < 0 else min(most, self.window[side])
 
 
 class _Line(NamedTuple):
@@ -65,6 +71,7 @@ class MaskAnalysis:
         stop = len(trace.graph.inputs) - trace.random
         literals = trace.graph.inputs[stop - len(trace.literals) : stop]
         self._constants = Constants(producers, dict(zip(literals, trace.literals, strict=True)))
+        self._bands = Bands(producers, self._first_number)
         self._masks: dict[tuple[Value, int, int, bool], Conditions | None] = {}
 
     def of(self, bias: Value | None, queries: int, keys: int, causal: bool) -> Conditions | None:
@@ -88,7 +95,7 @@ class MaskAnalysis:
         found = match(_FROM_BOOLEANS, bias, self._lookup)
         if found is None:
             square = bias.shape[-2:] == (queries, keys) and queries == keys
-            if square and self._is_made_as_triangle(bias, "triu", 1, -math.inf):
+            if square and self._hides_later_keys(bias):
                 return Conditions(causal=True)
             known = self._constant(bias)
             plain = known is not None and bool(((known == 0) | (known == -math.inf)).all())
@@ -102,18 +109,25 @@ class MaskAnalysis:
         documents = {x: source for x in compared if (source := self._counting_within(compared[x]))}
         conditions = [x for x in conditions if x not in documents or not self._counts(documents[x][0], keys)]
         limits = {x: self._limit(compared[x], [*documents.values()]) for x in compared}
+        windows = {x: w for x in conditions if x not in compared and (w := self._window(x, queries, keys))}
+        conditions = [x for x in conditions if x not in windows]
         others = [
             x
             for x in conditions
             if not (queries == keys and limits.get(x) == (1, 0)) and not self._is_causal(x, queries, keys)
         ]
         mask = Conditions(causal=len(others) < len(conditions))
+        for condition, (back, ahead) in windows.items():
+            mask.causal |= (causal := bool(ahead == 0 and queries == keys))
+            for side, (most, length) in enumerate([(back, queries), (math.inf if causal else ahead, keys)]):
+                if most < math.inf and (is_symbolic(length) or most < length - 1):
+                    mask.narrow(side, int(most))
+                    mask.bands.append(condition)
         for condition in others:
             if self._is_true(condition, mask.causal):
                 continue
             if limit := limits.get(condition):
-                side, most = limit
-                mask.window[side] = most if mask.window[side] < 0 else min(most, mask.window[side])
+                mask.narrow(*limit)
                 mask.distances.append(compared[condition])
             elif condition in compared:
                 mask.comparisons.append(compared[condition])
@@ -122,6 +136,11 @@ class MaskAnalysis:
             else:
                 return None
         return mask
+
+    def _window(self, condition: Value, queries: int, keys: int) -> tuple[float, float] | None:
+        """Returns how far back and ahead a query sees, if the condition is a band around its own position."""
+        band = self._bands.of(condition) if condition.shape[-2:] == (queries, keys) else None
+        return (band.most, -band.least) if band and band.least <= 0 <= band.most else None
 
     def _limit(self, comparison: Comparison, counting: list[tuple[Value, Shape]]) -> tuple[int, int] | None:
         """Returns it as a side of a window, 0 for back and 1 for ahead, and how far that reaches.
@@ -250,16 +269,14 @@ class MaskAnalysis:
             return start + added if len(op.args) == 2 else None
         return start if op.target in (*RESHAPES, *TRANSPOSES) or aten_name(op) == "_to_copy" else None
 
-    def _is_made_as_triangle(self, value: Value, name: str, diagonal: int, fill: object) -> bool:
-        """Whether it is `tril` or `triu` of a square that one number fills, perhaps cast or reshaped."""
-        op = self._lookup(value)
-        while op and (op.target in RESHAPES or (aten_name(op) == "_to_copy" and value.dtype == torch.bool)):
+    def _hides_later_keys(self, bias: Value) -> bool:
+        """Whether it is `triu(1)` of a square of -inf, perhaps reshaped."""
+        op = self._lookup(bias)
+        while op and op.target in RESHAPES:
             op = self._lookup(op.inputs[0])
-        if op is None or aten_name(op) != name or op.results[0].shape[-2:] != value.shape[-2:]:
+        if op is None or aten_name(op) != "triu" or op.results[0].shape[-2:] != bias.shape[-2:]:
             return False
-        return bool(
-            op.arguments["diagonal"] == diagonal and constant_of(op.inputs[0], self._producers) == fill
-        )
+        return bool(op.arguments["diagonal"] == 1 and constant_of(op.inputs[0], self._producers) == -math.inf)
 
     def _constant_comparison(self, condition: Value) -> tuple[str, Tensor, Tensor] | None:
         if (comparison := self._comparison(condition)) is None:
@@ -272,8 +289,6 @@ class MaskAnalysis:
         if condition.shape[-2:] != (queries, keys) or queries != keys:
             return False
         if self._comparison(condition) is None:
-            if self._is_made_as_triangle(condition, "tril", 0, 1):
-                return True
             return (known := self._constant(condition)) is not None and _is_triangle(known, queries, keys)
         if (comparison := self._constant_comparison(condition)) is None or comparison[0] == "eq":
             return False

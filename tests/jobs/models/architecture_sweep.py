@@ -84,7 +84,7 @@ def _expected(name: str, model: nn.Module, fn: Gradient, sizes: Sizes) -> tuple[
     return None
 
 
-def compare(recipe: Recipe, method: str, batches: int, place_experts: bool) -> Outcome:
+def compare(recipe: Recipe, method: str, batches: int, place_experts: bool = False) -> Outcome:
     """Runs on each rank. The reference is another instance, since a model may keep state."""
     reference, model = architectures.build(recipe), architectures.build(recipe)
     on_one_device, gradient = (architectures.gradient_of(each, method) for each in (reference, model))

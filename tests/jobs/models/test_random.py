@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 import fshard
 from fshard import Place, Shard
 from fshard.ir.random import UNIFORM
-from support import mesh
+from support import gathers_the_batch, mesh
 from tests.jobs.models import small
 from tests.jobs.models.checks import assert_plain_fsdp
 
@@ -82,6 +82,7 @@ def draw_everything(axes):
     return fshard.gather(step({"a": torch.zeros(5, 3), "b": torch.zeros(7)}, torch.ones(7, 6)))
 
 
+@gathers_the_batch
 def test_every_sampler_gives_the_same_values_on_every_mesh(ranks):
     first, *others = on_every_mesh(ranks, draw_everything)
     assert len(first["same"].unique(dim=0)) == 1 < len(first["different"].unique(dim=0))

@@ -8,7 +8,7 @@ from torch.func import functional_call
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fshard
-from support import mesh, on_ranks
+from support import gathers_the_batch, mesh, on_ranks
 from tests.jobs.models.checks import assert_matches
 
 LAYERS = {
@@ -35,6 +35,7 @@ def packed_loss(model, batch):
     return (padded.square().mean((1, 2)) * found).sum() + (last[-1] * x[:, 0, :1]).sum()
 
 
+@gathers_the_batch
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(("name", "form"), [("gru", list), *((name, torch.tensor) for name in LAYERS)])

@@ -25,7 +25,7 @@ def compare(seed: int, ranks: int) -> None:
     for _ in range(2):
         *whole, expected = program.step(*whole, program.batch)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*ran replicated")
+            warnings.filterwarnings("ignore", ".*(ran replicated|gather the batch)")
             *state, results = step(*state, program.batch)
         got = fshard.gather((state, results))
         torch.testing.assert_close(got, (whole, expected), rtol=1e-7, atol=1e-7, equal_nan=True)

@@ -56,7 +56,7 @@ def compare(seed: int, ranks: int) -> Counter[str]:
             break
         traces, shapes = list(step._traces._variants), tuple(x.shape for x in batch.values())
         with warnings.catch_warnings(), mock.patch.object(History, "note_failure") as failed:
-            warnings.filterwarnings("ignore", ".*(ran replicated|keeps retracing)")
+            warnings.filterwarnings("ignore", ".*(ran replicated|gather the batch|keeps retracing)")
             *state, results = step(*state, batch)
         whole = after
         got = fshard.gather((state, results))

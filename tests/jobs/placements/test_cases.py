@@ -3,7 +3,7 @@ import pytest
 import fshard
 from fshard import Wrap
 from jobs.placements.helpers import assert_matches, case_policy, letters
-from support import covering, mesh
+from support import covering, gathers_the_batch, mesh
 from support.cases import CASES
 
 SETTINGS = {
@@ -27,6 +27,7 @@ def two_steps(name, axes, wrap):
 
 
 # Each case is split three ways, and two ways beside dp. It also has one unit in rows and one that is flat.
+@gathers_the_batch
 @pytest.mark.parametrize(
     ("setting", "name"), [*(("tp3", name) for name in CASES), *covering([*SETTINGS][1:], CASES)]
 )

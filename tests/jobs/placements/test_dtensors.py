@@ -11,7 +11,7 @@ from torch.func import functional_call, grad
 import fshard
 from fshard import Partial, Place, Replicate, Shard, Wrap
 from jobs.placements.helpers import assert_matches, unwrapped
-from support import mesh
+from support import gathers_the_batch, mesh
 
 TP = {"0.weight": Place(tp=Shard(0)), "0.bias": Place(tp=Shard(0)), "2.weight": Place(tp=Shard(1))}
 
@@ -76,6 +76,7 @@ def every_placement():
         assert_matches((dtensor, step({}, dtensor)), (x, x.sin().cumsum(0)))
 
 
+@gathers_the_batch
 def test_any_dtensor_is_moved_to_where_the_step_wants_it(ranks):
     ranks(4).run(every_placement)
 

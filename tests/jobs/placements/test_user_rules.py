@@ -7,7 +7,7 @@ from torch import Tensor
 import fshard
 from fshard import Partial, Place, Replicate, RuleError, Shard, Strategy, Wrap
 from jobs.placements.helpers import assert_matches, example, letters, unwrapped
-from support import mesh
+from support import gathers_the_batch, mesh
 
 aten = torch.ops.aten
 
@@ -66,6 +66,7 @@ def strided_input(axes, place):
     assert_matches(step({}, x), fn({}, x))
 
 
+@gathers_the_batch
 @pytest.mark.parametrize(
     ("size", "axes", "place"),
     [

@@ -1,5 +1,6 @@
 """Attention gets the kernel that eager torch gets, or a better one, whatever mask the model builds."""
 
+import itertools
 import math
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch.func import functional_call, grad, grad_and_value
 
 import fshard
 from fshard.kernels import ATTENTION, ATTENTION_BIAS
+from support import gathers_the_batch
 from support.kernels import watching
 from support.pool import mesh
 
@@ -101,6 +103,78 @@ def check_autocast():
 
 def test_heads_stay_grouped_under_autocast(ranks):
     ranks(1).run(check_autocast)
+
+
+def _ones(*shape):
+    return torch.ones(shape, dtype=torch.bool)
+
+
+BANDS = [
+    lambda i, j: (i >= j) & (i - j < 3),
+    lambda i, j: (i - j >= 0) & (j - (i + 1) > -5),
+    lambda i, j: (i - j).abs() <= 2,
+    lambda i, j: (j + 1 - i).abs() < 4,
+    lambda i, j: ~(j > i),
+    lambda i, j: _ones(i.numel(), j.numel()).tril().triu(-4),
+    lambda i, j: ~_ones(1, i.numel(), j.numel()).triu(2),
+    lambda i, j: torch.ones(i.numel(), j.numel()).tril(1).bool() & ~(i - j > 3),
+]
+NO_BANDS = [
+    lambda i, j: (i - j).abs() != 2,
+    lambda i, j: (i + j).abs() <= 40,
+    lambda i, j: ~((i - j).abs() < 2),
+]
+
+
+def attention_under(mask_of):
+    def loss(p, x, memory):
+        mask = mask_of(torch.arange(x.shape[2])[:, None], torch.arange(memory.shape[2]))
+        return F.scaled_dot_product_attention(x * p, memory, memory * p, mask).sin().sum()
+
+    return grad_and_value(loss)
+
+
+def check_bands():
+    for mask_of, keys in itertools.product(BANDS + NO_BANDS, (LENGTH, LENGTH + 3)):
+        fn, arguments = (
+            attention_under(mask_of),
+            [torch.randn(4), *(torch.randn(1, 2, n, 4) for n in (LENGTH, keys))],
+        )
+        with mock.patch("fshard.passes.rewrite.attention._CPU_TILE", 4):
+            got = fshard.shard(fn, mesh(dp=1), lambda node: None)(*arguments)
+        torch.testing.assert_close(fshard.gather(got), fn(*arguments), rtol=1e-4, atol=1e-5)
+
+
+def test_masks_of_distances_are_right_however_they_are_written(ranks):
+    ranks(1).run(check_bands)
+
+
+def peak_on_a_long_sequence(fn, *shapes):
+    step = fshard.shard(fn, fshard.abstract_mesh(dp=1), lambda node: None)
+    return step.plan(*(torch.empty(shape, device="meta") for shape in shapes)).peak_bytes
+
+
+@pytest.mark.parametrize("mask_of", BANDS)
+def test_masks_of_distances_are_never_built(mask_of):
+    assert peak_on_a_long_sequence(attention_under(mask_of), (4,), *[(1, 2, 1 << 14, 4)] * 2) < 1 << 25
+
+
+@grad_and_value
+def of_other_shapes(p, x):
+    narrow = F.scaled_dot_product_attention(x * p, x, x[..., :3], None, 0.0, True)
+    wide = F.scaled_dot_product_attention(x[0, ..., :2], x[0, ..., 2:], x[0] * p, x[0, :, None, :, 0] > -1)
+    return narrow.sin().sum() + wide.sin().sum()
+
+
+def check_other_shapes():
+    arguments = torch.randn(4).double(), torch.randn(1, 2, 520, 4).double()
+    got = fshard.shard(of_other_shapes, mesh(dp=1), lambda node: None)(*arguments)
+    torch.testing.assert_close(fshard.gather(got), of_other_shapes(*arguments))
+
+
+def test_values_of_another_width_and_attention_without_heads_hold_no_square(ranks):
+    ranks(1).run(check_other_shapes)
+    assert peak_on_a_long_sequence(of_other_shapes, (4,), (1, 2, 1 << 14, 4)) < 1 << 25
 
 
 def check_windows():
@@ -361,5 +435,6 @@ def check_shifts():
     torch.testing.assert_close(fshard.gather(step({}, x)), fn({}, x))
 
 
+@gathers_the_batch
 def test_a_padding_and_a_slice_make_a_shift(ranks):
     ranks(3).run(check_shifts)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.func import grad, grad_and_value
 
 import fshard
+from support import gathers_the_batch
 from support.kernels import at_any_size, watching
 from support.pool import mesh
 
@@ -121,6 +122,7 @@ def check_all(axes, dim):
             assert name in KEPT or all(len(x) <= 5 for x in wide if len(x) != WIDTH), name
 
 
+@gathers_the_batch
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "axes", "dim"),

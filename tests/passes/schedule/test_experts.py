@@ -2,7 +2,6 @@
 
 import copy
 import random
-import warnings
 from collections import Counter
 
 import pytest
@@ -13,7 +12,7 @@ from torch.func import functional_call, grad_and_value
 import fshard
 from benchmarks.planning import allocator_peak
 from fshard import Place, Shard, Wrap, routed_linear
-from support import mesh
+from support import gathers_the_batch, mesh
 
 EP = {"layer.up": Place(ep=Shard(0)), "layer.down": Place(ep=Shard(0))}
 
@@ -96,7 +95,6 @@ def test_fused_kernels_take_the_rows_that_arrive(ranks):
 
 def random_placements(count):
     rng = random.Random(0)
-    warnings.filterwarnings("ignore", "These ops gather the batch")
     choices = [None, Shard(0), Shard(1), Shard(2)]
     for seed in range(count):
         places = {"layer": Wrap(remat=rng.random() < 0.5)}
@@ -109,6 +107,7 @@ def random_placements(count):
         match(axes, places, data_axes, middle=rng.choice([*MIDDLES]), seed=seed, **sizes)
 
 
+@gathers_the_batch
 def test_random_placements_on_two_axes(ranks):
     ranks(4).run(random_placements, 10)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fshard
-from support import mesh, on_ranks
+from support import gathers_the_batch, mesh, on_ranks
 
 WRAPS = [fshard.Wrap(), fshard.Wrap("no_shard"), fshard.Wrap(layout="rows")]
 
@@ -46,6 +46,7 @@ def test_hooks_on_an_argument_come_and_go(wrap):
         torch.testing.assert_close(fshard.gather(ours), theirs)
 
 
+@gathers_the_batch
 @on_ranks(2)
 def test_a_hook_on_a_closed_over_tensor_or_on_the_batch():
     def fn(p, x):

@@ -14,7 +14,7 @@ import fshard
 from fshard import FshardWarning, Place, RankMismatchError, TraceError, optim
 from fshard.runtime.calls import reads
 from fshard.runtime.ranks.control import ControlPlane
-from support import mesh, on_ranks
+from support import gathers_the_batch, mesh, on_ranks
 
 LENGTHS = ([4, 4, 4, 4, 4], [2, 3, 1, 3, 1], [1, 1, 3, 2, 3], [0, 0, 1, 0, 0], [0, 0, 0, 0, 0])
 SEEN = torch.tensor([0.5, 2.0], dtype=torch.float64)
@@ -93,6 +93,7 @@ def step_of(read):
     return fn
 
 
+@gathers_the_batch
 @pytest.mark.slow
 @pytest.mark.parametrize("name", READS)
 @on_ranks(3)

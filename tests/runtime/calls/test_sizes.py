@@ -20,7 +20,7 @@ from fshard import FshardError, FshardWarning, Place, Shard, Wrap
 from fshard.passes.lower import inductor
 from fshard.runtime.calls import notice, symbolic
 from fshard.runtime.calls.sizes import History
-from support import mesh, on_ranks
+from support import gathers_the_batch, mesh, on_ranks
 from support.pretrained import build
 
 LENGTHS = (9, 14, 11, 30, 16, 8, 21)
@@ -192,6 +192,7 @@ def test_images_of_any_size_in_either_memory_format():
         assert traces == 2 or torch.__version__ < "2.13"  # whose pooling tells odd sizes from even ones
 
 
+@gathers_the_batch
 @on_ranks(2)
 def test_a_split_sequence_and_shard_map():
     on = mesh(cp=2)
