@@ -84,8 +84,8 @@ class _Batch:
             not x.dtype.is_floating_point and (self.by_position or x.shape[1:] in ((), (1,))) for x in unsplit
         )
         if is_view(op.target) or counts:
-            made = op.results if is_view(op.target) or not op.origin.backward else ()
-            large = (x for x in made if x.shape and hint(x.numel) * self.ranks > hint(whole.numel))
+            results = op.results if is_view(op.target) or not op.origin.backward else ()
+            large = (x for x in results if x.shape and hint(x.numel) * self.ranks > hint(whole.numel))
             self.rows.update(dict.fromkeys(large, self.rows[whole]))
             return None
         # The work is shared if something else is split: a placed weight, or the batch, which this then isn't.

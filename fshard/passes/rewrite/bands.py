@@ -92,5 +92,6 @@ class Bands:
             for x in (left, right)
             for plane in [(1, 1, *x.shape)[-2:]]
         )
-        sign = {("query", "key"): 1, ("key", "query"): -1}.get(sides)
-        return None if sign is None else _Distance(sign, first - second)
+        if set(sides) != {"query", "key"}:
+            return None
+        return _Distance(1 if sides[0] == "query" else -1, first - second)
