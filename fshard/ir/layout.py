@@ -72,7 +72,8 @@ class Layout:
     @cached_property
     def replicated(self) -> bool:
         """Whether every rank holds all the values."""
-        return all(s is WHOLE for s in self.states) and not (self.slot and self.slot.segment.ranks > 1)
+        segment = self.slot.segment if self.slot else None
+        return all(s is WHOLE for s in self.states) and not (segment and (segment.ranks > 1 or segment.home))
 
     @property
     def pending_axes(self) -> tuple[int, ...]:
@@ -121,6 +122,7 @@ def spell(
 
     `8@dp` is a dimension split over dp, `+tp` a pending sum (`+tp:max` another reduction), `~cp` a
     value that differs by rank inside `shard_map`, and `flat@dp` or `rows@dp` a unit's storage.
+    `at pp=1` says which ranks hold a pipeline stage's.
     `12@tp(8,4)` gives the ranks' sizes where they aren't those of `Shard`, as when heads don't divide.
 
     >>> spell((8, 64), torch.float32, Layout((Pending(),)), MeshShape(("tp",), (2,)))
@@ -138,6 +140,8 @@ def spell(
                 suffix += f"~{name}"
         if layout.slot and (segment := layout.slot.segment).over:
             suffix += f" {segment.kind}@" + "@".join(mesh.named(segment.over))
+        if layout.slot and (home := layout.slot.segment.home):
+            suffix += f" at {mesh.names[home[0]]}={home[1]}"
     return f"{spell_dtype(dtype)}[{', '.join(dims)}]{suffix}"
 
 

@@ -25,7 +25,8 @@ class Segment:
 
     "flat" concatenates the members, pads once and cuts evenly. "rows" cuts each member on dim 0.
     Either way a rank's *shard* holds, member after member, one range of each member's elements.
-    With no axes in `over`, the shard is everything: that is `no_shard`.
+    With no axes in `over`, the shard is everything: that is `no_shard`. A pipeline stage's segment has a
+    `home`, which is an axis and a position on it. The ranks at the other positions hold none of it.
 
     Offsets count elements, so a parameter's mirrors share its segment whatever their dtype. They
     don't depend on the other axes: a member gets the room that its largest local piece needs.
@@ -36,10 +37,11 @@ class Segment:
     members: tuple[Member, ...]
     align: int
     kind: Literal["flat", "rows"] = "flat"
+    home: tuple[int, int] | None = None
 
     @cached_property
     def _key(self) -> tuple[object, ...]:
-        return (self.mesh, self.over, self.members, self.align, self.kind)
+        return (self.mesh, self.over, self.members, self.align, self.kind, self.home)
 
     @cached_property
     def _hash(self) -> int:
@@ -59,6 +61,15 @@ class Segment:
         return self.mesh.count(self.over)
 
     @cached_property
+    def axes(self) -> tuple[int, ...]:
+        """The axes along which the ranks store different parts of it."""
+        return self.over if self.home is None else tuple(sorted((*self.over, self.home[0])))
+
+    def is_at(self, coords: Coords) -> bool:
+        """Returns whether the rank at `coords` has a shard."""
+        return self.home is None or coords[self.home[0]] == self.home[1]
+
+    @cached_property
     def starts(self) -> tuple[int, ...]:
         """Where each member starts: in the whole buffer if "flat", in every shard if "rows"."""
         rooms = (self._aligned(self._room(member)) for member in self.members)
@@ -70,11 +81,13 @@ class Segment:
         return total if self.kind == "rows" else self._aligned(-(-total // self.ranks))
 
     def rank(self, coords: Coords) -> int:
-        """Returns which shard the rank at `coords` stores."""
-        return self.mesh.index(self.over, coords)
+        """Returns which shard the rank at `coords` stores: one past the last, which is empty, if none."""
+        return self.mesh.index(self.over, coords) if self.is_at(coords) else self.ranks
 
     def offset(self, index: int, rank: int) -> int:
         """Returns where member `index` starts in the shard of `rank`; one past the last gives its end."""
+        if rank == self.ranks:
+            return 0
         if index == len(self.members):
             return self.shard_size
         if self.kind == "rows":
@@ -83,6 +96,8 @@ class Segment:
 
     def piece(self, index: int, coords: Coords) -> tuple[int, int]:
         """Returns the range of the member's flattened local piece that the rank at `coords` stores."""
+        if not self.is_at(coords):
+            return 0, 0
         member = self.members[index]
         shape = local_shape(member.shape, member.states, coords)
         if self.kind == "rows":

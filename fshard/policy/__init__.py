@@ -6,7 +6,7 @@ May import: `rules` and the folders before it.
 """
 
 from fshard.policy.assignment import Assignment, Unit, as_policy, assign, assign_parameters, modules_of
-from fshard.policy.decisions import Decision, Node, Policy, Wrap, check_policy
+from fshard.policy.decisions import Decision, Node, Policy, Stage, Wrap, check_policy
 from fshard.policy.presets import (
     ModuleWrapPolicy,
     also_within,
@@ -22,6 +22,7 @@ __all__ = [
     "ModuleWrapPolicy",
     "Node",
     "Policy",
+    "Stage",
     "Unit",
     "Wrap",
     "also_within",

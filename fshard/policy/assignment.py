@@ -10,11 +10,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
+from fshard.errors import PolicyError
 from fshard.ir import Layout, MeshShape, Place, Segment, Shape, Slot, States, from_placements
 from fshard.ir.graph import Graph
 from fshard.ir.trace import Leaf, Modules, Trace
 from fshard.policy.dataflow import Dataflow
-from fshard.policy.decisions import Decision, Policy, Wrap, check_policy, find_axes
+from fshard.policy.decisions import Decision, Policy, Stage, Wrap, check_policy, find_axes
 from fshard.policy.mirrors import Evidence, Mirror, find_mirrors, find_successors, model_keys
 from fshard.policy.paths import warn_unmatched
 from fshard.policy.presets import path_policy
@@ -34,6 +35,7 @@ class Unit:
     segments: tuple[Segment, ...]
     remat: bool = False
     reduce_dtype: torch.dtype | None = None
+    stage: Stage | None = None
 
     def summed_in(self, stored: torch.dtype) -> torch.dtype:
         """Returns the dtype in which the ranks sum the gradients of leaves that are stored in this one."""
@@ -51,6 +53,7 @@ class Assignment:
         successors: For each result, the leaf whose path and shape it has.
         decisions: What made each unit and placed each leaf, by path.
         model_path: Where the parameters lie in a train state that is passed as one tree.
+        stage_axis: The axis along which the units' stages lie, if they lie on several ranks.
     """
 
     units: tuple[Unit, ...]
@@ -61,6 +64,7 @@ class Assignment:
     successors: tuple[int | None, ...]
     decisions: tuple[tuple[str, Wrap | Place], ...] = ()
     model_path: str = ""
+    stage_axis: int | None = None
 
 
 def as_policy(assignment: Assignment) -> Policy:
@@ -200,7 +204,8 @@ def _store(
     ]
     with warn_unmatched(*existing_names(leaves, inside, modules)):
         groups, places = form_units(leaves, parameters, modules, mesh, policy)
-    named = {name for place in places.values() for name in place.axes}
+    staged = _stage_axis(groups, [*places.values(), *filter(None, specs)], data_axes, mesh)
+    named = {name for place in places.values() for name in place.axes} | {staged}
     unnamed = tuple(axis for axis, name in enumerate(mesh.names) if name not in named)
     data = unnamed if data_axes is None else find_axes(data_axes, mesh, "data_axes")
 
@@ -237,7 +242,33 @@ def _store(
         successors=(),
         decisions=tuple(decisions.items()),
         model_path=".".join(model),
+        stage_axis=next(
+            (a for a, name in enumerate(mesh.names) if name == staged and mesh.sizes[a] > 1), None
+        ),
     )
+
+
+def _stage_axis(
+    groups: Sequence[UnitMembers], places: Sequence[Place], data_axes: DataAxes, mesh: MeshShape
+) -> str | None:
+    """Returns the axis that the units' stages name. Raises if there are two, or it has another use."""
+    users = {group.wrap.stage.axis: group.path or "the root" for group in groups if group.wrap.stage}
+    if len(users) > 1:
+        listed = " and ".join(f"{path} on {axis}" for axis, path in users.items())
+        raise PolicyError(f"The policy puts the stages of {listed}. A pipeline's stages lie along one axis.")
+    if (axis := next(iter(users), None)) is None:
+        return None
+    shared = {repr(group.wrap): group.wrap.over for group in groups} | {"data_axes": data_axes}
+    rivals = [
+        what for what, names in shared.items() if names and axis in mesh.named(find_axes(names, mesh, what))
+    ]
+    rivals += [repr(place) for place in places if isinstance(place.axes.get(axis), Shard)]
+    if rivals:
+        raise PolicyError(
+            f"{rivals[0]} splits values over {axis}, along which the pipeline's stages lie, such as "
+            f"that of {users[axis]}. Give it another axis of the mesh {mesh}."
+        )
+    return axis
 
 
 def _needs(
@@ -254,6 +285,9 @@ def _needs(
     for group in groups:
         wrap = group.wrap
         asked = data if wrap.over is None else find_axes(wrap.over, mesh, repr(wrap))
+        home = None
+        if wrap.stage and (ranks := mesh.sizes[axis := mesh.names.index(wrap.stage.axis)]) > 1:
+            home = axis, wrap.stage.index % ranks
         for index in group.leaves:
             leaf, place = leaves[index], places.get(index, unplaced)
             if (known := placed.get((place, leaf.shape))) is None:
@@ -266,7 +300,7 @@ def _needs(
                 if wrap.strategy == "no_shard"
                 else tuple([a for a in asked if mesh.names[a] not in splitting])
             )
-            needs[index] = Need(leaf, group.path, states, over, wrap.layout, index in frozen)
+            needs[index] = Need(leaf, group.path, states, over, wrap.layout, index in frozen, home)
     return dict(sorted(needs.items()))
 
 
@@ -279,6 +313,7 @@ def _unit(group: UnitMembers, leaves: Sequence[Leaf], slots: Mapping[int, Slot])
         segments=tuple(dict.fromkeys(slots[index].segment for index in group.leaves)),
         remat=group.wrap.remat,
         reduce_dtype=group.wrap.reduce_dtype,
+        stage=group.wrap.stage,
     )
 
 

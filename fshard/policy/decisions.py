@@ -15,6 +15,7 @@ from fshard.ir import MeshShape, Place
 
 WrapStrategy = Literal["full_shard", "shard_grad_op", "no_shard"]
 WrapLayout = Literal["flat", "rows"]
+MOST_STAGES = 1024
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,28 @@ class Node:
 
 @checks_arguments()
 @dataclass(frozen=True, repr=False)
+class Stage:
+    """A stage of a pipeline. It lies on the ranks at position `index % size` of a mesh axis.
+
+    >>> Wrap(stage=Stage("pp", 1))
+    Wrap(stage=Stage('pp', 1))
+    """
+
+    axis: str
+    index: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.axis, str) or type(self.index) is not int or not 0 <= self.index < MOST_STAGES:
+            raise PolicyError(
+                f"{self!r} is not valid. Give a mesh axis's name, and a number from 0 to {MOST_STAGES - 1}."
+            )
+
+    def __repr__(self) -> str:
+        return f"Stage({self.axis!r}, {self.index!r})"
+
+
+@checks_arguments()
+@dataclass(frozen=True, repr=False)
 class Wrap:
     """Makes a subtree a unit: parameters that are gathered together, and reduced together.
 
@@ -50,6 +73,8 @@ class Wrap:
         layout: "flat" cuts one buffer evenly. "rows" makes each parameter a `Shard(0)` DTensor.
         remat: Recompute the subtree's activations in the backward pass.
         reduce_dtype: The dtype in which gradients are summed, by default the stored one.
+        stage: Keeps it, its state and its compute on one stage of a pipeline. By default it has the stage
+            of the unit above it, if that has one.
 
     >>> Wrap("shard_grad_op", over="fsdp")
     Wrap(strategy='shard_grad_op', over='fsdp')
@@ -60,6 +85,7 @@ class Wrap:
     layout: WrapLayout = "flat"
     remat: bool = False
     reduce_dtype: torch.dtype | None = None
+    stage: Stage | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("strategy", get_args(WrapStrategy)), ("layout", get_args(WrapLayout))):
@@ -72,6 +98,7 @@ class Wrap:
         dtype = self.reduce_dtype
         floating = isinstance(dtype, torch.dtype) and dtype.is_floating_point
         self._require("reduce_dtype", dtype is None or floating, "a floating dtype, such as torch.float32")
+        self._require("stage", isinstance(self.stage, Stage | None), "a Stage, such as Stage('pp', 0)")
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:

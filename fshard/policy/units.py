@@ -47,7 +47,7 @@ def form_units(
     _, loose = walk.visit(root, ())
     walk.wrap((), Wrap(), loose)
     groups = [
-        UnitMembers(".".join(parts), wrap, tuple(sorted(members)))
+        UnitMembers(".".join(parts), walk.with_stage(parts, wrap), tuple(sorted(members)))
         for parts, (wrap, members) in walk.units.items()
         if members or not parts
     ]
@@ -114,6 +114,12 @@ class _PolicyWalk:
     def wrap(self, parts: Parts, wrap: Wrap, members: Iterable[int]) -> None:
         self.units.setdefault(parts, (wrap, []))[1].extend(members)
 
+    def with_stage(self, parts: Parts, wrap: Wrap) -> Wrap:
+        """Returns a unit's decision with the stage of the nearest unit, at or above it, that has one."""
+        above = (self.units[parts[:n]][0] for n in range(len(parts), -1, -1) if parts[:n] in self.units)
+        stage = next((each.stage for each in above if each.stage), None)
+        return wrap if stage is wrap.stage else replace(wrap, stage=stage)
+
     def _visit_leaf(self, index: int, parts: Parts) -> bool:
         """Asks about a leaf, and returns whether it becomes a unit of its own."""
         leaf, numel = self.leaves[index], self.sizes[index]
@@ -140,6 +146,8 @@ class _PolicyWalk:
             raise PolicyError(f"The policy returned {decision!r} for {_name(node.path)}. Return {DECISIONS}.")
         if isinstance(decision, Wrap) and decision.over is not None:
             find_axes(decision.over, self.mesh, f"The policy's {decision!r} for {_name(node.path)}")
+        if isinstance(decision, Wrap) and decision.stage is not None:
+            find_axes(decision.stage.axis, self.mesh, f"The policy's {decision!r} for {_name(node.path)}")
         return Wrap() if decision is True else decision or None
 
     def _numel(self, indices: Iterable[int]) -> int:
@@ -163,6 +171,7 @@ class Need(NamedTuple):
     over: tuple[int, ...]
     kind: WrapLayout
     frozen: bool
+    home: tuple[int, int] | None
 
 
 def find_slots(
@@ -195,7 +204,7 @@ def find_slots(
         indices.sort(key=lambda index: (len(needs[index].leaf.shape) < 2, needs[index].leaf.path))
         first = needs[indices[0]]
         members = tuple(Member(needs[i].leaf.path, needs[i].leaf.shape, needs[i].states) for i in indices)
-        segment = Segment(mesh, first.over, members, _alignment(first.leaf.dtype), first.kind)
+        segment = Segment(mesh, first.over, members, _alignment(first.leaf.dtype), first.kind, first.home)
         claim(segment, {index: position for position, index in enumerate(indices)})
     return slots
 
@@ -264,5 +273,5 @@ def _neighbours(
 
 def _fits(need: Need, segment: Segment, position: int) -> bool:
     member = segment.members[position]
-    stored = (segment.over, segment.kind, member.shape, member.states)
-    return stored == (need.over, need.kind, need.leaf.shape, need.states)
+    stored = (segment.over, segment.kind, segment.home, member.shape, member.states)
+    return stored == (need.over, need.kind, need.home, need.leaf.shape, need.states)

@@ -105,7 +105,7 @@ def _share(leaves: Sequence[NamedLeaf], leads: bool, snapshot: bool) -> Share:
 def _writes(spec: TensorSpec, turn: int) -> bool:
     """Returns whether this rank writes its piece. Replicas take turns, on the sub-mesh that has rank 0."""
     comm, layout = spec.comm, spec.layout
-    cut = {*layout.split_axes, *(layout.slot.segment.over if layout.slot else ())}
+    cut = {*layout.split_axes, *(layout.slot.segment.axes if layout.slot else ())}
     replicas = [axis for axis in range(comm.shape.ndim) if axis not in cut]
     return comm.holds_first and comm.shape.index(replicas, comm.coords) == turn % comm.shape.count(replicas)
 

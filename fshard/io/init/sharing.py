@@ -22,7 +22,7 @@ _LONG_RUN = 1 << 21  # elements, beside which a jump of the generator is cheap
 def scatter(out: Tensor, whole: Tensor, spec: TensorSpec, what: str) -> None:
     """Fills `out` with this rank's piece of the first rank's `whole`. The others' is not read."""
     comm, layout = spec.comm, spec.layout
-    split = tuple(sorted({*layout.split_axes, *(layout.slot.segment.over if layout.slot else ())}))
+    split = tuple(sorted({*layout.split_axes, *(layout.slot.segment.axes if layout.slot else ())}))
     copied = tuple(axis for axis in range(comm.shape.ndim) if axis not in split)
     group = comm.group(split)
     if not any(comm.coords[axis] for axis in copied):

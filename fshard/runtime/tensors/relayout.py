@@ -39,10 +39,10 @@ def copied_into(local: Tensor, shape: Shape, source: Layout, target: Layout, com
 def _unflatten(local: Tensor, shape: Shape, layout: Layout, comm: Communicator) -> Tensor:
     assert layout.slot is not None
     segment, piece_shape = layout.slot.segment, layout.piece_shape(shape, comm.coords)
-    if segment.ranks == 1:
+    if segment.mesh.count(segment.axes) == 1:
         return local.view(piece_shape)
-    sizes = [layout.local_shape(shape, coords)[0] for coords in comm.shape.peers(segment.over, comm.coords)]
+    sizes = [layout.local_shape(shape, coords)[0] for coords in comm.shape.peers(segment.axes, comm.coords)]
     whole = local.new_empty(piece_shape)
     what = f"the all_gather of {segment.members[layout.slot.index].path}"
-    comm.group(segment.over).all_gather(whole.view(-1), local.contiguous(), sizes, what)()
+    comm.group(segment.axes).all_gather(whole.view(-1), local.contiguous(), sizes, what)()
     return whole

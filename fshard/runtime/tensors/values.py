@@ -115,7 +115,7 @@ def _public_placements(spec: TensorSpec) -> tuple[Placement, ...] | None:
     placements = list(to_placements(spec.layout))
     if slot is None:
         return tuple(placements)
-    if slot.segment.kind != "rows" or not slot.segment.over or not spec.shape:
+    if slot.segment.kind != "rows" or not slot.segment.over or slot.segment.home or not spec.shape:
         return None
     mesh = slot.segment.mesh
     rivals = [axis for axis, placement in enumerate(placements) if placement == Shard(0)]
@@ -134,7 +134,7 @@ def _public_placements(spec: TensorSpec) -> tuple[Placement, ...] | None:
 def is_flat_shard(spec: TensorSpec) -> bool:
     """Returns whether users hold a tensor of this spec as a `FlatShard`."""
     slot = spec.layout.slot
-    return slot is not None and bool(slot.segment.over) and _public_placements(spec) is None
+    return slot is not None and bool(slot.segment.axes) and _public_placements(spec) is None
 
 
 @lru_cache(maxsize=1 << 16)
@@ -279,7 +279,7 @@ def as_dtensors(tree: T) -> T:
         if spec.layout.slot is None:
             return x
         placements = list(to_placements(spec.layout))
-        for axis in spec.layout.slot.segment.over if spec.shape else ():
+        for axis in spec.layout.slot.segment.axes if spec.shape else ():
             placements[axis] = Shard(0)
         target = from_placements(spec.shape, tuple(placements), spec.comm.shape)
         result = make_dtensor(_moved(x, spec, target), spec.comm.mesh, tuple(placements), spec.shape)
