@@ -65,10 +65,16 @@ class Origin(NamedTuple):
     salt: int | None = None  # if its effect is to draw, its number among the step's ops that do
     seeded: tuple[int, int] | None = None  # the key and salt that it draws with, after a `manual_seed`
     section: int = 0  # how many beginnings and ends of loops come before it: odd in a loop's body
+    stage: int | None = None  # in a pipeline's schedule, the stage that it runs on
 
     @property
     def backward(self) -> bool:
         return self.phase in _BACKWARD
+
+    @property
+    def scope(self) -> tuple[int, int | None]:
+        """Its section and its stage. Instructions merge only with those of the same."""
+        return self.section, self.stage
 
 
 class Op:

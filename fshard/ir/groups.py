@@ -51,6 +51,9 @@ class Group(Protocol):
     ) -> Waiter:
         """Sends each rank its range of `x`, and lays what they send end to end in `out`."""
 
+    def swap(self, out: Tensor, x: Tensor, peer: int, what: str) -> Waiter:
+        """Sends `x` to one rank, and fills `out` with what that sends. Either may be empty."""
+
 
 @dataclass(frozen=True)
 class Sizes(Sequence[int]):

@@ -57,7 +57,8 @@ def lines_of(
 
 def _spell_origin(origin: Origin) -> str:
     phase = origin.phase.value + (f" {origin.sweep}" if origin.sweep else "")
-    return ", ".join(filter(None, (phase, origin.module, origin.source)))
+    stage = "" if origin.stage is None else f"stage {origin.stage}"
+    return ", ".join(filter(None, (phase, stage, origin.module, origin.source)))
 
 
 def verify(listing: Listing[N, V]) -> None:

@@ -9,6 +9,7 @@ from fshard.ir import spell
 from fshard.ir.trace import Change, Read
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
+from fshard.passes.stages import StagedSchedule
 from fshard.policy.dataflow import Dataflow
 
 _LARGE_CLOSURE = 1 << 22  # bytes
@@ -44,6 +45,8 @@ def diagnose(scheduled: Scheduled) -> Iterator[str]:
             "treated alone, keep the op off the batch's dimension. If the gather is meant, say so with "
             "fshard.constrain(x, Place(axis=Replicate()))."
         )
+    if isinstance(scheduled.schedule, StagedSchedule):
+        yield from _idle_stages(scheduled.schedule)
     if large := _large_closures(scheduled):
         yield (
             f"The step closes over large tensors, which every rank keeps whole: {_some(large)}. "
@@ -54,6 +57,23 @@ def diagnose(scheduled: Scheduled) -> Iterator[str]:
             f"The step trains parameters whose requires_grad is False: {_some(trained)}. torch.func.grad "
             "ignores that flag. To freeze them, split them off with "
             "fshard.partition(params, lambda path, p: p.requires_grad), and differentiate the first half."
+        )
+
+
+def _idle_stages(schedule: StagedSchedule) -> Iterator[str]:
+    ranks, axis = schedule.mesh.sizes[schedule.axis], schedule.mesh.names[schedule.axis]
+    used = {unit.stage.index % ranks for unit in schedule.units if unit.stage and unit.leaves}
+    if unused := [f"{axis}={position}" for position in range(ranks) if position not in used]:
+        yield f"The pipeline's ranks at {_some(unused)} have no stage, and will idle. Use {ranks} stages or more."
+    if schedule.microbatches == 1:
+        yield (
+            "The pipeline's stages will idle, since the step has one microbatch and they work on it in turn. "
+            f"The results are right. Wrap the model's pass in fshard.accumulate, with {4 * ranks} or so."
+        )
+    for line in {section.obstacle for section in schedule.sections} - {""}:
+        yield (
+            f"The pipeline's stages will idle, since the microbatches must run one at a time: at {line}, one "
+            "goes through the stages again, or changes state that the next needs. The results are right."
         )
 
 

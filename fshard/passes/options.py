@@ -10,6 +10,7 @@ from fshard.capture.signature import Argument, StepFunction
 from fshard.compat.ops import definition, overload_of
 from fshard.errors import PolicyError, RuleError, TraceError, warn
 from fshard.ir import MeshShape
+from fshard.passes.stages import ORDERS
 from fshard.policy import Policy
 from fshard.rules import Rule
 
@@ -22,6 +23,7 @@ class Options(StepFunction):
     policy: Policy
     data_axes: str | tuple[str, ...] | None
     rules: Mapping[Callable[..., Any], Rule]
+    schedule: str = "1f1b"
 
     @staticmethod
     def of(
@@ -34,6 +36,7 @@ class Options(StepFunction):
         in_specs: Mapping[int | str, Any] | None,
         out_specs: Any,
         rules: Mapping[Any, Rule] | None,
+        schedule: str = "1f1b",
     ) -> "Options":
         if not callable(fn):
             raise TraceError(f"shard takes the function first, then the mesh and the policy, but got {fn!r}.")
@@ -41,13 +44,17 @@ class Options(StepFunction):
             raise PolicyError(
                 f"in_specs maps an argument's index or name to its Place, but it is {in_specs!r}."
             )
+        if not isinstance(schedule, str) or schedule not in ORDERS:
+            raise PolicyError(
+                f"shard's schedule is {' or '.join(map(repr, ORDERS))}, but it is {schedule!r}. Stages "
+                "interleave under either, if there are more of them than ranks."
+            )
         shape = _Parameters(fn)
         specs = {shape.find(key, "in_specs"): spec for key, spec in (in_specs or {}).items()}
         params = shape.positions(params_argnums, "params_argnums")
         donated = shape.positions(donate_argnums, "donate_argnums")
-        return Options(
-            fn, shape.names, params, donated, specs, out_specs, mesh, policy, data_axes, _checked(rules or {})
-        )
+        step = fn, shape.names, params, donated, specs, out_specs
+        return Options(*step, mesh, policy, data_axes, _checked(rules or {}), schedule)
 
 
 class _Parameters:

@@ -25,6 +25,7 @@ from fshard.passes.propagate.blowups import BatchGather, batch_gathers
 from fshard.passes.propagate.listing import PlacedListing
 from fshard.passes.rewrite import rewritten
 from fshard.passes.schedule import FoldedSchedule, Schedule, extended, schedule
+from fshard.passes.stages import StagedSchedule, schedule_stages, within_a_stage
 from fshard.policy import Assignment, assign
 
 _SPARE_LAYERS = (0, 4)  # for each attempt at folding: some schedules take more layers to settle
@@ -36,7 +37,7 @@ class Scheduled:
 
     traced: Traced
     assignment: Assignment
-    schedule: Schedule | FoldedSchedule
+    schedule: Schedule | FoldedSchedule | StagedSchedule
     computed: tuple[int, ...]  # the other results are arguments that pass through
     fallbacks: tuple[Fallback, ...]
     batch_gathers: tuple[BatchGather, ...]
@@ -112,10 +113,14 @@ def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> S
     """Propagates layouts and schedules collectives: on the folded job, if its schedule repeats."""
     job, computed = job_of(options, traced, assignment), _computed(traced, assignment)
 
-    def result(steps: Schedule | FoldedSchedule, placed: Placed, of: Job) -> Scheduled:
+    def result(steps: Schedule | FoldedSchedule | StagedSchedule, placed: Placed, of: Job) -> Scheduled:
         gathers = batch_gathers(placed, of.assignment, options.mesh)
         return Scheduled(traced, assignment, steps, computed, placed.fallbacks, gathers, job.donated)
 
+    if assignment.stage_axis is not None:
+        local, mesh = within_a_stage(job, options.mesh)
+        placed = place(replace(options, mesh=mesh), local)
+        return result(schedule_stages(placed, local, options.mesh, options.schedule), placed, job)
     for spare in _SPARE_LAYERS if worth_folding(assignment.units) else ():
         if not (folded := fold(job, spare)).folds:
             dump_note(

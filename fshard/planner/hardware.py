@@ -131,7 +131,7 @@ class Hardware:
         if ranks == 1:
             return 0.0
         link = self.link(axes, mesh)
-        if kind == "permute":
+        if kind in ("permute", "send"):
             return link.latency + link.hop + nbytes / link.bandwidth
         if kind == "broadcast":  # pipelined along the ring, so every link carries all of it
             return link.latency + (ranks - 1) * link.hop + nbytes / link.bandwidth

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -37,6 +37,9 @@ class Memory:
     @property
     def total(self) -> int:
         return self.parameters + self.optimizer_state + self.gradients + self.activations + self.buffers
+
+    def plus(self, activations: int) -> "Memory":
+        return replace(self, activations=self.activations + activations) if activations else self
 
     def parts(self) -> dict[str, int]:
         return {field.name.replace("_", " "): getattr(self, field.name) for field in fields(self)}
@@ -103,7 +106,7 @@ def _freed(scheduled: Scheduled, program: Program) -> set[Var]:
         var
         for var, bundle in zip(program.inputs[1:], scheduled.schedule.input_bundles, strict=False)
         if bundle.run.segment.kind == "flat"
-        and bundle.run.segment.ranks > 1
+        and bundle.run.segment.mesh.count(bundle.run.segment.axes) > 1
         and all(scheduled.spare[i] for i in bundle.positions)
     }
 

@@ -1,6 +1,7 @@
 """`Plan`."""
 
 import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -10,11 +11,12 @@ import torch
 from fshard.errors import MeshError
 from fshard.errors.arguments import checks_arguments
 from fshard.passes.lower import lower
-from fshard.passes.lower.trips import as_executed
+from fshard.passes.lower.trips import Execution, as_executed, end_turn
 from fshard.passes.pipeline import Scheduled
 from fshard.planner.hardware import Hardware
 from fshard.planner.html import page
-from fshard.planner.memory import memory_of, worst_peak_bytes
+from fshard.planner.memory import Memory, memory_of, worst_peak_bytes
+from fshard.planner.pipeline import pipeline_of
 from fshard.planner.prediction import Prediction, parameters_of
 from fshard.planner.table import table
 from fshard.planner.tasks import in_order, tasks_of
@@ -32,7 +34,8 @@ class Plan(Prediction):
             raise MeshError(
                 f"plan.on takes Hardware, such as Hardware.a100() or calibrate(mesh), but got {hardware!r}."
             )
-        return replace(self, hardware=hardware)
+        pipeline = self.pipeline and replace(self.pipeline, hardware=hardware)
+        return replace(self, hardware=hardware, pipeline=pipeline)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page."""
@@ -58,7 +61,9 @@ def _planned(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> 
     mesh, assignment = scheduled.schedule.mesh, scheduled.assignment
     program = lower(scheduled.schedule, mesh.origin, device)
     executed, memory = as_executed(program.calls), memory_of(scheduled, program, device)
-    tasks = in_order(tasks_of(program, mesh, device), executed)
+    tasks, pipeline = in_order(tasks_of(executed.calls, mesh, device), executed.positions), None
+    if assignment.stage_axis is not None:
+        pipeline = pipeline_of(scheduled, program, memory, device, hardware)
     return Plan(
         mesh,
         assignment.units,
@@ -68,7 +73,20 @@ def _planned(scheduled: Scheduled, device: torch.device, hardware: Hardware) -> 
         parameters_of(scheduled),
         hardware,
         tasks,
-        (*map(memory.__getitem__, executed), memory[-1]),
+        tuple(_over_time(executed, memory, pipeline.under_way(0) if pipeline else ())),
         batch_gathers=scheduled.batch_gathers,
-        worst_peak_bytes=worst_peak_bytes(program, memory),
+        worst_peak_bytes=pipeline.worst_peak_bytes if pipeline else worst_peak_bytes(program, memory),
+        pipeline=pipeline,
     )
+
+
+def _over_time(executed: Execution, memory: Sequence[Memory], others: Iterable[int]) -> Iterator[Memory]:
+    """Yields the memory during each call, and at the return. `others` is what each turn finds under way."""
+    more, last = iter(others), memory[0]
+    extra = next(more, 0)
+    for position in executed.positions:
+        last = memory[position].plus(extra) if position < len(memory) - 1 else last
+        yield last
+        if executed.calls[position].fn is end_turn:
+            extra = next(more, 0)
+    yield memory[-1]

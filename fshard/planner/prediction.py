@@ -1,6 +1,6 @@
 """What a plan holds: its units, collectives and parameters, and the memory and time that they predict."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -12,6 +12,7 @@ from fshard.passes.propagate import Fallback
 from fshard.passes.propagate.blowups import BatchGather
 from fshard.planner.hardware import Hardware
 from fshard.planner.memory import Memory
+from fshard.planner.pipeline import Pipeline
 from fshard.planner.tasks import Task, Timeline, simulate
 from fshard.policy import Policy, Unit
 
@@ -57,11 +58,14 @@ class Prediction:
     search: Search | None = None
     batch_gathers: tuple[BatchGather, ...] = ()
     worst_peak_bytes: int | None = None  # if rows travel to experts: with all of them on the first rank's
+    pipeline: Pipeline | None = None
 
     @cached_property
     def memory(self) -> Memory:
-        """What a rank holds at the peak."""
-        return max(self.memory_over_time, key=lambda memory: memory.total)
+        """What a rank holds at the peak. In a pipeline, that is a rank of the position that needs most."""
+        return max(
+            self.pipeline.memory if self.pipeline else self.memory_over_time, key=lambda memory: memory.total
+        )
 
     @property
     def peak_bytes(self) -> int:
@@ -70,9 +74,12 @@ class Prediction:
 
     @cached_property
     def timeline(self) -> Timeline:
-        return simulate(self.tasks, self.mesh, self.hardware)
+        if self.pipeline is None:
+            return simulate(self.tasks, self.mesh, self.hardware)
+        turns = (span.start for span in self.pipeline.spans if span.position == 0)
+        return replace(simulate(self.tasks, self.mesh, self.hardware, turns), total=self.step_time)
 
     @property
     def step_time(self) -> float:
         """Predicted seconds, on `hardware`."""
-        return self.timeline.total
+        return self.pipeline.step_time if self.pipeline else self.timeline.total

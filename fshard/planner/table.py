@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from fshard.ir import MeshShape, Split
 from fshard.passes.lower import Collective
 from fshard.planner.formatting import duration, grouped, pattern, short_source, size, span
+from fshard.planner.pipeline import Pipeline
 from fshard.planner.prediction import Prediction
 from fshard.policy import Unit
 
@@ -14,6 +15,7 @@ UNIT_HEADING = ("unit", "count", "leaves", "elements", "strategy")
 COLLECTIVE_HEADING = ("collective", "axes", "count", "each", "reason", "source")
 _GATHER_HEADING = "gathers the batch, so a rank's work grows with the mesh"
 _MOST_UNITS, _MOST_COLLECTIVES, _MOST_FALLBACKS = 8, 20, 4
+_PICTURE_WIDTH = 84
 
 
 def table(plan: Prediction) -> str:
@@ -24,15 +26,42 @@ def table(plan: Prediction) -> str:
     lines += _section(("fallback: no rule, so it runs replicated",), fallbacks, _MOST_FALLBACKS, right=())
     gathers = [(1, (str(gather),)) for gather in plan.batch_gathers]
     lines += _section((_GATHER_HEADING,), gathers, _MOST_FALLBACKS, right=())
+    lines += picture(plan.pipeline) if plan.pipeline else []
     return "\n".join(lines + summary(plan))
+
+
+def picture(pipeline: Pipeline) -> list[str]:
+    """The schedule, with a row for each position. A turn shows its microbatch if there is room."""
+    ranks, spans = len(pipeline.memory), pipeline.ideal_spans
+    length = max((span.stop for span in spans), default=1.0)
+    scale = min(_PICTURE_WIDTH / length, 3)
+    rows = [["."] * round(length * scale) for _ in range(ranks)]
+    for position, stage, kind, microbatch, start, stop in spans:
+        letter = kind.lower() if stage // ranks % 2 else kind
+        first, last = round(start * scale), round(stop * scale)
+        fits = scale > len(str(pipeline.microbatches - 1)) + 1 - 1e-9
+        cells = f"{letter}{microbatch}".ljust(last - first) if fits else letter * (last - first)
+        rows[position][first:last] = cells[: last - first]
+    legend = "F forward, B backward" + ", W weights' gradients" * any(span.kind == "W" for span in spans)
+    legend += ", . idle" + "; small letters for every other stage of a rank" * (pipeline.stages > ranks)
+    shown = [
+        (nbytes, (f"{pipeline.axis}={k}", "".join(row), size(nbytes)))
+        for k, (row, nbytes) in enumerate(zip(rows, pipeline.peak_bytes, strict=True))
+    ]
+    return [
+        f"{pipeline.schedule} over {pipeline.stages} stages and {pipeline.microbatches} microbatches: bubble "
+        f"{pipeline.bubble:.1%}, or {pipeline.ideal_bubble:.1%} with equal stages and free transfers",
+        *_section(("ranks", legend, "peak"), shown, ranks, right={2}),
+    ]
 
 
 def summary(plan: Prediction) -> list[str]:
     times, capacity = plan.timeline, plan.hardware.capacity
+    waiting = "waiting" if plan.pipeline else f"collectives {duration(times.communication)}, of which"
     lines = [
         f"Peak memory {size(plan.peak_bytes)} a rank: {plan.memory}",
         f"Predicted step {duration(times.total)} on {plan.hardware.name}: compute {duration(times.compute)}, "
-        f"collectives {duration(times.communication)}, of which {duration(times.exposed)} not hidden",
+        f"{waiting} {duration(times.exposed)} {'on the first stage' if plan.pipeline else 'not hidden'}",
     ]
     if plan.worst_peak_bytes is not None:
         lines.append(
@@ -100,6 +129,7 @@ def _storage(unit: Unit, mesh: MeshShape) -> str:
     parts = [unit.strategy + (f" over {','.join(mesh.named(over))}" if over else "")]
     parts += [f"placed on {','.join(mesh.named(sorted(placed)))}"] * bool(placed)
     parts += ["rows"] * any(segment.kind == "rows" for segment in unit.segments)
+    parts += [f"at {mesh.names[home[0]]}={home[1]}" for home in {x.home for x in unit.segments} if home]
     return ", ".join(parts + ["remat"] * unit.remat)
 
 

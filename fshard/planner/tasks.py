@@ -4,7 +4,7 @@ import contextlib
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,8 +23,8 @@ from fshard.kernels.flex import FLEX_OPS
 from fshard.passes.lower.dispatch import inbox_for_rows
 from fshard.passes.lower.loops import keep_total
 from fshard.passes.lower.ops import Handled
-from fshard.passes.lower.program import Call, Collective, CollectiveKind, Program, Var
-from fshard.passes.lower.trips import is_boundary
+from fshard.passes.lower.program import Call, Collective, CollectiveKind, Var
+from fshard.passes.lower.trips import end_turn, is_boundary
 from fshard.passes.lower.updates import Tiled
 from fshard.planner.flops import flops
 from fshard.planner.hardware import Hardware
@@ -122,6 +122,7 @@ aten = torch.ops.aten
 
 LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather, aten.nll_loss_forward)
 _NO_KERNEL = (torch.empty, torch.empty_like, inbox_for_rows, keep_total)
+_END_TURN = op_name(end_turn)
 _CACHED = 0.3  # the cost of touching a tile in a CPU's cache, against memory
 
 
@@ -139,18 +140,18 @@ class Task:
     awaits: int | None = None  # the position of a task whose collectives must be over first
 
 
-def tasks_of(program: Program, mesh: MeshShape, device: torch.device) -> tuple[Task, ...]:
+def tasks_of(calls: Sequence[Call], mesh: MeshShape, device: torch.device) -> tuple[Task, ...]:
     """One task for each call."""
     started: dict[Var, int] = {}
     tasks: list[Task] = []
-    for position, call in enumerate(map(_unwrapped, program.calls)):
+    for position, call in enumerate(map(_unwrapped, calls)):
         reads, name = call.reads, op_name(call.fn)
         phase, module = _phase(call.origin), call.origin.module
         collectives = tuple(collectives_of(call, mesh))
         if launches(call):
             started.update((var, position) for var in call.outs if var is not None)
             # An activation passes through a copy on its way. A unit's copies are calls of their own.
-            nbytes = sum(var.nbytes for var in reads) if collectives and collectives[0].unit is None else 0
+            nbytes = sum(var.nbytes for var in reads) if _moves_activations(collectives) else 0
             task = Task(name, phase, module, nbytes=nbytes, collectives=collectives, background=True)
         elif awaited := [started[var] for var in reads if var in started]:
             task = Task(name, phase, module, awaits=awaited[0])
@@ -163,6 +164,10 @@ def tasks_of(program: Program, mesh: MeshShape, device: torch.device) -> tuple[T
             task = Task(name, phase, module, _flops(call), itemsize, _traffic(call, reads), 1, collectives)
         tasks.append(task)
     return tuple(tasks)
+
+
+def _moves_activations(collectives: Sequence[Collective]) -> bool:
+    return bool(collectives) and collectives[0].unit is None and collectives[0].kind != "send"
 
 
 def in_order(tasks: Sequence[Task], positions: Sequence[int]) -> tuple[Task, ...]:
@@ -268,8 +273,12 @@ def _seconds(collective: Collective, mesh: MeshShape, hardware: Hardware) -> flo
     )
 
 
-def simulate(tasks: Sequence[Task], mesh: MeshShape, hardware: Hardware) -> Timeline:
-    host = now = 0.0
+def simulate(
+    tasks: Sequence[Task], mesh: MeshShape, hardware: Hardware, turns: Iterable[float] = ()
+) -> Timeline:
+    """Times one rank's tasks. In a pipeline, `turns` are when the other stages let each of its turns start."""
+    starts = iter(turns)
+    host = now = next(starts, 0.0)
     free: defaultdict[str, float] = defaultdict(float)  # when each axis's link is
     done: dict[int, float] = {}
     spans, transfers = [], []
@@ -281,6 +290,8 @@ def simulate(tasks: Sequence[Task], mesh: MeshShape, hardware: Hardware) -> Time
         now = max(now, host) if hardware.queued else now + overhead
         now += hardware.compute(task.flops, task.itemsize, task.nbytes)
         spans.append((start, now))
+        if task.name == _END_TURN:
+            now = max(now, next(starts, 0.0))
         for collective in task.collectives:
             seconds = _seconds(collective, mesh, hardware)
             begin = max([now, *(free[name] for name in collective.axes)])

@@ -17,12 +17,14 @@ from fshard.ir.callers import PROGRAM_FILE
 from fshard.ir.graph import leaves_of
 from fshard.kernels.experts import EXCHANGE_COUNTS, EXCHANGE_ROWS
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
-from fshard.passes.lower.trips import begin_loop, end_loop, is_boundary, loops_of
+from fshard.passes.lower.trips import MAIL, begin_loop, end_loop, end_turn, is_boundary, loops_of, take_turns
 from fshard.passes.schedule.instructions import (
     Compute,
+    Exchange,
     FlatUpdate,
     Gather,
     Instruction,
+    Post,
     Reduce,
     Reshard,
     Start,
@@ -44,11 +46,22 @@ def to_python(
     dying: defaultdict[int, list[Var]] = defaultdict(list)
     for var, position in last.items():
         dying[position].append(var)
-    indent = ""
+    indent, turns = "", None  # the call that begins the pipeline's loop that is being written
+    ends = dict(loops_of(program.calls))
     for position, call in enumerate(program.calls):
         positions[len(lines) + 2] = position
-        lines.append(indent + writer.statement(call))
-        indent = "    " if call.fn is begin_loop else "" if call.fn is end_loop else indent
+        if call.fn is take_turns:
+            made = (var for inner in program.calls[position + 1 : ends[position]] for var in inner.outs)
+            lines += writer.generator(call, [x for x in made if x in kept or last.get(x, 0) > ends[position]])
+            turns = call
+        elif call.fn is end_turn:
+            lines += [f"{indent}yield"] if turns else []
+        elif call.fn is end_loop and turns:
+            lines.append(writer.running(turns))
+            turns, dying[position] = None, [var for var in dying[position] if var not in turns.outs]
+        else:
+            lines.append(indent + writer.statement(call))
+        indent = "    " if position in ends else "" if call.fn is end_loop else indent
         unread = (var for var in call.outs if var is not None and var not in last)
         dead = writer.delete(var for var in (*dying.pop(position, ()), *unread) if var not in kept)
         lines += [indent + line for line in dead]
@@ -71,11 +84,16 @@ def _last_reads(calls: Sequence[Call]) -> dict[Var, int]:
 
 def failed_call(error: BaseException) -> Call | None:
     """Returns the call that a program was making when it raised."""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_filename == PROGRAM_FILE:
-            calls, positions = frame.f_globals["listing"]
-            return calls[positions[line]] if line in positions else None
-    return None
+    frames = traceback.walk_tb(error.__traceback__)
+    found = [(frame.f_globals, line) for frame, line in frames if frame.f_code.co_filename == PROGRAM_FILE]
+    if not found:
+        return None
+    # Its innermost frame may be that of a pipeline's trip. A kernel's program has globals of its own.
+    line, (calls, positions) = (
+        [line for scope, line in found if scope is found[0][0]][-1],
+        found[0][0]["listing"],
+    )
+    return calls[positions[line]] if line in positions else None
 
 
 class _Writer:
@@ -105,6 +123,19 @@ class _Writer:
             return f"{self.names(call.outs)} = {expression}"
         return f"[{self.names(call.outs)}] = {self._constant(leaves_of)}({expression})"
 
+    def generator(self, begin: Call, outliving: Sequence[Var | None]) -> list[str]:
+        """Returns the first lines of the function that a pipeline's trips run."""
+        shared = self.names([var for var in outliving if var is not None])
+        head = f"def trip({self.names(begin.outs)}, mail):"
+        return (
+            [f"{shared.replace(',', ' =')} = None", head, f"    nonlocal {shared}"]
+            if shared
+            else [head, "    pass"]
+        )
+
+    def running(self, begin: Call) -> str:
+        return f"{self._constant(take_turns)}(trip, {', '.join(map(self._spell, begin.args))})"
+
     def _constant(self, value: object) -> str:
         name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
         self.scope[name] = value
@@ -113,6 +144,8 @@ class _Writer:
     def _spell(self, item: object) -> str:
         if isinstance(item, (Var, GroupOf)) and item in self._known:
             return self._constant(self._known[item])
+        if item is MAIL:
+            return "mail"
         if isinstance(item, Var):
             return self._names.setdefault(item, f"v{len(self._names)}")
         if type(item) in (list, tuple):
@@ -135,6 +168,8 @@ def label_of(instr: Instruction, paths: Collection[str], owners: Mapping[Segment
         return ("start " if isinstance(action, Start) else "wait for ") + label_of(
             action.instr, paths, owners
         )
+    if isinstance(action, (Exchange, Post)):
+        return "transfer between stages"
     if isinstance(action, Gather):
         return f"all_gather of {unit_name(action.unit.path)}"
     if isinstance(action, Reduce):

@@ -32,24 +32,30 @@ from fshard.passes.lower.program import Program, Var
 from fshard.passes.lower.reductions import Reductions
 from fshard.passes.lower.reshards import start_reshard
 from fshard.passes.lower.state import InFlight, RankState
+from fshard.passes.lower.transfers import lower_post, start_exchange
+from fshard.passes.lower.trips import end_turn
 from fshard.passes.lower.updates import lower_update
 from fshard.passes.schedule import FoldedSchedule, Schedule
 from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.instructions import (
     Compute,
+    EndTurn,
+    Exchange,
     FlatUpdate,
     Gather,
     Instruction,
     LocalValue,
+    Post,
     Reduce,
     Reshard,
     Start,
     Wait,
 )
+from fshard.passes.stages import StagedSchedule
 
 
 def lower(
-    schedule: Schedule | FoldedSchedule,
+    schedule: Schedule | FoldedSchedule | StagedSchedule,
     coords: Coords,
     device: torch.device | None = None,
     *,
@@ -59,6 +65,8 @@ def lower(
 
     `device` is the mesh's, or else the CPU. `functional` leaves the reuse of temporaries to a compiler.
     """
+    if isinstance(schedule, StagedSchedule):
+        schedule = schedule.at(coords[schedule.axis])
     if isinstance(schedule, Schedule):
         return _lower(schedule, coords, device, functional)
     try:
@@ -109,7 +117,7 @@ def _checked(name: str, program: Program) -> Program:
 
 
 def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, functional: bool) -> Program:
-    state = RankState(schedule, coords, on_gpu=device is not None and device.type != "cpu")
+    state = RankState(schedule, coords, device or torch.device("cpu"))
     in_flight = InFlight(state)
     started = [
         instr.action.instr if isinstance(instr.action, Start) else instr for instr in schedule.instructions
@@ -132,6 +140,10 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
             lower_op(state, reductions, instr, action)
         elif isinstance(action, FlatUpdate):
             lower_update(state, instr, action)
+        elif isinstance(action, Post):
+            lower_post(state, instr, action)
+        elif isinstance(action, EndTurn):
+            state.code.do(end_turn)
         elif isinstance(action, Start):
             _start(state, in_flight, reductions, action.instr)
         elif isinstance(action, Wait):
@@ -168,6 +180,8 @@ def _start(state: RankState, in_flight: InFlight, reductions: Reductions, instr:
         start_gather(state, in_flight, instr, instr.action)
     elif isinstance(instr.action, Reshard):
         start_reshard(state, in_flight, instr, instr.action)
+    elif isinstance(instr.action, Exchange):
+        start_exchange(state, in_flight, instr, instr.action)
     elif isinstance(instr.action, Compute) and instr.target in (EXCHANGE_COUNTS, EXCHANGE_ROWS):
         start_dispatch(state, in_flight, instr, instr.action)
     elif isinstance(instr.action, Compute):

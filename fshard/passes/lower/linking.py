@@ -115,10 +115,10 @@ def _targets(call: Call) -> Sequence[Var]:
     return operands[:1] if call.outs else operands  # a collective's first tensor is its inbox
 
 
-def communicating_calls(program: Program) -> list[Call]:
+def communicating_calls(program: Sequence[Call]) -> list[Call]:
     """Returns the calls that may start a collective, and those that take their handles, in order."""
     calls, handles = [], set[Var]()
-    for call in program.calls:
+    for call in program:
         starts = call.collectives or isinstance(call.fn, Handled)
         if starts or find_in_call(call.args, call.kwargs, GroupOf) or not handles.isdisjoint(call.reads):
             calls.append(call)

@@ -11,12 +11,13 @@ from torch import Tensor
 from fshard.ir.graph import Op
 from fshard.ir.loops import BEGIN, CARRY, END, LOOP_OPS, PICK, TOTAL, entering
 from fshard.kernels import Fused
-from fshard.passes.lower.program import Call, Program, Var, sole_makers
+from fshard.passes.lower.program import Call, GroupOf, Program, Var, sole_makers
 from fshard.passes.lower.reductions import Reductions
 from fshard.passes.lower.state import RankState
-from fshard.passes.lower.trips import begin_loop, end_loop
+from fshard.passes.lower.transfers import rounds_of
+from fshard.passes.lower.trips import begin_loop, end_loop, take_turns
 from fshard.passes.lower.updates import lower_update
-from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, LocalValue
+from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, LocalValue, Turns
 
 aten = torch.ops.aten
 
@@ -46,7 +47,7 @@ class LoopLowering:
         self.instrs: set[Instruction] = set()
         for instr in instrs:
             for column in _columns(instr) if instr.origin.section % 2 else ():
-                if column[0].target in LOOP_OPS:
+                if column[0].target in LOOP_OPS or isinstance(instr.action, Turns):
                     self.instrs.add(instr)
                 if column[0].target in (TOTAL, CARRY):
                     self._stateful[instr.origin.section].append(column)
@@ -57,8 +58,8 @@ class LoopLowering:
             members = tuple(tuple(map(self._as_addition, chain)) for chain in action.members)
             lower_update(state, instr, FlatUpdate(members))
             return
-        assert isinstance(action, Compute)
-        op = action.op
+        assert isinstance(action, (Compute, Turns))
+        op = action.op if isinstance(action, Compute) else action.begin
         if op.target is BEGIN:
             self._begin(instr, op)
         elif op.target is END:
@@ -96,7 +97,10 @@ class LoopLowering:
         code.origin = begin.origin
         trip = self._state.vars[begin.outputs[0]] = Var((), torch.int64)
         self._state.loop = trip, kernel_draws
-        code.emit(begin_loop, (trips,), (trip,))
+        if isinstance(turns := begin.action, Turns):
+            code.emit(take_turns, (GroupOf((turns.axis,)), rounds_of(self._state, turns, trips)), (trip,))
+        else:
+            code.emit(begin_loop, (trips,), (trip,))
 
     def _make_buffer(self, column: Sequence[Instruction]) -> None:
         """Emits the buffer of a total or of a carried value, with what the first trip finds in it."""

@@ -9,7 +9,7 @@ from fshard.compat.bindings import takes_out
 from fshard.kernels import Fused
 from fshard.passes.lower.program import Call, Program, Var
 from fshard.passes.lower.strides import dense_variables
-from fshard.passes.lower.trips import loops_of
+from fshard.passes.lower.trips import Mail, chunks_of, loops_of
 from fshard.rules import is_elementwise
 
 aten = torch.ops.aten
@@ -75,9 +75,20 @@ def _first_fit(order: Iterable[Var], rivals: Mapping[Var, Iterable[Var]]) -> tup
 
 
 def arena_spans(program: Program) -> dict[Var, tuple[int, int]]:
-    """Returns the lifetimes of the buffers that never leave the program."""
-    scratch = {call.outs[0] for call in program.calls if call.effect == "scratch"}
-    return {var: span for var, span in lifetimes(program).items() if var in scratch}
+    """Returns the lifetimes of the buffers that never leave the program, and of which there is only one.
+
+    A pipeline has several trips under way, so each needs its own of what it sends, or keeps past a turn.
+    """
+    calls, spans = program.calls, lifetimes(program)
+    scratch = {call.outs[0] for call in calls if call.effect == "scratch"} - _posted(program)
+    for chunk in (chunk for begin, end in loops_of(calls) for chunk in chunks_of(calls, begin + 1, end)):
+        scratch -= {x for x in scratch if x in spans and spans[x][0] in chunk and spans[x][1] not in chunk}
+    return {var: span for var, span in spans.items() if var in scratch}
+
+
+def _posted(program: Program) -> set[Var]:
+    """Returns the memory that a pipeline's loop sends. That may go on after the last call that reads it."""
+    return {root for call in program.calls if call.fn is Mail.send for root in call.reads[0].roots()}
 
 
 def in_place(program: Program) -> Program:
@@ -91,7 +102,7 @@ def in_place(program: Program) -> Program:
 
 def overwriting(program: Program, dense: set[Var]) -> tuple[Program, dict[Var, Var]]:
     """Returns the program with `out=` arguments, and the operand that each such result is written over."""
-    spans = lifetimes(program)
+    spans, posted = lifetimes(program), _posted(program)
     constants: set[Var | None] = set()  # made once, for all calls
     owned: set[Var | None] = set()
     calls, reused = [], {}
@@ -101,7 +112,8 @@ def overwriting(program: Program, dense: set[Var]) -> tuple[Program, dict[Var, V
         last = all(
             root in owned and spans[root][1] == position and root.nbytes == var.nbytes for root in roots
         )
-        return last and all(other is var or roots.isdisjoint(other.roots()) for other in reads)
+        alone = all(other is var or roots.isdisjoint(other.roots()) for other in reads)
+        return last and alone and roots.isdisjoint(posted)
 
     for position, call in enumerate(program.calls):
         reads, new = call.reads, call

@@ -11,12 +11,12 @@ import torch
 
 from fshard.ir import Shape
 from fshard.ir.graph import Origin, find_in_call, map_call
-from fshard.ir.groups import Transfer
+from fshard.ir.groups import Transfer, Waiter
 from fshard.ir.resizing import is_sized
 from fshard.ir.sizes import Size, hint
 from fshard.passes.schedule.bundles import Bundle
 
-CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute"]
+CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", "send"]
 
 _EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
@@ -216,6 +216,10 @@ class Emitter:
         effect, options = "scratch" if scratch else "other", {"dtype": dtype, "device": device}
         self.emit(torch.empty, (numel,), (out,), kwargs=options, effect=effect, dense=True)
         return out
+
+
+def wait_for(wait: Waiter) -> None:
+    wait()
 
 
 def _window(buffer: torch.Tensor, start: int, stop: int, shape: Shape) -> torch.Tensor:

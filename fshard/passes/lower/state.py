@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from fshard.compat.bindings import COPY_EACH
 from fshard.ir import Coords, MeshShape, Run, Segment, Shape
 from fshard.ir.groups import Transfer, Waiter
-from fshard.passes.lower.program import Collective, CollectiveKind, Emitter, GroupOf, Var
+from fshard.passes.lower.program import Collective, CollectiveKind, Emitter, GroupOf, Var, wait_for
 from fshard.passes.schedule import Schedule
 from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.instructions import FlatUpdate, Instruction, LocalValue, Reduce, Wait, makers_of
@@ -25,10 +26,11 @@ def run_of(values: Sequence[LocalValue]) -> Run:
 class RankState:
     """Where each value lies: in a variable of its own, or in a block, this rank's part of a run."""
 
-    def __init__(self, schedule: Schedule, coords: Coords, on_gpu: bool) -> None:
+    def __init__(self, schedule: Schedule, coords: Coords, device: torch.device) -> None:
         self.mesh: MeshShape = schedule.mesh
         self.coords = coords
-        self.on_gpu = on_gpu  # so collectives are NCCL's, and each kernel costs a launch
+        self.device = device
+        self.on_gpu = device.type != "cpu"  # so collectives are NCCL's, and each kernel costs a launch
         self.code = Emitter()
         self.seed = Var()
         self.loop: tuple[Var, int] | None = None  # the latest one's trip, and how many kernels draw in each
@@ -133,6 +135,8 @@ class RankState:
     def result(self, bundle: Bundle) -> Var:
         """Returns an output bundle's buffer, after copying in the members that were made elsewhere."""
         buffer = self._buffer(bundle)
+        if not bundle.run.segment.is_at(self.coords):
+            return buffer
         values = [self._schedule.outputs[i] for i in bundle.positions]
         self._copy([p for p in values if self.blocks.get(p) != (buffer, bundle.run)], buffer, bundle.run)
         return buffer
@@ -174,10 +178,6 @@ def _safe_reuse(schedule: Schedule) -> dict[Bundle, Bundle]:
             for i, j in zip(new.positions, old.positions, strict=True)
         )
     }
-
-
-def wait_for(wait: Waiter) -> None:
-    wait()
 
 
 @dataclass(frozen=True)

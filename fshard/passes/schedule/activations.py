@@ -56,14 +56,14 @@ def _is_product(instr: Instruction) -> bool:
     return name.endswith(_PRODUCTS) or "attention" in name
 
 
-def _is_view(instr: Instruction) -> bool:
+def is_view_of(instr: Instruction) -> bool:
     """Returns `Instruction.aliases`, but false for the opaque ops that only might alias."""
     if isinstance(instr.action, Compute):
         return instr.execution is Execution.IDENTITY or is_view(instr.target)
     return instr.aliases
 
 
-def _local_bytes(values: Iterable[LocalValue]) -> int:
+def local_bytes(values: Iterable[LocalValue]) -> int:
     """Returns the bytes that a rank holds of them, on average."""
     total = 0
     for local in values:
@@ -73,7 +73,7 @@ def _local_bytes(values: Iterable[LocalValue]) -> int:
 
 
 def _size(reshard: Instruction) -> int:
-    return max(_local_bytes(reshard.inputs), _local_bytes(reshard.outputs))
+    return max(local_bytes(reshard.inputs), local_bytes(reshard.outputs))
 
 
 class _Ownership:
@@ -87,16 +87,16 @@ class _Ownership:
         self._bytes: dict[LocalValue, int] = {}
         for instr in instrs:
             whole = instr.action.instr if isinstance(instr.action, Start) else instr
-            if isinstance(instr.action, Wait) or _is_view(instr):
+            if isinstance(instr.action, Wait) or is_view_of(instr):
                 paired = not isinstance(instr.action, Wait) and len(instr.inputs) == len(instr.outputs)
                 for i, local in enumerate(instr.outputs if instr.inputs else ()):
                     self._owners[local] = self.owner(instr.inputs[i if paired else 0])
             elif isinstance(whole.action, Reduce):
                 self._bytes.update((self.owner(local), 0) for local in instr.inputs)
             elif whole is not instr:
-                self._bytes[instr.outputs[0]] = _local_bytes(whole.outputs)
+                self._bytes[instr.outputs[0]] = local_bytes(whole.outputs)
             elif not isinstance(instr.action, FlatUpdate):
-                self._bytes.update((local, _local_bytes([local])) for local in instr.outputs)
+                self._bytes.update((local, local_bytes([local])) for local in instr.outputs)
 
     def owner(self, local: LocalValue) -> LocalValue:
         return self._owners.get(local, local)
@@ -138,7 +138,7 @@ def _waited_late(instrs: Sequence[Instruction], memory: _Ownership) -> list[Inst
         follows = bool(instr.outputs) and not instr.keeps_order and any(p in postponed for p in instr.inputs)
         if _reshard(instr, Wait):
             deadlines[instr] = products + _MOST_PRODUCTS
-        if instr in deadlines or (follows and (_is_view(instr) or instr.is_scalar)):
+        if instr in deadlines or (follows and (is_view_of(instr) or instr.is_scalar)):
             postponed.update(dict.fromkeys(instr.outputs, instr))
             continue
         release(instr.inputs)

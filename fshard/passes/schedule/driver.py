@@ -1,7 +1,7 @@
 """Runs the scheduling passes in order, on a whole job or a folded one."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fshard.ir import MeshShape
 from fshard.ir.inspection import after_pass, lines_of
@@ -28,7 +28,7 @@ from fshard.passes.schedule.remat import rematerialize
 from fshard.passes.schedule.reshards import fold_casts, insert_moves
 from fshard.passes.schedule.sections import in_sections
 from fshard.passes.schedule.updates import fuse_updates
-from fshard.policy import Unit
+from fshard.policy import Assignment, Unit
 
 
 @dataclass(frozen=True)
@@ -86,35 +86,54 @@ class FoldedSchedule(Interface):
 
 def schedule(placed: Placed, job: Job, mesh: MeshShape) -> Schedule:
     """Returns the order in which every rank computes and communicates."""
-    assignment = job.assignment
+    inputs, instrs, outputs = with_moves(placed, job.assignment, mesh)
+    edge = interface(job, mesh, inputs, outputs)
+    instrs, outputs = with_units_merged(edge, instrs, outputs, job.assignment)
+    edge = replace(edge, outputs=tuple(outputs))
+    result = Schedule(**vars(edge), instructions=tuple(overlap(instrs, outputs, overwritten_inputs(edge))))
+    after_pass("overlap", result.listing)
+    result.listing().check_finished()  # even with the verifier off: a breach would hang, or be wrong
+    return result
+
+
+def with_moves(
+    placed: Placed, assignment: Assignment, mesh: MeshShape
+) -> tuple[list[LocalValue], list[Instruction], list[LocalValue]]:
+    """Returns the inputs, instructions and outputs, with a collective for each value that needs one."""
     if (by_expert := sort_by_expert(placed, mesh)) is not placed:
         after_pass("sort_by_expert", lambda: PlacedListing.placed(by_expert, mesh))
     inputs, instrs, outputs = insert_moves(by_expert, assignment)
+    after_pass("insert_moves", lambda: ScheduleListing(inputs, instrs, outputs, mesh=mesh))
+    instrs = fold_casts(instrs, outputs)
+    after_pass("fold_casts", lambda: ScheduleListing(inputs, instrs, outputs, mesh=mesh))
+    return inputs, instrs, outputs
+
+
+def with_units_merged(
+    edge: Interface, instrs: list[Instruction], outputs: list[LocalValue], assignment: Assignment
+) -> tuple[list[Instruction], list[LocalValue]]:
+    """Returns the instructions and outputs once each unit is gathered, reduced and updated as one."""
 
     def checked(name: str, result: list[Instruction]) -> list[Instruction]:
-        after_pass(name, lambda: ScheduleListing(inputs, result, outputs, mesh=mesh))
+        after_pass(name, lambda: ScheduleListing(edge.inputs, result, outputs, mesh=edge.mesh))
         return result
 
-    instrs = checked("insert_moves", instrs)
-    instrs = checked("fold_casts", fold_casts(instrs, outputs))
     instrs = checked("rematerialize", rematerialize(instrs, outputs, assignment.units))
-    instrs, outputs = gather_units(instrs, outputs, dict(zip(inputs, assignment.roles, strict=False)))
+    instrs, outputs = gather_units(instrs, outputs, dict(zip(edge.inputs, assignment.roles, strict=False)))
     instrs = checked("gather_units", in_sections(instrs))
     instrs = checked("pack_small_sums", pack_small_sums(instrs))
     instrs = checked("reduce_units", reduce_units(instrs, set(assignment.data_axes)))
+    buffers = {edge.inputs[i]: bundle for bundle in edge.input_bundles for i in bundle.positions}
+    return checked("fuse_updates", fuse_updates(instrs, outputs, buffers)), outputs
 
-    edge = _interface(job, mesh, inputs, outputs)
-    buffers = {inputs[i]: bundle for bundle in edge.input_bundles for i in bundle.positions}
-    overwritten = {
-        outputs[new]: inputs[old]
+
+def overwritten_inputs(edge: Interface) -> dict[LocalValue, LocalValue]:
+    """Returns, for each result that may take a donated input's memory, that input."""
+    return {
+        edge.outputs[new]: edge.inputs[old]
         for bundle, gone in edge.reusable.items()
         for new, old in zip(bundle.positions, gone.positions, strict=True)
     }
-    instrs = checked("fuse_updates", fuse_updates(instrs, outputs, buffers))
-    instrs = checked("overlap", overlap(instrs, outputs, overwritten))
-    result = Schedule(**vars(edge), instructions=tuple(instrs))
-    result.listing().check_finished()  # even with the verifier off: a breach would hang, or be wrong
-    return result
 
 
 def extended(short: Schedule, folded: Folded, job: Job) -> FoldedSchedule:
@@ -130,13 +149,14 @@ def extended(short: Schedule, folded: Folded, job: Job) -> FoldedSchedule:
     outputs = arranged(
         unrolled_ports(short.outputs, folded.outputs, listing, folded.folds), folded.output_layers
     )
-    edge = _interface(job, short.mesh, inputs, outputs)
+    edge = interface(job, short.mesh, inputs, outputs)
     return FoldedSchedule(**vars(edge), short=short, folded=folded, regions=regions, order=order)
 
 
-def _interface(
+def interface(
     job: Job, mesh: MeshShape, inputs: Sequence[LocalValue], outputs: Sequence[LocalValue]
 ) -> Interface:
+    """Returns the job's inputs and outputs in their bundles."""
     roles, successors, donated = job.assignment.roles, job.assignment.successors, job.donated
     replaced = set(successors)
     kinds: list[Hashable] = [(role, donated[i], i in replaced) for i, role in enumerate(roles)]

@@ -104,7 +104,8 @@ def _weight_key(
     action = instr.action
     if isinstance(action, Gather):
         when = instr.origin.sweep, instr.origin.section
-        return action.unit, (computed[instr], when) if instr in computed else roles[instr.inputs[0]]
+        role = (computed[instr], when) if instr in computed else roles[instr.inputs[0]]
+        return action.unit, (role, instr.origin.stage)
     if not instr.effect.may.repeat:
         return None
     if not instr.inputs or not instr.outputs or any(local not in keys for local in instr.inputs):
@@ -144,4 +145,5 @@ def _gather(use: _Use) -> Instruction:
     reason = f"{'again ' if use.again else ''}for the {'backward' if use.origin.backward else 'forward'} pass"
     inputs = tuple(member.inputs[0] for member in use.members)
     outputs = tuple(member.outputs[0] for member in use.members)
-    return Instruction(Gather(use.unit, reason), inputs, outputs, use.origin)
+    origin = use.origin._replace(stage=use.members[0].origin.stage)
+    return Instruction(Gather(use.unit, reason), inputs, outputs, origin)

@@ -12,6 +12,7 @@ from fshard.ir import Layout, Slot
 from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Origin, Value
 from fshard.ir.layout import Move
+from fshard.ir.timetable import Timetable
 from fshard.passes.propagate import Choice, Execution
 from fshard.policy import Unit
 
@@ -75,6 +76,46 @@ class FlatUpdate:
 
 
 @dataclass(frozen=True, eq=False)
+class Send:
+    """Hands a value to the ranks at another position of a pipeline. Its result is their copy.
+
+    In one position's schedule, it has become an `Exchange` or a `Post`.
+    """
+
+    to: int
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """Sends its inputs to a peer on the stages' axis, and receives its outputs from that."""
+
+    axis: int
+    peer: int
+
+
+@dataclass(frozen=True, eq=False)
+class Post:
+    """In a pipeline's loop, hands its inputs over as a message, or else takes its outputs from one."""
+
+    message: int
+
+
+@dataclass(frozen=True, eq=False)
+class Turns:
+    """Begins a pipeline's loop. `contents` has the values and the origin of each of this rank's messages."""
+
+    begin: Op
+    axis: int
+    table: Timetable
+    contents: Mapping[int, tuple[Sequence[LocalValue], Origin]]
+
+
+@dataclass(frozen=True, eq=False)
+class EndTurn:
+    """Ends one of a stage's chunks."""
+
+
+@dataclass(frozen=True, eq=False)
 class Start:
     """Launches an instruction that communicates."""
 
@@ -90,7 +131,20 @@ class Wait:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Instruction:
-    action: Compute | Reshard | Gather | Reduce | FlatUpdate | Start | Wait
+    action: (
+        Compute
+        | Reshard
+        | Gather
+        | Reduce
+        | FlatUpdate
+        | Send
+        | Exchange
+        | Post
+        | Turns
+        | EndTurn
+        | Start
+        | Wait
+    )
     inputs: tuple[LocalValue, ...]
     outputs: tuple[LocalValue, ...]
     origin: Origin

@@ -9,13 +9,18 @@ from fshard.ir.listing import Listing, Renaming, op_key, spell_op, stored_as
 from fshard.passes.propagate.listing import check_layout
 from fshard.passes.schedule.instructions import (
     Compute,
+    EndTurn,
+    Exchange,
     FlatUpdate,
     Gather,
     Instruction,
     LocalValue,
+    Post,
     Reduce,
     Reshard,
+    Send,
     Start,
+    Turns,
     Wait,
 )
 
@@ -60,7 +65,17 @@ class ScheduleListing(Listing[Instruction, LocalValue]):
                 f"t{k} = {self.spell(m, lambda x: inner.get(x) or name(x))}" for k, m in enumerate(chain)
             )
             return f"flat_update({', '.join(operands)}) {{{body}}}"
-        if isinstance(action, Reshard):
+        if isinstance(action, Turns):
+            return f"take_turns({action.begin.args[0]})"
+        if isinstance(action, EndTurn):
+            return "end_turn()"
+        if isinstance(action, Send):
+            kind, where = "send", f" to position {action.to}"
+        elif isinstance(action, Exchange):
+            kind, where = "exchange", f" with position {action.peer}"
+        elif isinstance(action, Post):
+            kind, where = "post" if node.inputs else "take", f" as message {action.message}"
+        elif isinstance(action, Reshard):
             kind, where = str(action.moves[0].kind), self._over(action.moves[0].axes)
         elif isinstance(action, Gather):
             kind, where = "gather", f" of unit {action.unit.path!r}"
@@ -139,6 +154,7 @@ class ScheduleListing(Listing[Instruction, LocalValue]):
             parts = tuple((self.key(m, rename), *map(numbers.get, m.inputs)) for m in members)
             what = len(action.members), parts, *map(numbers.get, node.outputs)
         else:
+            assert isinstance(action, (Start, Wait)), "a pipeline's schedule is not folded"
             what = self.key(action.instr, rename)
         return type(action).__name__, what, *(self.value_key(piece, rename) for piece in node.outputs)
 

@@ -53,7 +53,7 @@ def overlap(
         begin, end = ([instr for instr in section if instr.target is marker] for marker in (BEGIN, END))
         body = [instr for instr in section if instr not in begin and instr not in end]
         needed = [*outputs, *(local for instr in ordered for local in instr.inputs)]
-        ordered = [*begin, *_overlap_section(body, needed, overwritten), *end, *ordered]
+        ordered = [*begin, *overlap_section(body, needed, overwritten), *end, *ordered]
     return ordered
 
 
@@ -61,9 +61,10 @@ def _section(instr: Instruction) -> int:
     return instr.origin.section
 
 
-def _overlap_section(
+def overlap_section(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], overwritten: Mapping[LocalValue, LocalValue]
 ) -> list[Instruction]:
+    """Returns the final order of instructions that run together. `outputs` are read after them."""
     constants = _constants(instrs)
     body = [instr for instr in instrs if not (instr.outputs and instr.outputs[0] in constants)]
     body = hide_reshards(split_collectives(_free_gradients_early(body, overwritten)))

@@ -35,7 +35,7 @@ def pack_small_sums(instrs: Sequence[Instruction]) -> list[Instruction]:
         assert isinstance(instr.action, Reshard)
         move, (out,) = instr.action.moves[0], instr.outputs
         kind = move.axes, move.source.states[move.axes[0]], out.value.dtype, out.value.device
-        windows = groups[kind, instr.origin.section, depth]
+        windows = groups[kind, instr.origin.scope, depth]
         window: Hashable = _unit_fed(out, readers)
         if window is None:
             later = [sweep for sweep in windows if isinstance(sweep, int) and sweep >= instr.origin.sweep]
@@ -88,7 +88,7 @@ def reduce_units(instrs: Sequence[Instruction], data_axes: set[int]) -> list[Ins
     buckets: defaultdict[tuple[Hashable, bool], list[Instruction]] = defaultdict(list)
     for instr, depth in depths(instrs, reduces).items():
         slot, pending = instr.outputs[0].slot, bool(reduces[instr].axes)
-        when = instr.origin.section, depth
+        when = instr.origin.scope, depth
         seen[slot, when, pending] += 1
         placed = set(instr.outputs[0].layout.split_axes) & data_axes  # no sum can be pending on these
         key: Hashable = (

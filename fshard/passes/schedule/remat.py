@@ -166,7 +166,8 @@ def _recomputed(
     for instr in instrs:
         made = copies[instr.origin.sweep] if instr.origin.backward else {}
         for recipe in list(ancestors(instr.inputs, recipes, made)) if instr.origin.backward else ():
-            origin = recipe.origin._replace(phase=Phase.INPUT_GRADIENT, sweep=instr.origin.sweep)
+            sweep, stage = instr.origin.sweep, instr.origin.stage
+            origin = recipe.origin._replace(phase=Phase.INPUT_GRADIENT, sweep=sweep, stage=stage)
             result.append(replace(redone(recipe, made), origin=origin))
         result.append(instr.reading(made))
     return needed(result, outputs)

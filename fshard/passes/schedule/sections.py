@@ -14,6 +14,7 @@ from fshard.passes.schedule.instructions import (
     Gather,
     Instruction,
     LocalValue,
+    Send,
     ancestors,
     makers_of,
 )
@@ -55,8 +56,12 @@ def _repeated(instrs: Sequence[Instruction]) -> Iterator[Instruction]:
             others = (path for path in gathered[instr.origin.section] if not related(path, action.unit.path))
             if action.unit.strategy == "full_shard" and any(True for _ in others):
                 yield instr
-        elif not instr.effect.may.merge or (instr.origin.backward and not instr.aliases):
+        elif not instr.effect.may.merge or (instr.origin.backward and _computes(instr)):
             yield instr
+
+
+def _computes(instr: Instruction) -> bool:
+    return not (instr.aliases or isinstance(instr.action, Send))
 
 
 def _needed_on_entry(instrs: Sequence[Instruction]) -> Iterator[Instruction]:

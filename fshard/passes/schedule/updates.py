@@ -27,7 +27,7 @@ def fuse_updates(
     )
     for instr, level in levels.items():
         slot = instr.outputs[0].slot
-        chains[slot.segment, level, instr.origin.sweep, instr.origin.section][slot.index].append(instr)
+        chains[slot.segment, level, instr.origin.sweep, instr.origin.scope][slot.index].append(instr)
 
     def exported(instr: Instruction, chain: Sequence[Instruction]) -> bool:
         return instr.outputs[0] in returned or any(

@@ -122,7 +122,7 @@ class Entry:
                     lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
                 )
         except BaseException as error:
-            if self._donation.inputs or self.executable.overwrites:
+            if self._donation.inputs or self.scheduled.schedule.reusable:
                 self._abandon(tensors, error)
             raise
         if writes:  # only now that no rank has failed

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -121,7 +121,8 @@ class SymbolicExecutable(Executable):
         scope = function.__globals__
         if self._sized is None or self._sized[0] is not function:
             resizer = Resizer()
-            used = (name for name in function.__code__.co_names if name in scope)
+            codes = (function.__code__, *(x for x in function.__code__.co_consts if isinstance(x, CodeType)))
+            used = dict.fromkeys(name for code in codes for name in code.co_names if name in scope)
             self._sized = function, resizer, [name for name in used if resizer.recipe(scope[name])]
         _, resizer, names = self._sized
         return FunctionType(function.__code__, scope | {k: resizer.resized(scope[k], binding) for k in names})

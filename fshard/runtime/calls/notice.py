@@ -14,6 +14,7 @@ _STAGES = {
     "fshard.passes.lower.inductor": "compiling with Inductor",
     "fshard.passes.lower": "writing this rank's program",
     "fshard.passes.schedule": "scheduling collectives",
+    "fshard.passes.stages": "scheduling the stages",
     "fshard.passes.propagate": "choosing layouts",
     "fshard.passes.rewrite": "choosing kernels",
     "fshard.planner.search": "searching for a policy",

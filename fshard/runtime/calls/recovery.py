@@ -12,9 +12,10 @@ error there, and closes its own.
 import gc
 import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -139,25 +140,29 @@ class Recovery:
 
     def _events(self, before: Reshards, after: Reshards) -> list[Event] | None:
         """Returns the starts and waits of a whole call, or None if a handler needs its real inputs."""
-        dry_run, handles = DryRun(), dict[Var, Any]()
-        program = self.program()
-        executed = tuple(map(program.calls.__getitem__, as_executed(program.calls)))
+        dry_run, (calls, runs) = DryRun(), as_executed(self.program().calls)
+        communicating = set(communicating_calls(calls))
+        executed = [
+            (calls[k], trip) for positions, trip in runs for k in positions if calls[k] in communicating
+        ]
+        shared = ChainMap[Var, Any]()
+        handles = defaultdict[int | None, ChainMap[Var, Any]](shared.new_child, {None: shared})  # by trip
         with suppress(Exception), dry_run, torch.no_grad(), no_autocast(), bind_axes(self.comm.axes):
             for held, spec in before:
                 _dry_run_reshard(held, spec)
-            for call in communicating_calls(replace(program, calls=executed)):
+            for call, trip in executed:
                 known = len(dry_run.events)
                 try:
-                    self._dry_run(call, handles, _META)
+                    self._dry_run(call, handles[trip], _META)
                 except RuntimeError:  # it reads values
                     del dry_run.events[known:]
-                    self._dry_run(call, handles, self.comm.device)
+                    self._dry_run(call, handles[trip], self.comm.device)
             for held, spec in after:
                 _dry_run_reshard(held, spec)
             return dry_run.events
         return None
 
-    def _dry_run(self, call: Call, handles: dict[Var, Any], device: torch.device) -> None:
+    def _dry_run(self, call: Call, handles: MutableMapping[Var, Any], device: torch.device) -> None:
         def value(var: Var) -> Any:
             if var in handles:
                 return handles[var]

@@ -19,6 +19,7 @@ from fshard.errors import MeshError, TraceError
 from fshard.errors.arguments import checks_arguments
 from fshard.passes.options import Options
 from fshard.passes.pipeline import paused_collector
+from fshard.passes.stages import ScheduleName
 from fshard.planner import AbstractMesh, Hardware, Plan, plan_of
 from fshard.planner.search import Auto
 from fshard.policy import Policy, also_within, check_policy
@@ -71,6 +72,7 @@ def shard(
     rules: Mapping[Any, Rule] | None = None,
     compile: bool = False,
     check_ranks: bool = True,
+    schedule: ScheduleName = "1f1b",
 ) -> "Sharded[P, R]":
     """Makes a single-device function run over a mesh. It returns what `fn` would.
 
@@ -84,6 +86,7 @@ def shard(
         rules: Sharding rules by op, which take precedence over the built-in ones.
         compile: Run the compute between collectives through Inductor.
         check_ranks: Compare the ranks' calls before any tensor moves.
+        schedule: The order in which a pipeline's stages take the microbatches: "1f1b" or "zero_bubble".
 
     >>> import fshard, torch
     >>> step = shard(lambda p, x: (x @ p["w"]).sum(), fshard.abstract_mesh(dp=4), lambda node: None)
@@ -98,7 +101,7 @@ def shard(
     check_policy(policy)
     shape = mesh.shape if isinstance(mesh, AbstractMesh) else mesh_shape(mesh)
     options = Options.of(
-        fn, shape, policy, params_argnums, donate_argnums, data_axes, in_specs, out_specs, rules
+        fn, shape, policy, params_argnums, donate_argnums, data_axes, in_specs, out_specs, rules, schedule
     )
     return Sharded(options, mesh, compile, check_ranks)
 

@@ -139,3 +139,6 @@ class PairwiseGroup:
         )
         inboxes[self.index].copy_(outboxes[self.index])
         return wait
+
+    def swap(self, out: Tensor, x: Tensor, peer: int, what: str) -> Waiter:
+        return self.exchange([(peer, out)], [(peer, x)], what)

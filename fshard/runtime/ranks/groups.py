@@ -53,6 +53,9 @@ class SoloGroup:
     ) -> Waiter:
         return self.all_gather(out, x, (), what)
 
+    def swap(self, out: Tensor, x: Tensor, peer: int, what: str) -> Waiter:
+        return self.all_gather(out, x, (), what)
+
 
 class MeshAxis:
     """Gives handlers and `shard_map` bodies an `Axis`, from a group of real ranks."""

@@ -106,6 +106,15 @@ class NativeGroup:
         )
         return self._waiter([work], what, out, x)
 
+    def swap(self, out: Tensor, x: Tensor, peer: int, what: str) -> Waiter:
+        """Always a batch: a lone send or receive would run on another communicator than its peer's batch."""
+        group = self._process_group
+        halves = [(dist.irecv, out), (dist.isend, x)]
+        batch = [
+            dist.P2POp(fn, _bytes(data), group=group, group_peer=peer) for fn, data in halves if len(data)
+        ]
+        return self._waiter(dist.batch_isend_irecv(batch) if batch else (), what, out, x)
+
 
 def _then_copy(wait: Waiter, target: Tensor, source: Tensor) -> Waiter:
     def copy() -> None:

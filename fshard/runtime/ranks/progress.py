@@ -174,3 +174,6 @@ class CountedGroup:
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int], what: str
     ) -> Waiter:
         return _CURRENT.get().start(self._group.all_to_all, out, x, receive, send, what)
+
+    def swap(self, out: Tensor, x: Tensor, peer: int, what: str) -> Waiter:
+        return _CURRENT.get().start(self._group.swap, out, x, peer, what)
