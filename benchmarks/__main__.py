@@ -14,10 +14,8 @@ import fshard
 from benchmarks import measure
 from benchmarks.chart import bar_chart
 from benchmarks.measure import SYSTEMS, Record
-from benchmarks.report import breakdown, check_losses, progress, ratio, table, totals
+from benchmarks.report import CAVEAT, breakdown, check_losses, progress, ratio, table, totals
 from benchmarks.workloads import WORKLOADS
-
-CAVEAT = "These CPU ratios reflect Gloo and framework overhead. They predict nothing about a GPU cluster."
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The measurements. Each function runs on every rank, and returns the same figures on all of them."""
+"""The measurements. Each function runs on every rank, and a `Record` is the same on all of them."""
 
 import gc
 import re
@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from benchmarks.ours import OURS
 from benchmarks.peers import PEERS
-from benchmarks.workloads import WORKLOADS, Step, Workload
+from benchmarks.workloads import WORKLOADS, Step, System, Workload
 
 SYSTEMS = PEERS | OURS
 MIB = 2**20
@@ -59,21 +59,29 @@ def traffic(workload: str, systems: Sequence[str], warmup: int, steps: int) -> d
 def memory(
     workload: str, systems: Sequence[str], warmup: int, steps: int, at_rest: bool = False
 ) -> dict[str, Record]:
-    """A rank's peak resident MiB over the steady steps, above its size before the model was built.
+    """The largest `rank_peak` over the ranks."""
+    (system,) = systems
+    peak, losses = rank_peak(SYSTEMS[system], WORKLOADS[workload], warmup, steps, at_rest)
+    return {system: _join_ranks([peak], losses)}
 
+
+def rank_peak(
+    system: System, workload: Workload, warmup: int, steps: int, at_rest: bool = False
+) -> tuple[float, list[float]]:
+    """This rank's own peak and losses.
+
+    The peak is in resident MiB over the steady steps, above the rank's size before the model was built.
     With `at_rest`, above its size between steps: for fshard, that leaves the activations.
     """
-    (system,) = systems
     before = _read_proc("status", "VmRSS")
-    step, losses = SYSTEMS[system](WORKLOADS[workload]), []
+    step, losses = system(workload), []
     for index in range(warmup + steps):
         if index == warmup:
             gc.collect()
             Path("/proc/self/clear_refs").write_text("5")
             before = _read_proc("status", "VmRSS") if at_rest else before
-        losses.append(step(WORKLOADS[workload].batch(index)).item())
-    peak = (_read_proc("status", "VmHWM") - before) * 1024 / MIB
-    return {system: _join_ranks([peak], losses)}
+        losses.append(step(workload.batch(index)).item())
+    return (_read_proc("status", "VmHWM") - before) * 1024 / MIB, losses
 
 
 def resident_mib() -> float:

@@ -7,6 +7,8 @@ from statistics import mean, median
 from benchmarks.measure import Record
 from benchmarks.workloads import WORKLOADS, FineTune, Workload
 
+CAVEAT = "These CPU ratios reflect Gloo and framework overhead. They predict nothing about a GPU cluster."
+
 
 def check_losses(workload: str, records: Mapping[str, Record], baseline: str) -> None:
     """Dropout's noise averages out, so the mean over the steps must agree more closely than one step."""

@@ -183,6 +183,7 @@ WORKLOADS = {
     "long": Workload(Config(width=256, layers=4, vocab=4096), rows=8, length=256),
     "deep": Workload(Config(width=256, layers=16, vocab=4096), rows=8, length=256),
     "big": Workload(Config(width=768, layers=12, vocab=4096), rows=2, length=64),
+    "pipeline": Workload(Config(width=256, layers=8, vocab=512), rows=16, length=128),
     "gpt2": PretrainedGPT2(Config(width=768, layers=12, vocab=50257), 2, 64, GPT2_BLOCKS),
     "dropout": HuggingFace(Config(256, 4, 4096, head_dim=64), 8, 256, GPT2_BLOCKS, 1e-2, family="gpt2"),
     "context": HuggingFace(Config(256, 2, 4096, kv_heads=2), 2, 2048, settings={"intermediate_size": 768}),

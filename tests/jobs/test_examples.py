@@ -58,6 +58,14 @@ def test_train_moe_dispatches_its_tokens_and_its_loss_falls():
 
 
 @pytest.mark.slow
+def test_train_pipeline_shows_its_plan_and_a_falling_loss():
+    pytest.importorskip("transformers")
+    out = scripts.python("examples/train_pipeline.py", "--quick", "--layers=2")
+    start, end = map(float, re.findall(r"step \d+: loss (\S+)", out))
+    assert "bubble" in out and end < start - 1
+
+
+@pytest.mark.slow
 def test_the_port_matches_fsdp2():
     pytest.importorskip("transformers")
     assert "the losses agree" in scripts.python("examples/port_fsdp2.py", "--quick")
