@@ -64,7 +64,7 @@ def _idle_stages(schedule: StagedSchedule) -> Iterator[str]:
     ranks, axis = schedule.mesh.sizes[schedule.axis], schedule.mesh.names[schedule.axis]
     used = {unit.stage.index % ranks for unit in schedule.units if unit.stage and unit.leaves}
     if unused := [f"{axis}={position}" for position in range(ranks) if position not in used]:
-        yield f"The pipeline's ranks at {_some(unused)} have no stage, and will idle. Use {ranks} stages or more."
+        yield f"The pipeline's ranks at {_some(unused)} have no stage, and will idle. Use more stages."
     if schedule.microbatches == 1:
         yield (
             "The pipeline's stages will idle, since the step has one microbatch and they work on it in turn. "

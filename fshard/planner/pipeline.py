@@ -198,7 +198,7 @@ def _replay(
     duration: Callable[[_Section, int, int], float],
     transfer: Callable[[int], float],
 ) -> list[Span]:
-    """Times the turns. A swap starts once both ranks have reached it, and have finished their earlier ones."""
+    """Times the turns. A swap starts once both ranks have reached it, and ended their earlier ones."""
     ranks, spans, earlier = sections[0].table.ranks, [], 0
     now, link = [0.0] * ranks, [0.0] * ranks
     for section in sections:

@@ -276,7 +276,7 @@ def _seconds(collective: Collective, mesh: MeshShape, hardware: Hardware) -> flo
 def simulate(
     tasks: Sequence[Task], mesh: MeshShape, hardware: Hardware, turns: Iterable[float] = ()
 ) -> Timeline:
-    """Times one rank's tasks. In a pipeline, `turns` are when the other stages let each of its turns start."""
+    """Times one rank's tasks. In a pipeline, `turns` are when the other stages let its turns start."""
     starts = iter(turns)
     host = now = next(starts, 0.0)
     free: defaultdict[str, float] = defaultdict(float)  # when each axis's link is

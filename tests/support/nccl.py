@@ -49,10 +49,7 @@ def _native_group(comm, axes):
 @contextlib.contextmanager
 def as_on_gpus():
     with (
-        mock.patch(
-            "fshard.passes.lower.driver.RankState",
-            lambda schedule, coords, on_gpu: RankState(schedule, coords, True),
-        ),
+        mock.patch.object(RankState, "on_gpu", True),
         mock.patch.object(Communicator, "group", _native_group),
     ):
         yield

@@ -80,6 +80,7 @@ class GroupOf:
     """An argument that becomes the `Group` along these axes when the program is bound to a mesh."""
 
     axes: tuple[int, ...]
+    swaps: bool = False  # its ranks send to each other in pairs
 
 
 @dataclass(frozen=True, eq=False, slots=True)

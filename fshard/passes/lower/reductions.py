@@ -142,9 +142,11 @@ class Reductions:
 
     def room_for(self, total: LocalValue) -> Var | None:
         """Returns the place in its reduction's buffer in which a loop can sum `total`, if there is one."""
-        if len(self._bound_for.get(total, ())) != 1 or self._reads[total] != 1:
+        if len(self._bound_for.get(total, ())) != 1:
             return None
         bucket, i = self._bound_for[total][0]
+        if self._reads[total] != 1 and bucket.action.axes:
+            return None
         if bucket.wire != total.value.dtype or self._silent(bucket, i) or bucket.action not in self._once:
             return None
         if window := self._window(bucket, i):

@@ -30,7 +30,6 @@ class RankState:
         self.mesh: MeshShape = schedule.mesh
         self.coords = coords
         self.device = device
-        self.on_gpu = device.type != "cpu"  # so collectives are NCCL's, and each kernel costs a launch
         self.code = Emitter()
         self.seed = Var()
         self.loop: tuple[Var, int] | None = None  # the latest one's trip, and how many kernels draw in each
@@ -50,6 +49,11 @@ class RankState:
                 self.inputs.append(self.vars.setdefault(local, self.new(local)))
         self.reused = _safe_reuse(schedule)
         self._buffers.update((new, self._buffers[old]) for new, old in self.reused.items())
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether collectives are NCCL's, and each kernel costs a launch."""
+        return self.device.type != "cpu"
 
     def rank(self, segment: Segment) -> int:
         return segment.rank(self.coords)

@@ -72,7 +72,7 @@ def start_exchange(state: RankState, in_flight: InFlight, instr: Instruction, ac
         torch.empty, (inbox.shape,), (inbox,), kwargs={"dtype": torch.uint8, "device": state.device}
     )
     listed = _listed(state, action.axis, instr.inputs or instr.outputs, instr.origin)
-    args = GroupOf((action.axis,)), inbox, outbox, action.peer, f"a transfer {listed.reason}"
+    args = GroupOf((action.axis,), swaps=True), inbox, outbox, action.peer, f"a transfer {listed.reason}"
     in_flight.start(instr, start_swap, args, lambda: _unpack(state, inbox, instr.outputs), listed)
 
 

@@ -151,15 +151,19 @@ def _earliest(body: Sequence[Instruction], sources: _Sources) -> dict[Instructio
 
 
 def _delay(body: Sequence[Instruction], sources: _Sources, clocks: dict[Instruction, _Clock]) -> None:
-    """Moves instructions down to the chunk that first reads them, as long as that is in their own pass."""
+    """Moves instructions down to the chunk that first reads them, as long as that is in their own pass.
+
+    So a stage gathers and recomputes when it can go on. Of an update, only what needs no pass moves.
+    """
     due: dict[Instruction, _Clock] = {}
     for instr in reversed(body):
         clock = clocks[instr]
-        anywhere = instr.origin.phase is Phase.UPDATE and clock == (0, 0, 0)
-        if instr in due and not instr.keeps_order and (anywhere or due[instr][:2] == clock[:2]):
-            clock = clocks[instr] = due[instr]
+        updates, limit = instr.origin.phase is Phase.UPDATE, due.get(instr, clock)
+        if not instr.keeps_order and (clock == (0, 0, 0) if updates else limit[:2] == clock[:2]):
+            clock = clocks[instr] = limit
         for source in sources[instr]:
-            limit = clock if _stage(source) == _stage(instr) else clocks[source]
+            alike = _stage(source) == _stage(instr) and updates == (source.origin.phase is Phase.UPDATE)
+            limit = clock if alike else clocks[source]
             due[source] = min(due.get(source, limit), limit)
 
 

@@ -99,10 +99,10 @@ def _likeness(instr: Instruction) -> Hashable:
 def within_a_stage(job: Job, mesh: MeshShape) -> tuple[Job, MeshShape]:
     """Returns the job and the mesh as the ranks of one stage see them.
 
-    A stage that loops keeps its weights gathered, and reduces its gradients once.
+    A stage that runs several microbatches keeps its weights gathered, and reduces its gradients once.
     """
     axis, units = job.assignment.stage_axis, job.assignment.units
-    if any(op.target is BEGIN for op in job.graph.ops):
+    if any(op.target is BEGIN or (op.origin.backward and op.origin.sweep) for op in job.graph.ops):
         units = tuple(
             replace(x, strategy="shard_grad_op") if x.strategy == "full_shard" else x for x in units
         )

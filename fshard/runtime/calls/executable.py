@@ -83,6 +83,9 @@ class Executable:
     def _bind(self, profiled: bool) -> Callable[[list[Any]], list[Any]]:
         linked = self._linked
         known: dict[Var | GroupOf, object] = {group: self._comm.group(group.axes) for group in linked.groups}
+        for group in linked.groups:
+            if group.swaps:
+                self._comm.prepare_swaps(group.axes)
         memory = self._arena.reserve(linked.arena_nbytes, self)
         for var, offset in linked.arena.items():
             assert var.dtype is not None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -35,6 +36,7 @@ class Communicator:
         self.holds_first = 0 in self.ranks(range(self.shape.ndim))  # of the whole process group
         self._groups: dict[tuple[int, ...], Group] = {}
         self._pairwise: list[PairwiseGroup] = []
+        self._started: set[tuple[int, ...]] = set()
 
     def ranks(self, axes: Sequence[int]) -> list[int]:
         """Returns the global ranks that differ from this one only along `axes`, in row-major order."""
@@ -47,6 +49,13 @@ class Communicator:
         if axes not in self._groups:
             self._groups[axes] = self._connect(axes)
         return self._groups[axes]
+
+    def prepare_swaps(self, axes: tuple[int, ...]) -> None:
+        """Has all of a group's ranks start its NCCL communicator, which two of them can't do alone."""
+        if self.device.type != "cpu" and axes not in self._started:
+            self._started.add(axes)
+            group = self._process_group(axes, self.ranks(axes))
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
     def _connect(self, axes: tuple[int, ...]) -> Group:
         ranks = self.ranks(axes)
