@@ -67,6 +67,7 @@ class Timetable:
     chunks: tuple[Chunk, ...]
     messages: tuple[Message, ...]
     steps: tuple[tuple[int, Step], ...]
+    trips: int
     loops: bool
 
     @staticmethod
@@ -78,9 +79,8 @@ class Timetable:
         loops: bool,
     ) -> "Timetable":
         """Returns the timetable for turns that end at these times, which only order them."""
-        return Timetable(
-            ranks, tuple(chunks), tuple(messages), tuple(_steps(ranks, chunks, messages, ends)), loops
-        )
+        steps, trips = _steps(ranks, chunks, messages, ends), 1 + max((x.trip for x in ends), default=0)
+        return Timetable(ranks, tuple(chunks), tuple(messages), tuple(steps), trips, loops)
 
     @cached_property
     def by_position(self) -> Sequence[Sequence[Step]]:
@@ -153,7 +153,8 @@ def check_no_deadlock(table: Timetable) -> None:
             ranks[position].take(queue.popleft())
     if stuck := [ranks[position].spell(queue[0]) for position, queue in enumerate(queues) if queue]:
         raise PolicyError(f"The pipeline's schedule has a deadlock: {', while '.join(stuck)}.")
-    assert not any(rank.in_flight for rank in ranks), "a transfer is never waited for"
+    for rank in ranks:
+        rank.finish()
 
 
 class _Rank:
@@ -164,7 +165,7 @@ class _Rank:
         self._turns: set[Turn] = set()
         self._progress: Counter[int] = Counter()  # by trip
         self._arrived: set[Parcel | None] = set()
-        self.in_flight: set[Swap] = set()
+        self._in_flight: set[Swap] = set()
 
     def take(self, step: Step) -> None:
         if isinstance(step, Turn):
@@ -175,13 +176,18 @@ class _Rank:
             self._progress[step.trip] += 1
         elif isinstance(step, Swap):
             ready = not step.sent or (self._table.messages[step.sent[0]].chunk, step.sent[1]) in self._turns
-            self.in_flight.add(step)
+            self._in_flight.add(step)
         else:
-            ready = step.swap in self.in_flight
-            self.in_flight.discard(step.swap)
+            ready = step.swap in self._in_flight
+            self._in_flight.discard(step.swap)
             self._arrived.add(step.swap.received)
         if not ready:
             raise PolicyError(f"The pipeline's schedule is out of order: {self.spell(step)} too soon.")
+
+    def finish(self) -> None:
+        turns = (Turn(chunk, trip) for trip in range(self._table.trips) for chunk in self._chain)
+        for step in (*self._in_flight, *(turn for turn in turns if turn not in self._turns)):
+            raise PolicyError(f"The pipeline's schedule ends before {self.spell(step)}.")
 
     def spell(self, step: Step) -> str:
         table = self._table

@@ -25,7 +25,7 @@ from fshard.passes.propagate.blowups import BatchGather, batch_gathers
 from fshard.passes.propagate.listing import PlacedListing
 from fshard.passes.rewrite import rewritten
 from fshard.passes.schedule import FoldedSchedule, Schedule, extended, schedule
-from fshard.passes.stages import StagedSchedule, schedule_stages, within_a_stage
+from fshard.passes.stages import StagedSchedule, schedule_stages, staying_gathered
 from fshard.policy import Assignment, assign
 
 _SPARE_LAYERS = (0, 4)  # for each attempt at folding: some schedules take more layers to settle
@@ -118,9 +118,8 @@ def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> S
         return Scheduled(traced, assignment, steps, computed, placed.fallbacks, gathers, job.donated)
 
     if assignment.stage_axis is not None:
-        local, mesh = within_a_stage(job, options.mesh)
-        placed = place(replace(options, mesh=mesh), local)
-        return result(schedule_stages(placed, local, options.mesh, options.schedule), placed, job)
+        placed = place(options, gathered := staying_gathered(job))
+        return result(schedule_stages(placed, gathered, options.mesh, options.schedule), placed, job)
     for spare in _SPARE_LAYERS if worth_folding(assignment.units) else ():
         if not (folded := fold(job, spare)).folds:
             dump_note(

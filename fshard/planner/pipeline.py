@@ -11,12 +11,13 @@ import torch
 
 from fshard.errors.arguments import checks_arguments
 from fshard.ir import MeshShape
-from fshard.ir.timetable import Await, Chunk, Swap, Timetable, Turn
+from fshard.ir.timetable import Await, Swap, Timetable, Turn
 from fshard.passes.lower.driver import lower
 from fshard.passes.lower.program import Program
 from fshard.passes.lower.trips import chunks_of, loops_of
 from fshard.passes.pipeline import Scheduled
 from fshard.passes.stages import StagedSchedule
+from fshard.passes.stages.chunks import Section
 from fshard.planner.hardware import Hardware
 from fshard.planner.memory import Memory, memory_of, worst_peak_bytes
 from fshard.planner.tasks import Task, simulate, tasks_of
@@ -37,6 +38,7 @@ class _Section(NamedTuple):
     table: Timetable
     sizes: Sequence[int]  # of its messages
     places: Mapping[int, int]  # for each chunk, which it is of those in its rank's program
+    ideal: Sequence[float]  # the time of each chunk, in the textbook
     has_passes: bool  # it runs microbatches, and not only what comes before or after them
 
 
@@ -124,7 +126,7 @@ class Pipeline:
 
     def _turns(self, position: int) -> Iterator[tuple[Memory, int]]:
         costs = self._costs[position]
-        for table, sizes, places, _ in self._sections:
+        for table, sizes, places, *_ in self._sections:
             held: Counter[Hashable] = Counter()  # by trip, and by parcel
             for step in table.by_position[position]:
                 if isinstance(step, Turn):
@@ -171,17 +173,8 @@ class Pipeline:
     @cached_property
     def ideal_spans(self) -> list[Span]:
         """The passes, if each forward one takes 1, each backward one 2, and a transfer nothing."""
-
-        def pass_of(chunk: Chunk) -> Hashable:
-            return chunk.stage, chunk.microbatch, chunk.kind.replace("W", "B")
-
-        parts = {section.table: Counter(map(pass_of, section.table.chunks)) for section in self._passes}
-
-        def duration(section: _Section, position: int, k: int) -> float:
-            chunk = section.table.chunks[k]
-            return {"U": 0, "F": 1}.get(chunk.kind, 2) / parts[section.table][pass_of(chunk)]
-
-        return [span for span in _replay(self._passes, duration, lambda nbytes: 0) if span.stop > span.start]
+        spans = _replay(self._passes, lambda section, position, k: section.ideal[k], lambda nbytes: 0)
+        return [span for span in spans if span.stop > span.start]
 
     @property
     def ideal_bubble(self) -> float:
@@ -246,8 +239,21 @@ def pipeline_of(
             )
             for values in sent
         ]
-        sections.append(_Section(section.table, sizes, places, section.microbatches > 0))
+        sections.append(
+            _Section(section.table, sizes, places, _ideal_times(section), section.microbatches > 0)
+        )
     name = mesh.names[axis]
     return Pipeline(
         mesh, name, schedule.name, schedule.stages, schedule.microbatches, hardware, sections, costs
     )
+
+
+def _ideal_times(section: Section) -> list[float]:
+    """A pass's time goes to its largest chunk. If the weights' gradients are apart, they take half."""
+    chunks, times = section.table.chunks, [0.0] * len(section.chunks)
+    by_size = sorted(range(len(chunks)), key=lambda k: len(section.chunks[k]))
+    largest = {(chunks[k].stage, chunks[k].microbatch, chunks[k].kind): k for k in by_size}
+    for (stage, microbatch, kind), k in largest.items():
+        halved = all((stage, microbatch, half) in largest for half in "BW")
+        times[k] = 0 if kind == "U" else 1 if kind == "F" or halved else 2
+    return times

@@ -72,7 +72,9 @@ def reduce_replicas(x: torch.Tensor, axis: str, size: int, kind: str) -> torch.T
     return x * size if kind == "sum" else x**size if kind == "product" else x
 
 
-def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Sequence[int]) -> Choice | None:
+def choose_marked(
+    op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Sequence[int], stage_axis: int | None = None
+) -> Choice | None:
     """Returns the choice for a marker, or for any op inside `shard_map`. None for other ops."""
     if op.target is ops.enter:
         return _enter(op, have[0], mesh)
@@ -83,7 +85,7 @@ def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Se
         layout = have[0] if varying else _constrained(op, have[0], mesh, data_axes)
         return Choice(Execution.IDENTITY, (layout,), (layout,))
     if op.target is SPREAD:
-        layout = _local(have[0]) if varying else _spread(op, have[0], mesh)
+        layout = _local(have[0]) if varying else _spread(op, have[0], mesh, stage_axis)
         return Choice(Execution.IDENTITY, (layout,), (layout,))
     if op.target is SELECTED:
         layout = _local(have[0]) if varying else _selected(op, have[0], mesh, data_axes)
@@ -96,12 +98,12 @@ def choose_marked(op: Op, have: Sequence[Layout], mesh: MeshShape, data_axes: Se
     return Choice(Execution.AS_TRACED, tuple(map(_local, have)), (result,) * len(op.results))
 
 
-def _spread(op: Op, have: Layout, mesh: MeshShape) -> Layout:
-    """Returns the layout that splits dimension 0 over all the ranks: first over the axes that do already."""
+def _spread(op: Op, have: Layout, mesh: MeshShape, stage_axis: int | None) -> Layout:
+    """Returns the layout that splits dimension 0 over a stage's ranks: first over axes that do already."""
     if not (shape := op.inputs[0].shape):
         return Layout.whole(mesh)
     order = sorted(range(mesh.ndim), key=lambda axis: not splits_rows(have.states[axis]))
-    reordered = MeshShape(tuple(mesh.names[a] for a in order), tuple(mesh.sizes[a] for a in order))
+    reordered = MeshShape(mesh.named(order), tuple(1 if a == stage_axis else mesh.sizes[a] for a in order))
     states = from_placements(shape, (Shard(0),) * mesh.ndim, reordered).states
     return Layout(tuple(states[order.index(axis)] for axis in range(mesh.ndim)))
 

@@ -76,6 +76,7 @@ class _Forward:
         rules: RuleChooser,
     ) -> None:
         self.mesh, self.rules, self.data_axes = rules.mesh, rules, assignment.data_axes
+        self.stage_axis = assignment.stage_axis
         self.usage = analyse(graph, inputs, outputs)
         self.layouts = dict(zip(graph.inputs, inputs, strict=True))
         parameters = {
@@ -128,7 +129,7 @@ class _Forward:
         if needs_no_exchange(op, have, self.mesh):
             self._decompose(op, reduce_replicas, depth)
             return None
-        if (choice := choose_marked(op, have, self.mesh, self.data_axes)) is not None:
+        if (choice := choose_marked(op, have, self.mesh, self.data_axes, self.stage_axis)) is not None:
             if (copies := replicas_summed(op, have, self.mesh)) == 1:
                 return choice
             scaled = replace(op.inputs[0])

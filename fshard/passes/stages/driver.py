@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 
-from fshard.ir import Layout, MeshShape
+from fshard.errors import PolicyError
+from fshard.ir import WHOLE, Layout, MeshShape
 from fshard.ir.graph import Origin
 from fshard.ir.inspection import after_pass, lines_of
 from fshard.ir.loops import BEGIN
 from fshard.ir.timetable import Await, Swap, Turn
 from fshard.passes.folding import Job
 from fshard.passes.propagate import Placed
+from fshard.passes.propagate.markers import COLLECTIVES, collective_axis
 from fshard.passes.schedule.driver import (
     Interface,
     Schedule,
@@ -96,26 +98,35 @@ def _likeness(instr: Instruction) -> Hashable:
     return action.op.target if isinstance(action, Compute) else type(action), values
 
 
-def within_a_stage(job: Job, mesh: MeshShape) -> tuple[Job, MeshShape]:
-    """Returns the job and the mesh as the ranks of one stage see them.
+def staying_gathered(job: Job) -> Job:
+    """Returns the job with units that are gathered once and reduced once, if it has several microbatches."""
+    if not any(op.target is BEGIN or (op.origin.backward and op.origin.sweep) for op in job.graph.ops):
+        return job
+    units = (
+        replace(x, strategy="shard_grad_op") if x.strategy == "full_shard" else x
+        for x in job.assignment.units
+    )
+    return replace(job, assignment=replace(job.assignment, units=tuple(units)))
 
-    A stage that runs several microbatches keeps its weights gathered, and reduces its gradients once.
-    """
-    axis, units = job.assignment.stage_axis, job.assignment.units
-    if any(op.target is BEGIN or (op.origin.backward and op.origin.sweep) for op in job.graph.ops):
-        units = tuple(
-            replace(x, strategy="shard_grad_op") if x.strategy == "full_shard" else x for x in units
-        )
-    sizes = tuple(1 if k == axis else size for k, size in enumerate(mesh.sizes))
-    return replace(job, assignment=replace(job.assignment, units=units)), MeshShape(mesh.names, sizes)
+
+def _check_whole_on(axis: int, placed: Placed, mesh: MeshShape) -> None:
+    """Raises if the step itself splits a value over the stages' axis, or communicates along it."""
+    for op, choice in placed.choices.items():
+        talks = op.target in COLLECTIVES and collective_axis(op, mesh) == axis
+        if talks or any(layout.states[axis] is not WHOLE for layout in (*choice.inputs, *choice.outputs)):
+            raise PolicyError(
+                f"The step spreads its work at {op.origin.source} over {mesh.names[axis]}, along which the "
+                "pipeline's stages lie. Leave that axis out of its constrain or shard_map."
+            )
 
 
 def schedule_stages(placed: Placed, job: Job, mesh: MeshShape, name: str) -> StagedSchedule:
-    """Returns what each rank computes and communicates. `placed` and `job` are as within a stage."""
+    """Returns what each rank computes and communicates."""
     axis, units = job.assignment.stage_axis, job.assignment.units
     assert axis is not None
+    _check_whole_on(axis, placed, mesh)
     ranks, stages = mesh.sizes[axis], 1 + max(unit.stage.index for unit in units if unit.stage)
-    inputs, instrs, outputs = with_moves(placed, job.assignment, within_a_stage(job, mesh)[1])
+    inputs, instrs, outputs = with_moves(placed, job.assignment, mesh)
     summing, unsendable = summing_instructions(instrs), dispatched_rows(instrs)
     instrs = with_partial_sums(instrs, place_on_stages(instrs, units, summing, unsendable), summing)
     instrs, held = with_sends(instrs, outputs, ranks, unsendable)

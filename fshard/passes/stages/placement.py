@@ -33,6 +33,7 @@ def place_on_stages(
     """
     flow = _Flow(instrs, units, summing)
     _pin_readers_of_weights(flow)
+    _pin_weight_gradients(flow)
     _narrow(flow)
     trips = trips_by_section(instr.action.op for instr in instrs if isinstance(instr.action, Compute))
     undecided = [node for node in flow.nodes if node.sense and node.low < node.high]
@@ -55,7 +56,9 @@ class _Node:
     low: int
     high: int
     pinned: bool = False
-    goal: int | None = None  # the one stage that stores what comes of it
+    unit: str | None = None  # that stores what it reads or makes
+    goal: int | None = None  # the one stage that stores what comes of it with no further pass
+    shared: bool = False  # what is stored there is lent to other stages too
 
     def pin(self, stage: int) -> None:
         self.low, self.high, self.pinned = stage, stage, True
@@ -73,7 +76,8 @@ class _Flow:
         self.makers: dict[LocalValue, _Node] = {}
         self.readers: defaultdict[LocalValue, list[_Node]] = defaultdict(list)
         self.weights: dict[LocalValue, str] = {}  # the unit of each, and of what is made from it alone
-        homes = {segment: self.stages.get(unit.path) for unit in units for segment in unit.segments}
+        self.used_on: defaultdict[str, set[int]] = defaultdict(set)  # by unit, in a forward pass
+        homes = {x: unit.path if unit.stage else None for unit in units for x in unit.segments}
         bases: dict[LocalValue, LocalValue] = {}
         for instr in instrs:
             reads = [bases[x] for x in instr.inputs if x in bases]
@@ -89,7 +93,8 @@ class _Flow:
             sense = 0 if instr in summing else -1 if origin.backward else int(origin.phase is Phase.FORWARD)
             node = _Node(instr, reads, sense, 0, self.last)
             if stored and stored[0] is not None:
-                node.pin(stored[0])
+                node.unit, node.goal = stored[0], self.stages[stored[0]]
+                node.pin(node.goal)
             if (unit := self._unit_made_from(node, bases)) is not None:
                 node.pin(self.stages[unit])
                 self.weights.update(dict.fromkeys(instr.outputs, unit))
@@ -139,7 +144,7 @@ def _pin_readers_of_weights(flow: _Flow) -> None:
         for source in flow.sources(node) if node.sense > 0 else ():
             ahead[source] |= read
     reached: dict[_Node, tuple[int, str]] = {}  # the stage that the pass has got to, and the unit that has it
-    used_on: defaultdict[str, set[int]] = defaultdict(set)
+    used_on = flow.used_on
     for node in flow.nodes:
         units = flow.units_read(node)
         if node.sense > 0:
@@ -167,8 +172,25 @@ def _contradiction(unit: str, stage: int, source_unit: str, later: int, line: st
     )
 
 
+def _pin_weight_gradients(flow: _Flow) -> None:
+    """Finds the goals. A gradient is made where it is stored, unless that weight is read on other stages."""
+    for node in reversed(flow.nodes):
+        if node.unit is not None:
+            node.shared = not flow.used_on[node.unit] <= {node.low}
+            continue
+        readers = [x for made in node.instr.outputs for x in flow.readers[made]]
+        later = [x for x in readers if x.unit is not None or not x.sense]
+        goals = {x.goal for x in later} - {None}
+        node.goal, node.shared = (
+            goals.pop() if len(goals) == 1 else None,
+            any(x.shared and x.goal is not None for x in later),
+        )
+        if node.sense < 0 and node.goal is not None and later == readers and not (node.pinned or node.shared):
+            node.pin(node.goal)
+
+
 def _narrow(flow: _Flow) -> None:
-    """Gives each node the range that the pinned ones before and after it leave, and finds its goal."""
+    """Gives each node the range that the pinned ones before and after it leave."""
     for node in flow.nodes:
         for source in flow.sources(node) if not node.pinned else ():
             if node.sense > 0:
@@ -176,11 +198,6 @@ def _narrow(flow: _Flow) -> None:
             else:
                 node.high = min(node.high, source.high)
     for node in reversed(flow.nodes):
-        later = [x for made in node.instr.outputs for x in flow.readers[made] if x.pinned or not x.sense]
-        goals = {x.low if x.pinned else x.goal for x in later} - {None}
-        node.goal = goals.pop() if len(goals) == 1 else None
-        if node.sense < 0 and node.goal is not None and not node.pinned:
-            node.low = max(node.low, min(node.goal, node.high))
         for source in (x for x in flow.sources(node) if not x.pinned):
             if node.sense > 0:
                 source.high = max(min(source.high, node.high), source.low)

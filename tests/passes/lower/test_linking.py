@@ -83,5 +83,5 @@ def test_the_calls_that_communicate_are_the_starts_and_their_waits():
     y = code.make((4,), F32, torch.neg, x)
     code.do(wait, handles[0])
     program = Program((x,), tuple(code.calls), (y,))
-    assert functions(communicating_calls(program)) == [start, start, start, wait]
+    assert functions(communicating_calls(program.calls)) == [start, start, start, wait]
     assert link(program, CPU).groups == (GroupOf((1,)), GroupOf((0,)))

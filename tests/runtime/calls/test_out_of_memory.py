@@ -105,6 +105,13 @@ def resharded():
     return fn, mesh(dp=-1), by_layer(), (params, x, torch.randn(6, 8))
 
 
+def pipeline():
+    """Transfers are in flight between the stages, in a loop and after it."""
+    fn = fshard.accumulate(torch.func.grad_and_value(loss), 3)
+    policy = fshard.path_policy({f"layer{k}": Wrap(stage=fshard.Stage("pp", k)) for k in range(3)})
+    return fn, mesh(pp=-1), policy, (layers(8), torch.randn(6, 8))
+
+
 def fail_everywhere(case, victims):
     """Each call fails one allocation later than the last, until one gets through."""
     fn, grid, policy, args = case()
@@ -135,6 +142,7 @@ def fail_everywhere(case, victims):
         (two_axes, 4, [2]),
         (manual, 3, [0]),
         (resharded, 3, [1]),
+        (pipeline, 3, [1]),
     ],
 )
 def test_each_allocation_of_a_call_may_fail_and_the_mesh_stays_usable(ranks, case, size, victims):
