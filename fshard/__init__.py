@@ -49,6 +49,7 @@ from fshard.policy import (
     and_policy,
     or_policy,
     path_policy,
+    pipeline_policy,
     size_policy,
 )
 from fshard.rules import Factor, OpInfo, Rule, Strategy, check_rule, einsum_rule, unwrap
@@ -118,6 +119,7 @@ __all__ = [
     "or_policy",
     "partition",
     "path_policy",
+    "pipeline_policy",
     "pmax",
     "pmean",
     "ppermute",

@@ -15,6 +15,7 @@ from fshard.policy.presets import (
     path_policy,
     size_policy,
 )
+from fshard.policy.stages import pipeline_policy, stage_boundaries
 
 __all__ = [
     "Assignment",
@@ -34,5 +35,7 @@ __all__ = [
     "modules_of",
     "or_policy",
     "path_policy",
+    "pipeline_policy",
     "size_policy",
+    "stage_boundaries",
 ]

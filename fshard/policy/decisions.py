@@ -54,7 +54,7 @@ class Stage:
     def __post_init__(self) -> None:
         if not isinstance(self.axis, str) or type(self.index) is not int or not 0 <= self.index < MOST_STAGES:
             raise PolicyError(
-                f"{self!r} is not valid. Give a mesh axis's name, and a number from 0 to {MOST_STAGES - 1}."
+                f"{self!r} is not valid. Give a mesh axis's name, and an index from 0 to {MOST_STAGES - 1}."
             )
 
     def __repr__(self) -> str:
@@ -78,6 +78,8 @@ class Wrap:
 
     >>> Wrap("shard_grad_op", over="fsdp")
     Wrap(strategy='shard_grad_op', over='fsdp')
+    >>> Wrap(stage=Stage("pp", 1)).stage.index
+    1
     """
 
     strategy: WrapStrategy = "full_shard"

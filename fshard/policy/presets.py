@@ -13,7 +13,9 @@ _WRAP = Wrap()
 
 
 @checks_arguments()
-class _Preset(ABC):
+class Preset(ABC):
+    """A policy that equals another of its class with equal attributes."""
+
     sought: Sought = frozenset()
 
     def __call__(self, node: Node) -> Decision:
@@ -31,7 +33,7 @@ class _Preset(ABC):
 
 
 @checks_arguments()
-class ModuleWrapPolicy(_Preset):
+class ModuleWrapPolicy(Preset):
     """Wraps the instances of these classes, and of their subclasses.
 
     >>> import torch
@@ -40,27 +42,18 @@ class ModuleWrapPolicy(_Preset):
     """
 
     def __init__(self, classes: type | Iterable[type], wrap: Wrap = _WRAP) -> None:
-        listed = (
-            list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
-        )
-        for item in listed:
-            if not isinstance(item, type):
-                raise PolicyError(
-                    f"ModuleWrapPolicy takes classes, as in ModuleWrapPolicy({{Block}}), but got {item!r}. "
-                    "Use type(module) for a module, or path_policy for a name."
-                )
-        self.classes = tuple(sorted({item for item in listed if isinstance(item, type)}, key=_class_name))
-        self.wrap = _checked(wrap, "ModuleWrapPolicy")
+        self.classes = checked_classes(classes, "ModuleWrapPolicy", "ModuleWrapPolicy({Block})")
+        self.wrap = checked_wrap(wrap, "ModuleWrapPolicy")
         self.sought = frozenset(self.classes)
 
     def _decide(self, node: Node) -> Decision:
         return self.wrap if node.type is not None and issubclass(node.type, self.classes) else None
 
     def __repr__(self) -> str:
-        return f"ModuleWrapPolicy({{{', '.join(map(_class_name, self.classes))}}}{_wrap_argument(self.wrap)})"
+        return f"ModuleWrapPolicy({spell_classes(self.classes)}{wrap_argument(self.wrap)})"
 
 
-class _SizePolicy(_Preset):
+class _SizePolicy(Preset):
     def __init__(self, min_numel: int, wrap: Wrap) -> None:
         self.min_numel, self.wrap = min_numel, wrap
 
@@ -68,7 +61,7 @@ class _SizePolicy(_Preset):
         return self.wrap if node.shape is None and node.unwrapped_numel >= self.min_numel else None
 
     def __repr__(self) -> str:
-        return f"size_policy({self.min_numel}{_wrap_argument(self.wrap)})"
+        return f"size_policy({self.min_numel}{wrap_argument(self.wrap)})"
 
 
 @checks_arguments()
@@ -80,10 +73,10 @@ def size_policy(min_numel: int, wrap: Wrap = _WRAP) -> Policy:
     """
     if isinstance(min_numel, bool) or not isinstance(min_numel, (int, float)) or not min_numel >= 0:
         raise PolicyError(f"size_policy takes a number of elements, zero or more, but got {min_numel!r}.")
-    return _SizePolicy(min_numel, _checked(wrap, "size_policy"))
+    return _SizePolicy(min_numel, checked_wrap(wrap, "size_policy"))
 
 
-class _PathPolicy(_Preset):
+class _PathPolicy(Preset):
     def __init__(self, decisions: Mapping[str, Decision]) -> None:
         self.decisions = dict(decisions)
         self._positions = {pattern: position for position, pattern in enumerate(decisions)}
@@ -148,12 +141,12 @@ def also_within(policy: Policy, prefix: str) -> Policy:
     return _WithinPolicy(policy.decisions, prefix) if prefix and isinstance(policy, _PathPolicy) else policy
 
 
-class _Combination(_Preset):
+class _Combination(Preset):
     def __init__(self, policies: tuple[Policy, ...]) -> None:
         for policy in policies:
             check_policy(policy)
         self.policies = policies
-        self.sought = frozenset().union(*(part.sought for part in policies if isinstance(part, _Preset)))
+        self.sought = frozenset().union(*(part.sought for part in policies if isinstance(part, Preset)))
 
 
 class _OrPolicy(_Combination):
@@ -203,7 +196,19 @@ def and_policy(*policies: Policy) -> Policy:
     return _AndPolicy(policies)
 
 
-def _checked(wrap: Wrap, owner: str) -> Wrap:
+def checked_classes(classes: type | Iterable[type], owner: str, example: str) -> tuple[type, ...]:
+    """Returns one class or several, sorted by name."""
+    listed = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
+    for item in listed:
+        if not isinstance(item, type):
+            raise PolicyError(
+                f"{owner} takes classes, as in {example}, but got {item!r}. "
+                "Use type(module) for a module, or path_policy for a name."
+            )
+    return tuple(sorted({item for item in listed if isinstance(item, type)}, key=_class_name))
+
+
+def checked_wrap(wrap: Wrap, owner: str) -> Wrap:
     if not isinstance(wrap, Wrap):
         raise PolicyError(f"{owner}'s wrap must be a Wrap, such as Wrap('shard_grad_op'), but is {wrap!r}.")
     return wrap
@@ -219,5 +224,9 @@ def _class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _wrap_argument(wrap: Wrap) -> str:
+def spell_classes(classes: Iterable[type]) -> str:
+    return f"{{{', '.join(map(_class_name, classes))}}}"
+
+
+def wrap_argument(wrap: Wrap) -> str:
     return "" if wrap == _WRAP else f", wrap={wrap!r}"
