@@ -191,6 +191,11 @@ def layers(x: Tensor, level: int) -> Iterator[Tensor]:
     yield x
 
 
+def writes_to(x: Tensor) -> int:
+    """Returns how often its memory has been written to. An inference tensor keeps no count."""
+    return innermost(x)._version
+
+
 def innermost(x: Tensor) -> Tensor:
     """Returns the tensor inside the transforms' wrappers."""
     while _functorch.is_functorch_wrapped_tensor(x):

@@ -1,7 +1,7 @@
 """Gradient accumulation over microbatches."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar, cast
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fshard.capture.loops import Addition, Attempts, Trial
 from fshard.capture.recording import running_loops
+from fshard.compat.tensors import writes_to
 from fshard.errors import ArgumentError
 from fshard.errors.arguments import checks_arguments
 from fshard.manual.body import current_body
@@ -31,6 +32,7 @@ def accumulate(
     """Returns `fn(params, batch)`, made to average over the microbatches `batch[i::n]`, one at a time.
 
     Every tensor of the batch is split on dim 0. 0-d tensors and other values go to each microbatch.
+    Those of a contiguous tensor are contiguous, and what `fn` writes to them reaches the batch.
     Every tensor and Python float of the result is averaged, integer tensors as floats.
 
     In a sharded step, `fn` is traced once for all the microbatches of one size, and runs as a loop. If it
@@ -52,7 +54,7 @@ def accumulate(
 
     def accumulated(params: Params, batch: Batch) -> Result:
         microbatches = _Microbatches(batch, n)
-        weights = microbatches.rows if weight is None else [*map(weight, microbatches)]
+        weights = microbatches.rows if weight is None else microbatches.map(weight)
         average = _Average(lambda micro: fn(params, micro), microbatches, _fractions(weights))
         return cast(Result, average.result())
 
@@ -91,12 +93,30 @@ class _Microbatches(Generic[Batch]):
         fewer = rows // n
         self.rows = [fewer + 1] * self.larger + [fewer] * (n - self.larger if fewer > 0 else not self.larger)
 
-    def __iter__(self) -> Iterator[Batch]:
-        return (self.at(index, _every_nth) for index in range(len(self.rows)))
+    def map(self, fn: Callable[[Batch], Result]) -> list[Result]:
+        return [self.call(fn, index, _every_nth) for index in range(len(self.rows))]
 
-    def at(self, index: int, pick: Callable[[Tensor, int, int], Tensor]) -> Batch:
-        leaves = (pick(x, index, self.n) if i in self._split else x for i, x in enumerate(self.leaves))
-        return cast(Batch, self._structure.unflatten(leaves))
+    def call(
+        self, fn: Callable[[Batch], Result], index: int, pick: Callable[[Tensor, int, int], Tensor]
+    ) -> Result:
+        """Returns `fn` of a microbatch. It gets copies of strided rows, as models call `labels.view(-1)`."""
+        leaves, copies = list(self.leaves), dict[int, tuple[Tensor, Tensor]]()
+        for i in self._split:
+            if id(x := leaves[i]) not in copies:
+                rows = pick(x, index, self.n)
+                copies[id(x)] = rows, _contiguous(rows) if x.is_contiguous() else rows
+            leaves[i] = copies[id(x)][1]
+        result = fn(cast(Batch, self._structure.unflatten(leaves)))
+        for rows, copy in copies.values():
+            if copy is not rows and writes_to(copy):
+                rows.copy_(copy)
+        return result
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    """Returns `x`, or a copy that counts the writes to it, which one made in inference mode would not."""
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        return x.contiguous()
 
 
 def _fractions(weights: Sequence[Tensor | float]) -> Tensor | list[float]:
@@ -156,7 +176,7 @@ class _Average(Generic[Batch]):
             share = _Share(pick(fractions, index, self._microbatches.n).squeeze(0))
         else:
             share = _Share(fractions[index])
-        result, earlier = self._run(self._microbatches.at(index, pick)), self._totals
+        result, earlier = self._microbatches.call(self._run, index, pick), self._totals
         terms: list[Any]
         if self._structure is None:
             leaves, self._structure = flatten(result)

@@ -1,3 +1,4 @@
+import contextlib
 from collections import Counter
 
 import pytest
@@ -144,3 +145,15 @@ def peak_bytes(kind, strategy, n):
 @pytest.mark.parametrize("strategy", ["full_shard", "shard_grad_op", "no_shard"])
 def test_memory_does_not_grow_with_the_microbatches(kind, strategy):
     assert peak_bytes(kind, strategy, 9) < 1.05 * peak_bytes(kind, strategy, 3)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_microbatch_can_be_viewed_as_its_batch_can_and_writes_reach_the_batch(mode):
+    def fn(scale, batch):
+        assert batch[0] is batch[1]
+        return scale * batch[0].view(-1).add_(1).sum()
+
+    with mode():
+        labels = torch.arange(12.0).view(6, 2)
+        assert accumulate(fn, 3)(1.0, (labels, labels)) == 78 / 3
+        assert torch.equal(labels, torch.arange(1.0, 13).view(6, 2))

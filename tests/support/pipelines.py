@@ -73,7 +73,7 @@ def train_alike(fn, mesh, policy, model, batches, optimizer=OPTIMIZER, tolerance
 
 
 def transfers(plan, smallest=64):
-    """Counts the first position's swaps by what they send, or else receive. It leaves out single numbers."""
+    """Counts the messages that the first position sends and receives, apart from single numbers."""
     on_axis = [c for c in plan.collectives if "pp" in c.axes]
     assert {c.kind for c in on_axis} <= {"send"}, str(plan)
     return Counter(c.what for c in on_axis if c.nbytes >= smallest)

@@ -219,11 +219,11 @@ class InFlight:
         fn: Callable[..., Waiter],
         args: tuple[object, ...],
         then: Callable[[], None],
-        listed: Collective,
+        *listed: Collective,
     ) -> None:
         """Starts `fn(*args)`, which is all of a collective that the plan lists as given."""
         self._open[instr].append(_Started(len(self._state.code.calls), None, then))
-        self._state.code.emit(fn, args, (Var(),), collectives=(listed,))
+        self._state.code.emit(fn, args, (Var(),), collectives=listed)
 
     def announce(
         self,

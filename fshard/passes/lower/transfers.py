@@ -71,9 +71,10 @@ def start_exchange(state: RankState, in_flight: InFlight, instr: Instruction, ac
     state.code.emit(
         torch.empty, (inbox.shape,), (inbox,), kwargs={"dtype": torch.uint8, "device": state.device}
     )
-    listed = _listed(state, action.axis, instr.inputs or instr.outputs, instr.origin)
-    args = GroupOf((action.axis,), swaps=True), inbox, outbox, action.peer, f"a transfer {listed.reason}"
-    in_flight.start(instr, start_swap, args, lambda: _unpack(state, inbox, instr.outputs), listed)
+    halves = zip((instr.inputs, instr.outputs), action.origins, strict=True)
+    listed = [_listed(state, action.axis, values, origin) for values, origin in halves if origin]
+    args = GroupOf((action.axis,), swaps=True), inbox, outbox, action.peer, f"a transfer {listed[0].reason}"
+    in_flight.start(instr, start_swap, args, lambda: _unpack(state, inbox, instr.outputs), *listed)
 
 
 def lower_post(state: RankState, instr: Instruction, action: Post) -> None:

@@ -40,10 +40,8 @@ class Rounds:
     listed: Mapping[int, Collective]
     device: torch.device
 
-    def describe(self, swap: Swap) -> Collective:
-        parcel = swap.sent or swap.received
-        assert parcel is not None
-        return self.listed[parcel[0]]
+    def describe(self, swap: Swap) -> tuple[Collective, ...]:
+        return tuple(self.listed[parcel[0]] for parcel in (swap.sent, swap.received) if parcel)
 
     def size(self, parcel: Parcel | None) -> int:
         return self.sizes[parcel[0]] if parcel else 0
@@ -89,7 +87,7 @@ def take_turns(body: Callable[[Tensor, Mail], Iterator[None]], group: Group, rou
                 mail.parcels[step.received] if step.received else nothing,
                 mail.parcels.pop(step.sent) if step.sent else nothing,
                 step.peer,
-                f"a transfer {rounds.describe(step).reason}",
+                f"a transfer {rounds.describe(step)[0].reason}",
             )
 
 
@@ -152,7 +150,7 @@ def _add_turns(result: Execution, begin: Call, chunks: Sequence[range]) -> None:
         else:
             inbox, outbox = (Var((rounds.size(x),), torch.uint8) for x in (step.received, step.sent))
             listed, handles[step] = rounds.describe(step), Var()
-            args = group, inbox, outbox, step.peer, f"a transfer {listed.reason}"
-            call = Call(start_swap, args, {}, (handles[step],), "other", collectives=(listed,), origin=origin)
+            args = group, inbox, outbox, step.peer, f"a transfer {listed[0].reason}"
+            call = Call(start_swap, args, {}, (handles[step],), "other", collectives=listed, origin=origin)
         result.runs.append((range(len(result.calls), len(result.calls) + 1), None))
         result.calls.append(call)

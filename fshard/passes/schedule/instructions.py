@@ -91,6 +91,7 @@ class Exchange:
 
     axis: int
     peer: int
+    origins: tuple[Origin | None, ...]  # of what it sends and of what it receives, if anything
 
 
 @dataclass(frozen=True, eq=False)

@@ -202,10 +202,9 @@ def _straight_parts(section: Section, axis: int, position: int) -> Iterator[_Par
         else:
             sent = _sent(section, step.sent[0]) if step.sent else ()
             received = _received(section, step.received[0]) if step.received else ()
-            parcel = step.sent or step.received
-            assert parcel is not None
-            origin = section.sends[parcel[0]][0].origin
-            exchange = Instruction(Exchange(axis, step.peer), sent, received, origin)
+            origins = tuple(x and section.sends[x[0]][0].origin for x in (step.sent, step.received))
+            origin = next(filter(None, origins))
+            exchange = Instruction(Exchange(axis, step.peer, origins), sent, received, origin)
             token = LocalValue((*sent, *received)[0].value, Layout(()))
             waits[step] = Instruction(Wait(exchange), (token, *sent), received, origin)
             yield Instruction(Start(exchange), sent, (token,), origin)

@@ -17,11 +17,6 @@ def plan_of(loss, stages, microbatches=4, params=None, **options):
     return step.plan(params, OPTIMIZER.init(params), rows(6 * microbatches))
 
 
-def crossing(plan):
-    """The bytes that the first position's swaps list, apart from single numbers."""
-    return {c.what: c.nbytes for c in plan.collectives if c.nbytes >= 64}
-
-
 def test_one_activation_crosses_each_way_wherever_the_ops_without_weights_lie():
     def with_norms_and_widening(params, x):
         for each in params.values():
@@ -29,7 +24,7 @@ def test_one_activation_crosses_each_way_wherever_the_ops_without_weights_lie():
             x = x + layer(each, sum(wide.chunk(3, -1)))
         return x.square().mean()
 
-    assert crossing(plan_of(with_norms_and_widening, [0, 0, 1, 1])) == {ACTIVATION: 6 * WIDTH * 8}
+    assert transfers(plan_of(with_norms_and_widening, [0, 0, 1, 1])) == {ACTIVATION: 8}
 
 
 def test_what_needs_only_the_batch_is_made_again_and_not_sent():
@@ -39,20 +34,16 @@ def test_what_needs_only_the_batch_is_made_again_and_not_sent():
             h = layer(each, h) * gate
         return (h - x).square().mean()
 
-    assert crossing(plan_of(gated, [0, 1])).keys() == {ACTIVATION}
+    assert transfers(plan_of(gated, [0, 1])) == {ACTIVATION: 8}
 
 
 @pytest.mark.parametrize("microbatches", [4, 16])
 def test_a_tied_weight_crosses_once_each_way(microbatches):
     def tied(params, x):
-        return (layer(params["layer1"], layer(params["layer0"], x)) @ params["layer0"]["w"].T).square().mean()
+        table = params["layer0"]["w"]
+        return (layer(params["layer2"], layer(params["layer1"], x @ table)) @ table.T).square().mean()
 
-    counts = transfers(plan_of(tied, [0, 1], microbatches))
-    assert counts.keys() == {ACTIVATION, WEIGHT, f"{WEIGHT} and 2 more"} or counts.keys() == {
-        ACTIVATION,
-        WEIGHT,
-    }, counts
-    assert sum(count for what, count in counts.items() if what != ACTIVATION) == 2
+    assert transfers(plan_of(tied, [0, 0, 1], microbatches)) == {ACTIVATION: 2 * microbatches, WEIGHT: 2}
 
 
 def test_a_global_norm_takes_one_number_from_a_stage():
