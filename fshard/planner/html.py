@@ -4,16 +4,21 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import NamedTuple
 
 from fshard.ir import MeshShape, Split, spell
 from fshard.planner.formatting import duration, grouped, pattern, short_source, size, span
 from fshard.planner.memory import Memory
+from fshard.planner.pipeline import Pipeline
 from fshard.planner.prediction import Parameter, Prediction
 from fshard.planner.table import COLLECTIVE_HEADING, UNIT_HEADING, Row, collective_rows, summary, unit_rows
 from fshard.planner.tasks import Task, Timeline
+from fshard.policy import Unit
 
 _WIDTH, _LEFT = 1040, 76
 _MOST_CELLS = 32  # along one side of a picture
+_MOST_TURNS, _MOST_BARS = 800, 200  # that a pipeline's schedule, and a lane of its timeline, draw one by one
+_BLANK = "#eceef1"
 
 MEMORY_COLOURS = ("#3b6ea5", "#8fb4d9", "#d9822b", "#5aa469", "#b9b2c9")
 COLOURS = {
@@ -25,6 +30,13 @@ COLOURS = {
     "all_reduce": "#c4453c",
     "all_to_all": "#c9a227",
     "permute": "#4aa3a2",
+    "send": "#d46fa8",
+}
+_TURNS = {  # each kind's name, its colour, and its colour on every other stage of a rank
+    "F": ("forward", COLOURS["forward"], "#84c290"),
+    "B": ("backward", "#3b6ea5", "#7199c6"),
+    "W": ("weights' gradients", "#c9a227", "#dcc063"),
+    "U": ("update", "#b9b2c9", "#b9b2c9"),
 }
 
 
@@ -87,9 +99,11 @@ def storage_picture(parameter: Parameter, mesh: MeshShape) -> str:
     if slot is None:
         return ""
     over, ranks = slot.segment.over, slot.segment.ranks
-    shown = [mesh.peer(over, mesh.origin, k) for k in range(0, ranks, -(-ranks // (4 * _MOST_CELLS)))]
+    home = slot.segment.home
+    first = mesh.peer(home[:1], mesh.origin, home[1]) if home else mesh.origin
+    shown = [mesh.peer(over, first, k) for k in range(0, ranks, -(-ranks // (4 * _MOST_CELLS)))]
     held = [stop - start for start, stop in (slot.segment.piece(slot.index, coords) for coords in shown)]
-    width, parts = 256 / len(shown), [_box(0, 0, 256, 16, "#eceef1")]
+    width, parts = 256 / len(shown), [_box(0, 0, 256, 16, _BLANK)]
     for k, count in enumerate(held):
         if count:
             height = max(16 * count / max(held), 1)
@@ -127,28 +141,83 @@ def memory_picture(memory: Sequence[Memory], timeline: Timeline) -> str:
     return _svg(_WIDTH, height + 32, "Memory over the step", parts + _time_axis(timeline.total, height + 28))
 
 
-def timeline_picture(tasks: Sequence[Task], timeline: Timeline) -> str:
-    """A lane for compute, and one for each set of axes."""
+class _Bar(NamedTuple):
+    """Its ends are in pixels from the start of the step."""
+
+    start: float
+    stop: float
+    colour: str
+    tip: str
+
+
+def _lane(name: str, y: int, height: int, bars: Sequence[_Bar], coarse: bool) -> list[str]:
+    """One row of a timeline. If `coarse`, each pixel shows the bar at its middle, which bounds the size."""
+    parts = [
+        _text(_LEFT - 8, y + height / 2 + 4, name, "end"),
+        _box(_LEFT, y, _WIDTH - _LEFT, height, _BLANK),
+    ]
+    if not coarse:
+        return parts + [_box(_LEFT + x.start, y, x.stop - x.start, height, x.colour, x.tip) for x in bars]
+    pixels = {k: bar.colour for bar in bars for k in range(round(bar.start), round(bar.stop))}
+    for colour in dict.fromkeys(pixels.values()):
+        runs = itertools.groupby(pixels.get(k) == colour for k in range(_WIDTH - _LEFT))
+        steps = "".join(("h{}" if drawn else "m{} 0").format(len([*run])) for drawn, run in runs)
+        parts.append(
+            f'<path d="M{_LEFT} {y + height / 2:g}{steps}" stroke="{colour}" stroke-width="{height}"/>'
+        )
+    return parts
+
+
+def timeline_picture(tasks: Sequence[Task], timeline: Timeline, most: float = math.inf) -> str:
+    """A lane for compute, and one for each set of axes. A lane of over `most` bars has no tips."""
     scale = (_WIDTH - _LEFT) / (timeline.total or 1)
-    lanes = ["compute", *dict.fromkeys(",".join(c.axes) for c, _, _ in timeline.transfers)]
-    parts = []
-    for k, lane in enumerate(lanes):
-        parts += [
-            _text(_LEFT - 8, 30 * k + 16, lane, "end"),
-            _box(_LEFT, 30 * k, _WIDTH - _LEFT, 24, "#eceef1"),
+
+    def bar(start: float, stop: float, kind: str, tip: str) -> _Bar:
+        end = max(stop * scale, start * scale + 0.4)
+        return _Bar(start * scale, end, COLOURS[kind], f"{tip}: {duration(stop - start)}")
+
+    runs = _stretches(tasks, timeline, 0.2 / scale)
+    lanes = [("compute", [bar(start, stop, key[0], " ".join(key).strip()) for key, start, stop in runs])]
+    for transfers in grouped(timeline.transfers, lambda transfer: transfer[0].axes):
+        bars = [
+            bar(start, stop, c.kind, f"{c}, {size(c.nbytes)}, {c.reason}, {short_source(c.source)}")
+            for c, start, stop in transfers
         ]
-
-    def bar(lane: int, start: float, stop: float, kind: str, tip: str) -> None:
-        width, tip = max((stop - start) * scale, 0.4), f"{tip}: {duration(stop - start)}"
-        parts.append(_box(_LEFT + start * scale, 30 * lane, width, 24, COLOURS[kind], tip))
-
-    for (phase, block), start, stop in _stretches(tasks, timeline, 0.2 / scale):
-        bar(0, start, stop, phase, f"{phase} {block}".strip())
-    for c, start, stop in timeline.transfers:
-        tip = f"{c}, {size(c.nbytes)}, {c.reason}, {short_source(c.source)}"
-        bar(lanes.index(",".join(c.axes), 1), start, stop, c.kind, tip)
+        lanes.append((",".join(transfers[0][0].axes), bars))
+    parts = [
+        x for k, (name, bars) in enumerate(lanes) for x in _lane(name, 30 * k, 24, bars, len(bars) > most)
+    ]
     parts += _time_axis(timeline.total, 30 * len(lanes) + 10)
     return _svg(_WIDTH, 30 * len(lanes) + 16, "Compute and collectives over the step", parts)
+
+
+def schedule_picture(pipeline: Pipeline) -> str:
+    """A row for each position, whose gaps are the bubbles. A turn shows its microbatch if there is room."""
+    ranks, total, coarse = len(pipeline.memory), pipeline.step_time, len(pipeline.spans) > _MOST_TURNS
+    scale, rows, labels = (_WIDTH - _LEFT) / (total or 1), [list[_Bar]() for _ in range(ranks)], []
+    for position, stage, kind, microbatch, start, stop in pipeline.spans:
+        name, *colours = _TURNS[kind]
+        tip = f"stage {stage}, {name}" + f" of microbatch {microbatch}" * (kind != "U")
+        left, right = start * scale, stop * scale
+        if kind != "U" and not coarse and right - left > 8 * len(str(microbatch)) + 2:
+            labels.append(_text(_LEFT + (left + right) / 2, 22 * position + 13, str(microbatch), "middle"))
+        rows[position].append(
+            _Bar(left, right, colours[stage // ranks % 2], f"{tip}: {duration(stop - start)}")
+        )
+    parts = [
+        x for k, bars in enumerate(rows) for x in _lane(f"{pipeline.axis}={k}", 22 * k, 18, bars, coarse)
+    ]
+    parts = ['<g class="turns">', *parts, '</g><g class="labels">', *labels, "</g>"]
+    return _svg(_WIDTH, 22 * ranks + 16, "The schedule", parts + _time_axis(total, 22 * ranks + 10))
+
+
+def peak_picture(memory: Memory, most: int) -> str:
+    """One stacked bar, whose full width stands for `most` bytes."""
+    scale, left, parts = 256 / (most or 1), 0.0, []
+    for (name, nbytes), colour in zip(memory.parts().items(), MEMORY_COLOURS, strict=True):
+        parts += [_box(left, 0, nbytes * scale, 16, colour, f"{name} {size(nbytes)}")] * bool(nbytes)
+        left += nbytes * scale
+    return _svg(256, 16, "What the peak consists of", parts)
 
 
 def _stretches(
@@ -172,6 +241,7 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; background: #fff; 
 h1 { font-size: 24px; margin-bottom: 8px } h2 { font-size: 17px; margin: 28px 0 6px }
 p { margin: 4px 0 } svg { max-width: 100%; vertical-align: middle }
 svg text { font-size: 12px; fill: #566070 }
+.turns rect { stroke: #fff; stroke-width: 0.4 } .labels text { fill: #fff; pointer-events: none }
 .scroll { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-size: 13px }
 th, td { text-align: left; padding: 3px 14px 3px 0; border-bottom: 1px solid #e3e6ea }
 th, .note { color: #566070 } .note { font-size: 13px; margin-bottom: 8px }
@@ -183,17 +253,23 @@ i { display: inline-block; width: 10px; height: 10px; margin-right: 5px }
 
 def page(plan: Prediction) -> str:
     title = escape(f"Plan on the mesh {plan.mesh}")
-    held = (f"{name} {size(nbytes)}" for name, nbytes in plan.memory.parts().items())
+    pipeline = plan.pipeline
+    where = escape(f" (at {pipeline.axis}=0)") if pipeline else ""
+    peak = pipeline.memory[0] if pipeline else plan.memory
+    held = (f"{name} {size(nbytes)}" for name, nbytes in peak.parts().items())
     shown = {task.phase for task in plan.tasks} | {collective.kind for collective in plan.collectives}
+    collectives = (row for _, row in collective_rows(plan.collectives))
     sections = {
         "The mesh": mesh_picture(plan.mesh),
-        "Memory over the step, and at its peak": _legend(zip(held, MEMORY_COLOURS, strict=True))
+        "The pipeline's schedule": _schedule(pipeline) if pipeline else "",
+        "The pipeline's positions": _positions(pipeline, plan.units) if pipeline else "",
+        f"Memory over the step, and at its peak{where}": _legend(zip(held, MEMORY_COLOURS, strict=True))
         + memory_picture(plan.memory_over_time, plan.timeline),
-        "Compute and collectives": _legend(item for item in COLOURS.items() if item[0] in shown)
-        + timeline_picture(plan.tasks, plan.timeline),
+        f"Compute and collectives{where}": _legend(item for item in COLOURS.items() if item[0] in shown)
+        + timeline_picture(plan.tasks, plan.timeline, _MOST_BARS if pipeline else math.inf),
         "Units": _text_table(UNIT_HEADING, (row for _, row in unit_rows(plan.units, plan.mesh))),
         "Parameters": _parameters(plan),
-        "Collectives": _text_table(COLLECTIVE_HEADING, (row for _, row in collective_rows(plan.collectives))),
+        f"Collectives{where}": _text_table(COLLECTIVE_HEADING, collectives),
         "Ops with no rule, which run replicated": _text_table(("op",), ((str(f),) for f in plan.fallbacks)),
         "Ops that gather the batch": _text_table(("op",), ((str(g),) for g in plan.batch_gathers)),
         "The policy": f"<pre>{escape(repr(plan.policy))}</pre>",
@@ -208,18 +284,55 @@ def page(plan: Prediction) -> str:
     )
 
 
-def _parameters(plan: Prediction) -> str:
-    spelled = [(p, spell(p.shape, p.dtype, p.layout, plan.mesh)) for p in plan.parameters]
-    rows = [
-        (
-            escape(span([p.path for p, _ in group])),
-            escape(group[0][1]),
-            cut_picture(group[0][0]),
-            storage_picture(group[0][0], plan.mesh),
+def _schedule(pipeline: Pipeline) -> str:
+    kinds = {turn.kind for turn in pipeline.spans}
+    keys = [(name, colour) for kind, (name, colour, _) in _TURNS.items() if kind in kinds]
+    keys += [("paler: every other stage of a rank", _TURNS["F"][2])] * (
+        pipeline.stages > len(pipeline.memory)
+    )
+    caption = (
+        f"{pipeline.schedule} over {pipeline.stages} stages and {pipeline.microbatches} microbatches: bubble "
+        f"{pipeline.bubble:.1%}, or {pipeline.ideal_bubble:.1%} with equal stages and free transfers"
+    )
+    return f"<p>{escape(caption)}</p>{_legend([*keys, ('idle', _BLANK)])}{schedule_picture(pipeline)}"
+
+
+def _positions(pipeline: Pipeline, units: Sequence[Unit]) -> str:
+    """What each position holds, how long it idles between the step's first and last turns, and its peak."""
+    ranks, most, rows = len(pipeline.memory), max(pipeline.peak_bytes), []
+    idle = [max(turn.stop for turn in pipeline.spans)] * ranks
+    for turn in pipeline.spans:
+        idle[turn.position] -= turn.stop - turn.start
+    for k, memory in enumerate(pipeline.memory):
+        paths = [x.path or "the root" for x in units if x.leaves and x.stage and x.stage.index % ranks == k]
+        cells = (
+            f"{pipeline.axis}={k}",
+            ", ".join(map(str, range(k, pipeline.stages, ranks))),
+            ", ".join(map(span, grouped(paths, pattern))),
+            duration(max(idle[k], 0)),
+            size(memory.total),
         )
-        for group in grouped(spelled, lambda item: (pattern(item[0].path), item[1]))
-    ]
-    return _table(("parameter", "layout", "pieces, rank 0's in orange", "which ranks store that piece"), rows)
+        rows.append((*map(escape, cells), peak_picture(memory, most)))
+    legend = _legend(zip(pipeline.memory[0].parts(), MEMORY_COLOURS, strict=True))
+    return legend + _table(("ranks", "stages", "units", "idle", "peak", "of which"), rows)
+
+
+def _parameters(plan: Prediction) -> str:
+    """Like parameters share a row, on whichever stages they lie. Its pictures are of the first."""
+
+    def spelled(p: Parameter) -> tuple[str, str]:
+        """Returns its layout in two parts, of which the second is its stage's position."""
+        home = p.layout.slot.segment.home if p.layout.slot else None
+        position = str(home[1]) if home else ""
+        return spell(p.shape, p.dtype, p.layout, plan.mesh).removesuffix(position), position
+
+    rows = []
+    for group in grouped(plan.parameters, lambda p: (pattern(p.path), spelled(p)[0])):
+        cells = span([p.path for p in group]), spelled(group[0])[0] + span([spelled(p)[1] for p in group])
+        rows.append((*map(escape, cells), cut_picture(group[0]), storage_picture(group[0], plan.mesh)))
+    return _table(
+        ("parameter", "layout", "pieces, the first in orange", "which ranks store that piece"), rows
+    )
 
 
 def _legend(entries: Iterable[tuple[str, str]]) -> str:

@@ -1,6 +1,7 @@
 """Plans on abstract meshes: the table, the cost model and the page."""
 
 import pickle
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -12,6 +13,8 @@ from torch.func import functional_call, grad_and_value
 import fshard
 from fshard import Hardware, Link, Place, Shard, Wrap, optim
 from fshard.ir import MeshShape
+from fshard.planner.formatting import size
+from fshard.planner.html import COLOURS
 from support.llama import Config, Llama
 
 
@@ -162,6 +165,59 @@ def test_the_page_is_self_contained_and_escapes_names(tmp_path):
     assert not page.attributes & {"src", "href", "onerror"}
     assert f"{name}.w" in page.text
     assert axis in page.text
+
+
+def pipeline_page(path, ranks, stages, microbatches, axis="pp", name="layers"):
+    """Returns the plan of a chain of matrices, of which the last is the largest, and its page."""
+
+    def loss(params, x):
+        for layer in params[name]:
+            x = (x @ layer["w"]).tanh()
+        return x.sum()
+
+    params = {name: [{"w": torch.empty(8, 8 if k < stages - 1 else 512)} for k in range(stages)]}
+    policy = fshard.path_policy({f"{name}.{k}": Wrap(stage=fshard.Stage(axis, k)) for k in range(stages)})
+    grid = fshard.abstract_mesh(**{axis: ranks, "dp": 2})
+    step = fshard.shard(fshard.accumulate(grad_and_value(loss), microbatches), grid, policy)
+    plan = step.plan(params, torch.empty(2 * microbatches, 8))
+    plan.save(path / "plan.html")
+    return plan, (path / "plan.html").read_text()
+
+
+def section(html, heading):
+    return html.partition(f"<h2>{heading}")[2].partition("<h2>")[0]
+
+
+def test_a_pipeline_s_page_shows_each_turn_and_position(tmp_path):
+    plan, html = pipeline_page(tmp_path, 2, 4, 4)
+    pipeline, schedule = plan.pipeline, section(html, "The pipeline's schedule")
+    turn = next(x for x in pipeline.spans if (x.stage, x.kind, x.microbatch) == (3, "B", 2))
+    x, y = re.search(
+        r'<rect x="(\S+)" y="(\S+)"[^>]*><title>stage 3, backward of microbatch 2', schedule
+    ).groups()
+    assert (float(x), float(y)) == (pytest.approx(76 + 964 * turn.start / plan.step_time, abs=0.1), 22)
+    assert f"bubble {pipeline.bubble:.1%}" in schedule
+    rows = [Page(row).text for row in section(html, "The pipeline's positions").split("<tr>")[2:]]
+    for row, holds, peak in zip(rows, ("0, 2layers.0,2", "1, 3layers.1,3"), pipeline.peak_bytes, strict=True):
+        assert holds in row and size(peak) in row
+    first = f"parameters {size(pipeline.memory[0].parameters)}"
+    assert first in section(html, "Memory over the step") and first not in str(plan.memory)
+    assert f'fill="{COLOURS["send"]}"' in section(html, "Compute and collectives (at pp=0)")
+    assert "f32[8, 8] flat@dp at pp=0-1" in html
+    assert "rank 3: 2,048 elements" in section(html, "Parameters")
+
+
+def test_a_long_pipeline_s_page_is_small_and_escapes_names(tmp_path):
+    name, axis = "<script>&</script>", '"><img src=x onerror=y>'
+    plan, html = pipeline_page(tmp_path, 4, 8, 320, axis, name)
+    page = Page(html)
+    assert len(html) < 100_000
+    assert not page.tags & {"script", "img"} and not page.attributes & {"src", "onerror"}
+    assert f"{axis}=3" in page.text and f"{name}.3,7" in page.text
+    last_row = re.findall(r'<path d="M76 75([^"]*)"', section(html, "The pipeline's schedule"))
+    drawn = sum(map(int, re.findall(r"h(\d+)", "".join(last_row))))
+    busy = sum(turn.stop - turn.start for turn in plan.pipeline.spans if turn.position == 3)
+    assert drawn / 964 == pytest.approx(busy / plan.step_time, rel=0.2)
 
 
 def test_a_step_that_does_nothing_has_a_page(tmp_path):
