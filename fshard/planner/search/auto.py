@@ -1,5 +1,6 @@
 """`auto`: plans the most promising proposals in full, and corrects the estimates by what that shows."""
 
+import contextlib
 import importlib.util
 import math
 from collections.abc import Hashable, Mapping
@@ -9,7 +10,7 @@ from typing import NoReturn
 import torch
 
 from fshard.capture.call import Traced
-from fshard.errors import PolicyError
+from fshard.errors import FshardError, PolicyError
 from fshard.errors.arguments import checks_arguments
 from fshard.ir import Place
 from fshard.passes.options import Options
@@ -21,6 +22,7 @@ from fshard.planner.plan import plan_of
 from fshard.planner.prediction import Search
 from fshard.planner.search.placements import Explorer, Placement, assigned
 from fshard.planner.search.solver import Clock
+from fshard.planner.search.stages import Staging, stagings
 from fshard.planner.search.storage import Proposal, Storage, short_policy, unit_paths
 from fshard.planner.search.survey import Prices
 from fshard.policy import Assignment, Node, Policy, Wrap
@@ -116,7 +118,7 @@ def choose(
     if earlier is not None and (judge.budget is None or judge.trial(earlier.policy).fits):
         return earlier
     clock = Clock(request.time_limit)
-    best = _Searcher(judge, clock).run()
+    best = _search(judge, clock)
     schedules[best.scheduled.assignment] = best.scheduled
     return Chosen(best.policy, hardware, Search(judge.budget, judge.count, clock.ran_out))
 
@@ -138,12 +140,15 @@ class _Judge:
     hardware: Hardware
     budget: int | None
     count: int = 0
+    smallest: Memory | None = None  # of all the trials' peaks
 
     def trial(self, policy: Policy) -> _Trial:
         self.count += 1
         scheduled = schedule_call(self.options, self.traced, assigned(self.options, self.traced, policy))
         plan = plan_of(scheduled, self.device, self.hardware)
         fits = self.budget is None or plan.peak_bytes <= self.budget
+        if self.smallest is None or plan.peak_bytes < self.smallest.total:
+            self.smallest = plan.memory
         return _Trial(policy, scheduled, plan.step_time, plan.memory, fits)
 
 
@@ -158,30 +163,52 @@ class _Candidate:
     proposals: list[Proposal] = field(default_factory=list)
 
 
+def _search(judge: _Judge, clock: Clock) -> _Trial:
+    """Searches without stages, and then along each axis on which a pipeline might beat what that found."""
+    plain = _Searcher(judge, clock)
+    best, staged = plain.run(None), []
+    for staging in stagings(judge.options, judge.traced, plain.paths, plain.prices):
+        if best is None or (staging.least_seconds < best.seconds and not clock.stops()):
+            with contextlib.suppress(FshardError):  # the step's own specs or rules refuse it
+                staged.append(_Searcher(judge, clock, staging))
+    for searcher in sorted(staged, key=_Searcher.promise):
+        best = searcher.run(best)
+    if best is None:
+        raise _nothing_fits(judge, clock)
+    return best
+
+
 class _Searcher:
-    def __init__(self, judge: _Judge, clock: Clock) -> None:
-        self._judge, self._clock = judge, clock
-        self._prices = Prices(judge.options.mesh, judge.hardware)
-        self._explorer = Explorer(judge.options, judge.traced, self._prices, clock)
+    """Searches the plans without stages, or else the pipelines of one `staging`."""
+
+    def __init__(self, judge: _Judge, clock: Clock, staging: Staging | None = None) -> None:
+        self._judge, self._clock, self._staging = judge, clock, staging
+        options = staging.options if staging else judge.options
+        self.prices = staging.prices if staging else Prices(options.mesh, judge.hardware)
+        self._explorer = Explorer(options, judge.traced, self.prices, clock)
+        self.paths = unit_paths({w.path: w.stored for w in self._explorer.unplaced.survey.weights.values()})
         self._starts = [self._explorer.unplaced, *self._explorer.of_experts()]
         self._effort = min(max(_EFFORT // (len(judge.traced.trace.graph.ops) + 1), _FEWEST), _MOST)
         self._families: list[_Candidate] = []
         self._tried: set[Hashable] = set()
         self._best: _Trial | None = None
         self._best_estimate = float("inf")
-        self._smallest: Memory | None = None
-
-    def run(self) -> _Trial:
         for placement in self._starts:
             self._add(placement)
         self._explore(lean=False)
+
+    def promise(self) -> float:
+        """The least estimate of a proposal that may fit."""
+        return min((p.seconds for f in self._families for p in f.proposals), default=math.inf)
+
+    def run(self, rival: _Trial | None) -> _Trial | None:
+        """Returns the fastest plan that fits, which may be the rival."""
+        self._best = rival
         self._try_fastest()
         if self._best is None:
             self._explore(lean=True)
             self._try_leanest()
             self._try_fastest()
-        if self._best is None:
-            raise self._nothing_fits()
         return self._best
 
     def _explore(self, lean: bool) -> None:
@@ -196,11 +223,12 @@ class _Searcher:
             frontier = [placement for placement in grown if leader in (None, placement)][:2]
 
     def _add(self, placement: Placement) -> None:
-        paths = unit_paths(
-            {weight.path: weight.stored for weight in self._explorer.unplaced.survey.weights.values()}
-        )
-        for units in [paths, []] if paths else [paths]:
-            storage = Storage(placement.survey, units, placement.data_axes, self._prices)
+        if self._staging:
+            storages = self._staging.storages(placement, self.paths)
+        else:
+            choices = [self.paths, []] if self.paths else [self.paths]
+            storages = [Storage(placement.survey, x, placement.data_axes, self.prices) for x in choices]
+        for storage in storages:
             self._families.append(_Candidate(placement, storage, unseen=2 * storage.largest))
             self._propose(self._families[-1])
 
@@ -208,6 +236,8 @@ class _Searcher:
         budget = self._judge.budget
         room = None if budget is None else budget * (1 - family.margin) - family.unseen
         family.proposals = family.storage.fastest(room, self._clock)
+        if self._staging and budget is not None and not family.proposals:  # `unseen` may be too cautious
+            family.proposals = [p for p in [family.storage.leanest(remat=True)] if p.nbytes <= budget]
 
     def _try_fastest(self) -> None:
         fitted = missed = 0
@@ -216,6 +246,8 @@ class _Searcher:
             if not untried:
                 return
             family, proposal = min(untried, key=lambda pair: pair[1].seconds)
+            if self._staging and self._best and proposal.seconds > self._best.seconds:
+                return  # a pipeline is slow to plan, and its estimate errs on the low side
             if proposal.seconds > _CLOSE * self._best_estimate or (self._best and self._clock.stops()):
                 return
             fits = self._try(family, proposal)
@@ -223,6 +255,8 @@ class _Searcher:
 
     def _try_leanest(self) -> None:
         leanest = [(f, f.storage.leanest(remat)) for f in self._families for remat in (True, False)]
+        if self._staging:
+            leanest = [(f, p) for f, p in leanest if p.nbytes <= _CLOSE * (self._judge.budget or math.inf)]
         leanest.sort(key=lambda pair: pair[1].nbytes + 2 * pair[0].storage.largest)
         distinct = {(family, proposal.wraps): (family, proposal) for family, proposal in leanest}
         for key in list(distinct)[: 2 * self._effort]:
@@ -231,9 +265,12 @@ class _Searcher:
 
     def _try(self, family: _Candidate, proposal: Proposal) -> bool:
         self._tried.add((family, proposal.wraps))
-        trial = self._judge.trial(self._policy(dict(proposal.wraps), family.placement.places))
-        if self._smallest is None or trial.memory.total < self._smallest.total:
-            self._smallest = trial.memory
+        try:
+            trial = self._judge.trial(self._policy(dict(proposal.wraps), family.placement.places))
+        except PolicyError:
+            if self._staging is None:
+                raise
+            return False  # the step can't be cut there
         if trial.fits and (self._best is None or trial.seconds < self._best.seconds):
             self._best, self._best_estimate = trial, proposal.seconds
         if self._judge.budget is not None:
@@ -254,17 +291,18 @@ class _Searcher:
             return policy
         return short_policy(dict(assigned(options, traced, policy).decisions), leaves)
 
-    def _nothing_fits(self) -> PolicyError:
-        smallest, budget = self._smallest, self._judge.budget
-        assert smallest is not None and budget is not None
-        largest = max(smallest.parts().items(), key=lambda item: item[1])[0]
-        remedy = {
-            "activations": "Use a smaller batch, or microbatches with fshard.accumulate",
-            "buffers": "Split the largest modules' weights, or use more ranks",
-        }.get(largest, "Use more ranks" + ("" if self._judge.options.donated else ", or pass donate_argnums"))
-        late = " before the time limit" if self._clock.ran_out else ""
-        return PolicyError(
-            f"auto() found no plan{late} that fits in {size(budget)} a rank on the mesh {self._prices.mesh}. "
-            f"The smallest peak was {size(smallest.total)} ({smallest.total:,} bytes): {smallest}. "
-            f"{remedy}, or allow more memory."
-        )
+
+def _nothing_fits(judge: _Judge, clock: Clock) -> PolicyError:
+    smallest, budget = judge.smallest, judge.budget
+    assert smallest is not None and budget is not None
+    largest = max(smallest.parts().items(), key=lambda item: item[1])[0]
+    remedy = {
+        "activations": "Use a smaller batch, or microbatches with fshard.accumulate",
+        "buffers": "Split the largest modules' weights, or use more ranks",
+    }.get(largest, "Use more ranks" + ("" if judge.options.donated else ", or pass donate_argnums"))
+    late = " before the time limit" if clock.ran_out else ""
+    return PolicyError(
+        f"auto() found no plan{late} that fits in {size(budget)} a rank on the mesh {judge.options.mesh}. "
+        f"The smallest peak was {size(smallest.total)} ({smallest.total:,} bytes): {smallest}. "
+        f"{remedy}, or allow more memory."
+    )

@@ -59,14 +59,14 @@ class Proposal:
 
 
 @dataclass(frozen=True)
-class _Alternative:
+class Alternative:
     wrap: Wrap
     seconds: float
     nbytes: float
 
 
 @dataclass
-class _UnitCosts:
+class UnitCosts:
     path: str
     weights: list[Weight] = field(default_factory=list)
     forward: float = 0.0
@@ -92,7 +92,7 @@ class Storage:
         self, survey: Survey, paths: Sequence[str], data_axes: tuple[int, ...], prices: Prices
     ) -> None:
         self._survey, self._data_axes, self._prices = survey, data_axes, prices
-        units = {path: _UnitCosts(path) for path in ("", *paths)}
+        units = {path: UnitCosts(path) for path in ("", *paths)}
         for weight in survey.weights.values():
             units[enclosing(weight.path, units) or ""].weights.append(weight)
         for path, activity in survey.activities.items():
@@ -118,7 +118,7 @@ class Storage:
         allowed = ([way for way in ways if remat or not way.wrap.remat] for ways in self._ways)
         return self._each([min(ways, key=lambda way: way.nbytes) for ways in allowed])
 
-    def _each(self, picks: Sequence[_Alternative]) -> Proposal:
+    def _each(self, picks: Sequence[Alternative]) -> Proposal:
         return self._proposal([[way] * len(group) for way, group in zip(picks, self._alike, strict=True)])
 
     def _solved(self, budget: float | None, clock: Clock) -> Proposal | None:
@@ -141,7 +141,7 @@ class Storage:
         # The early blocks hold their memory longest, so they get the lean ways.
         return self._proposal([sorted(ways, key=lambda way: way.nbytes) for ways in picks])
 
-    def _proposal(self, picks: Sequence[Sequence[_Alternative]]) -> Proposal:
+    def _proposal(self, picks: Sequence[Sequence[Alternative]]) -> Proposal:
         pairs = [
             pair
             for group, ways in zip(self._alike, picks, strict=True)
@@ -153,7 +153,7 @@ class Storage:
             sum(way.nbytes for _, way in pairs),
         )
 
-    def _ways_of(self, group: Sequence[_UnitCosts]) -> Iterator[_Alternative]:
+    def _ways_of(self, group: Sequence[UnitCosts]) -> Iterator[Alternative]:
         mesh, unit = self._prices.mesh, group[len(group) // 2]
         wide = [axis for axis in self._data_axes if mesh.sizes[axis] > 1]
         overs = [over for n in range(len(wide), 0, -1) for over in itertools.combinations(wide, n)]
@@ -168,9 +168,9 @@ class Storage:
         for (strategy, over), remat in itertools.product(choices, remats):
             names = None if len(over) in (0, len(wide)) else mesh.named(over)
             wrap = Wrap(strategy, names[0] if names and len(names) == 1 else names, remat=remat)
-            yield _Alternative(wrap, self._seconds(unit, wrap, over), self._nbytes(unit, wrap, over))
+            yield Alternative(wrap, self._seconds(unit, wrap, over), self._nbytes(unit, wrap, over))
 
-    def _seconds(self, unit: _UnitCosts, wrap: Wrap, over: tuple[int, ...]) -> float:
+    def _seconds(self, unit: UnitCosts, wrap: Wrap, over: tuple[int, ...]) -> float:
         prices, gather, back, updating = self._prices, 0.0, 0.0, 0.0
         for weights, own, replicas in self._by_axes(unit, over):
             ranks, gradients = prices.mesh.count(own), sum(w.stored for w in weights if w.trained)
@@ -186,7 +186,7 @@ class Storage:
         exposed = gather + back - hidden * prices.hardware.overlap * (1 - _EXPOSED)
         return exposed + updating + wrap.remat * unit.forward
 
-    def _nbytes(self, unit: _UnitCosts, wrap: Wrap, over: tuple[int, ...]) -> float:
+    def _nbytes(self, unit: UnitCosts, wrap: Wrap, over: tuple[int, ...]) -> float:
         stored = sum(
             sum(weight.stored + weight.state for weight in weights) / self._prices.mesh.count(own)
             for weights, own, _ in self._by_axes(unit, over)
@@ -195,7 +195,7 @@ class Storage:
         return stored + kept + unit.saved * (_KEPT_BY_REMAT if wrap.remat else 1)
 
     def _by_axes(
-        self, unit: _UnitCosts, over: tuple[int, ...]
+        self, unit: UnitCosts, over: tuple[int, ...]
     ) -> Iterator[tuple[Sequence[Weight], list[int], list[int]]]:
         """Yields groups of the unit's weights, with the axes that it shards them over and their replicas'."""
         for weights in grouped(unit.weights, lambda w: frozenset(w.placed).intersection(self._data_axes)):
