@@ -18,7 +18,7 @@ from fshard.ir.inspection import after_pass, dump_note
 from fshard.ir.listing import GraphListing
 from fshard.ir.regions import NotPeriodicError
 from fshard.passes.annotate import with_phases, with_ruled_ops_pure, with_salts, with_sections
-from fshard.passes.folding import Job, fold, worth_folding
+from fshard.passes.folding import Folded, Job, fold, worth_folding
 from fshard.passes.options import Options
 from fshard.passes.propagate import Fallback, Placed, propagate
 from fshard.passes.propagate.blowups import BatchGather, batch_gathers
@@ -117,9 +117,14 @@ def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> S
         gathers = batch_gathers(placed, of.assignment, options.mesh)
         return Scheduled(traced, assignment, steps, computed, placed.fallbacks, gathers, job.donated)
 
-    if assignment.stage_axis is not None:
-        placed = place(options, gathered := staying_gathered(job))
-        return result(schedule_stages(placed, gathered, options.mesh, options.schedule), placed, job)
+    def steps_of(placed: Placed, folded: Folded | None) -> Schedule | FoldedSchedule | StagedSchedule:
+        if assignment.stage_axis is not None:
+            return schedule_stages(placed, job, options.mesh, options.schedule, folded)
+        if folded:
+            return extended(schedule(placed, folded.job, options.mesh), folded, job)
+        return schedule(placed, job, options.mesh)
+
+    job = job if assignment.stage_axis is None else staying_gathered(job)
     for spare in _SPARE_LAYERS if worth_folding(assignment.units) else ():
         if not (folded := fold(job, spare)).folds:
             dump_note(
@@ -129,12 +134,11 @@ def schedule_call(options: Options, traced: Traced, assignment: Assignment) -> S
         after_pass("fold", lambda: GraphListing.of(folded.job.graph), folded.regions)
         placed = place(options, folded.job)
         try:
-            whole = extended(schedule(placed, folded.job, options.mesh), folded, job)
-            return result(whole, placed, folded.job)
+            return result(steps_of(placed, folded), placed, folded.job)
         except NotPeriodicError as error:
             dump_note("not_folded", f"The schedule doesn't repeat: {error}.")
     placed = place(options, job)
-    return result(schedule(placed, job, options.mesh), placed, job)
+    return result(steps_of(placed, None), placed, job)
 
 
 def _computed(traced: Traced, assignment: Assignment) -> tuple[int, ...]:

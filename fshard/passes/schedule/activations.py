@@ -51,7 +51,7 @@ def _reshard(instr: Instruction, half: type[Start] | type[Wait]) -> Instruction 
     )
 
 
-def _is_product(instr: Instruction) -> bool:
+def is_product(instr: Instruction) -> bool:
     name = getattr(packet_of(instr.target), "__name__", "")
     return name.endswith(_PRODUCTS) or "attention" in name
 
@@ -150,7 +150,7 @@ def _waited_late(instrs: Sequence[Instruction], memory: _Ownership) -> list[Inst
         if _reshard(instr, Start) and len(deadlines) >= _MOST_IN_FLIGHT:
             release(next(iter(deadlines)).outputs)
         result.append(instr)
-        products += _is_product(instr)
+        products += is_product(instr)
         release([wait.outputs[0] for wait, due in deadlines.items() if due <= products])
     release(postponed)
     return result
@@ -184,7 +184,7 @@ def _hidden(instrs: Sequence[Instruction]) -> set[Instruction]:
             in_flight.add(reshard)
         elif reshard := _reshard(instr, Wait):
             in_flight.remove(reshard)
-        elif in_flight and _is_product(instr):
+        elif in_flight and is_product(instr):
             hidden |= in_flight
     return hidden
 
@@ -220,6 +220,6 @@ def _independent_products(
             isinstance(instr.action, FlatUpdate) and instr in needed
         ):  # it stays after the reads of what it replaces
             break
-        if _is_product(instr) and instr not in needed:
+        if is_product(instr) and instr not in needed:
             products.append(position)
     return needed, products[: min(len(products) // 2 if borrowing else len(products), _MOST_PRODUCTS)][::-1]

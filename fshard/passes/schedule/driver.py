@@ -72,16 +72,21 @@ class FoldedSchedule(Interface):
 
     def unrolled(self) -> Schedule:
         """Returns the schedule with an instruction for each trip of each region."""
-        folded = self.folded
-        whole = unroll(Layered(self.short.listing(), folded.inputs, folded.outputs), folded.folds)
-        inputs = arranged(zip(whole.listing.inputs, whole.inputs, strict=True), folded.input_layers)
-        outputs = arranged(zip(whole.listing.outputs, whole.outputs, strict=True), folded.output_layers)
+        inputs, instrs, outputs = for_all_layers(self.short.listing(), self.folded)
         bundles = self.input_bundles, self.output_bundles, self.reusable
-        result = Schedule(
-            self.mesh, self.units, tuple(inputs), tuple(outputs), *bundles, tuple(whole.listing.nodes)
-        )
+        result = Schedule(self.mesh, self.units, tuple(inputs), tuple(outputs), *bundles, tuple(instrs))
         after_pass("unroll", result.listing)
         return result
+
+
+def for_all_layers(
+    short: ScheduleListing, folded: Folded
+) -> tuple[list[LocalValue], list[Instruction], list[LocalValue]]:
+    """Returns the inputs, instructions and outputs of a whole job, given those of its folded form."""
+    whole = unroll(Layered(short, folded.inputs, folded.outputs), folded.folds)
+    inputs = arranged(zip(whole.listing.inputs, whole.inputs, strict=True), folded.input_layers)
+    outputs = arranged(zip(whole.listing.outputs, whole.outputs, strict=True), folded.output_layers)
+    return inputs, list(whole.listing.nodes), outputs
 
 
 def schedule(placed: Placed, job: Job, mesh: MeshShape) -> Schedule:

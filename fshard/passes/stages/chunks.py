@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fshard.ir.graph import Phase
 from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END
 from fshard.ir.timetable import Chunk, Message, Pass, Timetable, Turn, check_no_deadlock
+from fshard.passes.schedule.activations import is_product
 from fshard.passes.schedule.instructions import Compute, Instruction, LocalValue, Send, makers_of
 from fshard.passes.stages.orders import ORDERS, Action, end_times
 
@@ -102,14 +103,20 @@ def _loop(
 def _put_off_weight_gradients(
     body: Sequence[Instruction], sources: _Sources, clocks: dict[Instruction, _Clock]
 ) -> None:
-    """Moves the backward instructions that no other stage waits for into chunks of their own."""
-    urgent: set[Instruction] = set()
+    """Moves the last products of each backward pass, which no stage waits for, into chunks of their own.
+
+    What follows from them goes too. Lighter gradients stay, since their operands would cost memory.
+    """
+    needed: set[Instruction] = set()  # by another chunk, or by a later product
     for instr in reversed(body):
-        clock = clocks[instr]
-        is_urgent = instr in urgent or isinstance(instr.action, Send) or not instr.effect.may.drop
-        urgent.update(x for x in sources[instr] if is_urgent or clocks[x] != clock)
-        if clock[0] and not is_urgent:
-            clocks[instr] = *clock[:2], 1
+        if isinstance(instr.action, Send) or not instr.effect.may.drop:
+            needed.add(instr)
+        leads_on = instr in needed or is_product(instr)
+        needed.update(x for x in sources[instr] if leads_on or clocks[x] != clocks[instr])
+    for instr in body:
+        follows = any(clocks[source][2] for source in sources[instr])
+        if clocks[instr][0] and instr not in needed and (follows or is_product(instr)):
+            clocks[instr] = *clocks[instr][:2], 1
 
 
 def _straight(body: Sequence[Instruction], sources: _Sources, ranks: int, stages: int) -> Section:

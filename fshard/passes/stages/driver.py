@@ -10,12 +10,13 @@ from fshard.ir.graph import Origin
 from fshard.ir.inspection import after_pass, lines_of
 from fshard.ir.loops import BEGIN
 from fshard.ir.timetable import Await, Swap, Turn
-from fshard.passes.folding import Job
+from fshard.passes.folding import Folded, Job
 from fshard.passes.propagate import Placed
 from fshard.passes.propagate.markers import COLLECTIVES, collective_axis
 from fshard.passes.schedule.driver import (
     Interface,
     Schedule,
+    for_all_layers,
     interface,
     overwritten_inputs,
     with_moves,
@@ -120,13 +121,17 @@ def _check_whole_on(axis: int, placed: Placed, mesh: MeshShape) -> None:
             )
 
 
-def schedule_stages(placed: Placed, job: Job, mesh: MeshShape, name: str) -> StagedSchedule:
-    """Returns what each rank computes and communicates."""
+def schedule_stages(
+    placed: Placed, job: Job, mesh: MeshShape, name: str, folded: Folded | None = None
+) -> StagedSchedule:
+    """Returns what each rank computes and communicates. `placed` is of the `folded` job, if one is given."""
     axis, units = job.assignment.stage_axis, job.assignment.units
     assert axis is not None
     _check_whole_on(axis, placed, mesh)
     ranks, stages = mesh.sizes[axis], 1 + max(unit.stage.index for unit in units if unit.stage)
-    inputs, instrs, outputs = with_moves(placed, job.assignment, mesh)
+    inputs, instrs, outputs = with_moves(placed, (folded.job if folded else job).assignment, mesh)
+    if folded:  # layers that are alike so far differ from here on, by their stages
+        inputs, instrs, outputs = for_all_layers(ScheduleListing(inputs, instrs, outputs, mesh=mesh), folded)
     summing, unsendable = summing_instructions(instrs), dispatched_rows(instrs)
     instrs = with_partial_sums(instrs, place_on_stages(instrs, units, summing, unsendable), summing)
     instrs, held = with_sends(instrs, outputs, ranks, unsendable)

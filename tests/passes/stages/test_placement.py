@@ -43,7 +43,9 @@ def test_a_tied_weight_crosses_once_each_way(microbatches):
         table = params["layer0"]["w"]
         return (layer(params["layer2"], layer(params["layer1"], x @ table)) @ table.T).square().mean()
 
-    assert transfers(plan_of(tied, [0, 0, 1], microbatches)) == {ACTIVATION: 2 * microbatches, WEIGHT: 2}
+    counts = transfers(plan_of(tied, [0, 0, 1], microbatches))
+    assert counts.pop(ACTIVATION) == 2 * microbatches
+    assert [what.startswith(WEIGHT) for what in counts.elements()] == [True, True]
 
 
 def test_a_global_norm_takes_one_number_from_a_stage():
