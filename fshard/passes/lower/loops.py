@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fshard.ir.graph import Op
 from fshard.ir.loops import BEGIN, CARRY, END, LOOP_OPS, PICK, TOTAL, entering
+from fshard.ir.patterns import Named, match
 from fshard.kernels import Fused
 from fshard.passes.lower.program import Call, GroupOf, Program, Var, sole_makers
 from fshard.passes.lower.reductions import Reductions
@@ -20,6 +21,9 @@ from fshard.passes.lower.updates import lower_update
 from fshard.passes.schedule.instructions import Compute, FlatUpdate, Instruction, LocalValue, Turns
 
 aten = torch.ops.aten
+
+_PRODUCT = Named("product", (aten.mm.default, "left", "right"))
+_WEIGHTED_PRODUCT = (aten.add.Tensor, "total", Named("term", (aten.mul.Tensor, _PRODUCT, "share")))
 
 
 def _pick(x: Tensor, trip: Tensor, start: int, step: int) -> Tensor:
@@ -127,6 +131,27 @@ class LoopLowering:
     def _operand(self, column: Sequence[Instruction], position: int) -> Var:
         values = [member.inputs[position] for member in column]
         return self._state.joined(values) if values[0].layout.slot else self._state.var(values[0])
+
+
+def with_products_accumulated(program: Program) -> Program:
+    """Has a matrix product that is only weighted and added to a total add itself, with no pass of its own."""
+    totals = [call for call in program.calls if call.fn is keep_total]
+    makers, changed = sole_makers(program) if totals else {}, dict[Call, Call | None]()
+    for call in totals:
+        found, total = match(_WEIGHTED_PRODUCT, call.args[0], makers.get), call.kwargs["out"]
+        if found and isinstance(found["share"], float) and total.dtype in (torch.float32, torch.float64):
+            product = makers[found["product"]]
+            options = {"alpha": found["share"], "out": total}
+            changed |= dict.fromkeys((call, makers[call.args[0]], makers[found["term"]]))
+            changed[product] = replace(
+                product,
+                fn=aten.addmm.default,
+                args=(total, *product.args),
+                kwargs=options,
+                outs=(),
+                effect="other",
+            )
+    return replace(program, calls=tuple(filter(None, (changed.get(x, x) for x in program.calls))))
 
 
 def with_totals_in_place(program: Program) -> Program:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fshard.ir.patterns import Bindings, Named, match_call
 from fshard.passes.lower.fusion import fuse
-from fshard.passes.lower.loops import with_totals_in_place
+from fshard.passes.lower.loops import with_products_accumulated, with_totals_in_place
 from fshard.passes.lower.program import Call, Emitter, Program, Var, sole_makers
 from fshard.passes.lower.strides import CONFORMERS, dense_variables
 from fshard.rules import is_elementwise
@@ -33,7 +33,8 @@ _PRODUCT_AND_SUM = (aten.add.Tensor, "addend", Named("product", (aten.mm.default
 
 def tidy(program: Program, device: torch.device, *, all_draws: bool) -> Program:
     """Returns the program after all the rewrites, and fusion. `all_draws` is as in `fuse`."""
-    program = fuse(_pruned(_with_fused_cross_entropy(program)), device, all_draws=all_draws)
+    program = with_products_accumulated(_pruned(_with_fused_cross_entropy(program)))
+    program = fuse(program, device, all_draws=all_draws)
     for rewrite in (_without_reshapes, _without_conformers, _with_addmm):
         program = _pruned(rewrite(program))
     return with_totals_in_place(program)
