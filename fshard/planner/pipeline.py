@@ -163,7 +163,7 @@ class Pipeline:
 
     @property
     def _passes(self) -> Sequence[_Section]:
-        return [section for section in self._sections if section.has_passes] or self._sections
+        return [section for section in self._sections if section.has_passes]
 
     @cached_property
     def bubble(self) -> float:
@@ -199,6 +199,7 @@ def _replay(
         for position, step in section.table.steps:
             if isinstance(step, Turn):
                 stage, kind, _, first = section.table.chunks[step.chunk]
+                kind = kind if section.has_passes else "U"
                 start, now[position] = now[position], now[position] + duration(section, position, step.chunk)
                 spans.append(Span(position, stage, kind, earlier + first + step.trip, start, now[position]))
             elif isinstance(step, Await):
@@ -239,9 +240,8 @@ def pipeline_of(
             )
             for values in sent
         ]
-        sections.append(
-            _Section(section.table, sizes, places, _ideal_times(section), section.microbatches > 0)
-        )
+        has_passes = section.microbatches > 0 or len(schedule.sections) == 1
+        sections.append(_Section(section.table, sizes, places, _ideal_times(section), has_passes))
     name = mesh.names[axis]
     return Pipeline(
         mesh, name, schedule.name, schedule.stages, schedule.microbatches, hardware, sections, costs

@@ -26,6 +26,7 @@ from fshard.trees import flatten
 from support.cases import CASES
 from support.kernels import GRAPHS, at_any_size, check_kernel, counting, operands, rms_norm
 from support.llama import Block, Config, Llama
+from support.pipelines import OPTIMIZER, training
 from tests.jobs.models import experts
 
 GPUS = min(torch.cuda.device_count(), 4)
@@ -334,6 +335,32 @@ def flex(device):
     torch.testing.assert_close(fshard.gather(got), grad(dense)(params, x), rtol=1e-3, atol=1e-3)
 
 
+def pipeline(device):
+    """Interleaved stages with a tied head, under each schedule, with no wait for the GPU."""
+    torch.manual_seed(0)
+    mesh = fshard.make_mesh(device, pp=-1)
+    model = Llama(Config(width=64, layers=2 * mesh.size(), vocab=64, rotary=True)).to(mesh_device(mesh))
+    model.head.weight = model.embed.weight
+    policy = fshard.pipeline_policy(model, Block, 2 * mesh.size())
+    fn = training(lambda params, batch: functional_call(model, params, batch), 4)
+    batch = tuple(torch.randint(64, (2, 8, 16)).to(mesh_device(mesh)))
+    whole = {name: p.detach() for name, p in model.named_parameters()}
+    expected, expected_state, _ = fn(whole, OPTIMIZER.init(whole), batch)
+    expected_loss = fn(expected, expected_state, batch)[2]
+    for schedule in ("1f1b", "zero_bubble") if device == "cuda" else ("zero_bubble",):
+        step = fshard.shard(fn, mesh, policy, donate_argnums=(0, 1), schedule=schedule)
+        params = fshard.distribute(model, mesh, policy)
+        params, state, _ = step(params, OPTIMIZER.init(params), batch)
+        params, state, loss = step(params, state, batch)
+        torch.testing.assert_close(loss, expected_loss, rtol=1e-3, atol=0)
+        with (
+            no_syncs(device),
+            mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as swap,
+        ):
+            step(params, state, batch)
+        assert (swap.call_count >= 8) == (device == "cuda" and mesh.size() > 1)
+
+
 def fused_norm_backward(device):
     def loss(params, x):
         return F.layer_norm(F.rms_norm(x, [64], params["gain"]), [64], params["gain"]).sin().sum()
@@ -367,7 +394,7 @@ def drifting_rate(device):
 CHECKS = [
     *(cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host, drifting_rate),
     *(fused_kernels, dropout_as_on_the_cpu, language_model, fused_norm_backward),
-    *(split_sequence, split_sequence_with_each_kernel, packed_rows, mixture_of_experts, flex),
+    *(split_sequence, split_sequence_with_each_kernel, packed_rows, mixture_of_experts, flex, pipeline),
 ]
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from fshard.errors import PolicyError
 from fshard.ir.graph import Phase
 from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END, trips_by_section
+from fshard.kernels import LINEAR_CROSS_ENTROPY
 from fshard.passes.schedule.activations import is_view_of, local_bytes
 from fshard.passes.schedule.instructions import Compute, Gather, Instruction, LocalValue
 from fshard.policy import Unit
@@ -146,21 +147,21 @@ def _pin_readers_of_weights(flow: _Flow) -> None:
     reached: dict[_Node, tuple[int, str]] = {}  # the stage that the pass has got to, and the unit that has it
     used_on = flow.used_on
     for node in flow.nodes:
-        units = flow.units_read(node)
-        if node.sense > 0:
-            latest, by = max(map(reached.__getitem__, flow.sources(node)), default=(0, ""))
-            if units and (own := flow.stages[unit := units[0]]) < latest:
-                if not used_on[unit]:
+        earlier = flow.sources(node) if node.sense > 0 else (flow.makers[x] for x in node.reads)
+        latest, by = max(map(reached.__getitem__, earlier), default=(0, ""))
+        if units := flow.units_read(node):
+            own = flow.stages[unit := units[0]]
+            if node.sense > 0 or node.instr.target is LINEAR_CROSS_ENTROPY:  # which is both passes of a head
+                if own < latest and not used_on[unit]:
                     raise _contradiction(unit, own, by, latest, node.instr.origin.source)
                 others = (bits[x] for x, stage in flow.stages.items() if stage < latest and x != unit)
-                latest = own if ahead[node] & sum(others) else latest
-            if units:
-                latest, by = max((latest, by), (flow.stages[units[0]], units[0]))
+                if own >= latest or ahead[node] & sum(others):
+                    latest, by = own, unit
                 node.pin(latest)
-                used_on[units[0]].add(latest)
-            reached[node] = latest, by
-        elif units and len(used_on[units[0]]) <= 1:
-            node.pin(max(used_on[units[0]], default=flow.stages[units[0]]))
+                used_on[unit].add(latest)
+            elif len(used_on[unit]) <= 1:
+                node.pin(max(used_on[unit], default=own))
+        reached[node] = latest, by
 
 
 def _contradiction(unit: str, stage: int, source_unit: str, later: int, line: str) -> PolicyError:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.func import grad
 
 import fshard
@@ -125,3 +126,23 @@ def test_a_shard_map_over_the_stages_axis_is_refused():
         fshard.PolicyError, match=r"at test_placement.py:\d+ over pp, along which the pipeline's stages lie"
     ):
         step.plan(layers(2), rows(4))
+
+
+@pytest.mark.parametrize("head", ["layer0", "layer2"], ids=["tied", "misplaced"])
+def test_a_head_that_is_fused_with_its_loss_counts_as_a_forward_use(head):
+    def language_model(params, tokens):
+        hidden = layer(params["layer1"], params["layer0"]["w"][tokens])
+        return F.cross_entropy(hidden @ params[head]["w"].T, tokens)
+
+    table = {"w": torch.empty(4096, WIDTH).double()}
+    params, tokens = layers(2) | {"layer0": table, "layer2": {"w": table["w"].clone()}}, torch.arange(1024)
+    step = fshard.shard(
+        fshard.accumulate(grad(language_model), 4), fshard.abstract_mesh(pp=2), staged([0, 1, 0])
+    )
+    if head == "layer2":
+        with pytest.raises(fshard.PolicyError, match="layer2 is on stage 0"):
+            step.plan(params, tokens)
+    else:
+        plan = step.plan(params, tokens)
+        assert transfers(plan) == {f"f64[256, {WIDTH}]": 8, f"f64[4096, {WIDTH}]": 2}
+        assert plan.pipeline.ideal_bubble == pytest.approx(1 / 4)
