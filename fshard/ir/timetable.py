@@ -186,8 +186,9 @@ class _Rank:
 
     def finish(self) -> None:
         turns = (Turn(chunk, trip) for trip in range(self._table.trips) for chunk in self._chain)
-        for step in (*self._in_flight, *(turn for turn in turns if turn not in self._turns)):
-            raise PolicyError(f"The pipeline's schedule ends before {self.spell(step)}.")
+        undone: list[Step] = [*self._in_flight, *(turn for turn in turns if turn not in self._turns)]
+        if undone:
+            raise PolicyError(f"The pipeline's schedule ends before {self.spell(undone[0])}.")
 
     def spell(self, step: Step) -> str:
         table = self._table

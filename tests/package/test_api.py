@@ -13,7 +13,7 @@ import fshard
 
 SIGNATURES = """
 shard(fn, mesh, policy, *, params_argnums=0, donate_argnums=(), data_axes=None, in_specs=None, \
-out_specs=None, rules=None, compile=False, check_ranks=True)
+out_specs=None, rules=None, compile=False, check_ranks=True, schedule='1f1b')
 Node(path, type, numel, unwrapped_numel, shape, aliases=())
 Wrap(strategy='full_shard', over=None, layout='flat', remat=False, reduce_dtype=None, stage=None)
 Stage(axis, index)

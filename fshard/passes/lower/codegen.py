@@ -46,19 +46,22 @@ def to_python(
     dying: defaultdict[int, list[Var]] = defaultdict(list)
     for var, position in last.items():
         dying[position].append(var)
-    indent, turns = "", None  # the call that begins the pipeline's loop that is being written
-    ends = dict(loops_of(program.calls))
+    indent, ends = "", dict(loops_of(program.calls))
+    turns: Call | None = None  # the first call of the pipeline's loop that is being written
     for position, call in enumerate(program.calls):
         positions[len(lines) + 2] = position
         if call.fn is take_turns:
-            made = (var for inner in program.calls[position + 1 : ends[position]] for var in inner.outs)
+            made = (
+                var for inner in program.calls[position + 1 : ends[position]] for var in inner.outs if var
+            )
             lines += writer.generator(call, [x for x in made if x in kept or last.get(x, 0) > ends[position]])
             turns = call
         elif call.fn is end_turn:
             lines += [f"{indent}yield"] if turns else []
         elif call.fn is end_loop and turns:
             lines.append(writer.running(turns))
-            turns, dying[position] = None, [var for var in dying[position] if var not in turns.outs]
+            dying[position] = [var for var in dying[position] if var not in turns.outs]
+            turns = None
         else:
             lines.append(indent + writer.statement(call))
         indent = "    " if position in ends else "" if call.fn is end_loop else indent
@@ -123,9 +126,12 @@ class _Writer:
             return f"{self.names(call.outs)} = {expression}"
         return f"[{self.names(call.outs)}] = {self._constant(leaves_of)}({expression})"
 
-    def generator(self, begin: Call, outliving: Sequence[Var | None]) -> list[str]:
-        """Returns the first lines of the function that a pipeline's trips run."""
-        shared = self.names([var for var in outliving if var is not None])
+    def generator(self, begin: Call, outliving: Sequence[Var]) -> list[str]:
+        """Returns the first lines of the function that a pipeline's trips run.
+
+        Its variables are each trip's own, but for those that are read after the loop: views of its totals.
+        """
+        shared = self.names(outliving)
         head = f"def trip({self.names(begin.outs)}, mail):"
         return (
             [f"{shared.replace(',', ' =')} = None", head, f"    nonlocal {shared}"]

@@ -94,9 +94,8 @@ class StagedSchedule(Interface):
 
 
 def _likeness(instr: Instruction) -> Hashable:
-    action = instr.action
     values = tuple([(x.value.shape, x.value.dtype, x.layout.states) for x in instr.outputs])
-    return action.op.target if isinstance(action, Compute) else type(action), values
+    return instr.target or type(instr.action).__name__, values
 
 
 def staying_gathered(job: Job) -> Job:
