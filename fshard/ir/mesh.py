@@ -98,6 +98,10 @@ State = Plain | Split | Pending
 States = tuple[State, ...]
 
 
+def splits_rows(state: State) -> bool:
+    return isinstance(state, Split) and state.dim == 0
+
+
 @lru_cache(maxsize=16384)
 def held_spans(shape: Shape, states: States, coords: Coords) -> tuple[Spans, ...]:
     """Returns, for each dimension, the global indices that the rank at `coords` holds."""

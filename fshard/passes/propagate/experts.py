@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from fshard.ir import WHOLE, Cut, Layout, MeshShape, Split, State
+from fshard.ir import WHOLE, Cut, Layout, MeshShape, Split
 from fshard.ir.cut import chunk_sizes
 from fshard.ir.graph import Graph, Op, Value
+from fshard.ir.mesh import splits_rows
 from fshard.kernels.experts import ROUTED_LINEAR, ROUTED_OUTER
 from fshard.passes.propagate.choices import Choice, with_option
 from fshard.rules import Option
@@ -22,10 +23,6 @@ def dispatch_axis(op: Op, choice: Choice) -> int | None:
     """Returns the axis along which a routed op's rows travel, if they do."""
     weight = choice.inputs[1] if op.target is ROUTED_LINEAR else choice.outputs[0]
     return next((axis for axis, state in enumerate(weight.states) if splits_rows(state)), None)
-
-
-def splits_rows(state: State) -> bool:
-    return isinstance(state, Split) and state.dim == 0
 
 
 @dataclass

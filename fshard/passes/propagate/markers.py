@@ -9,10 +9,10 @@ from fshard.capture.selections import SELECTED
 from fshard.errors import MeshError, PolicyError
 from fshard.ir import VARYING, WHOLE, Layout, MeshShape, Pending, Place, Split, State, from_placements, spell
 from fshard.ir.graph import Op
+from fshard.ir.mesh import splits_rows
 from fshard.manual import ops
 from fshard.manual.linear import SPREAD
 from fshard.passes.propagate.choices import Choice, Execution
-from fshard.passes.propagate.experts import splits_rows
 
 # What each collective leaves on its axis.
 COLLECTIVES: dict[object, State] = {

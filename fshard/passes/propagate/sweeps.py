@@ -22,6 +22,7 @@ from fshard.ir import VARYING, WHOLE, Layout, MeshShape, Split, State, from_plac
 from fshard.ir.builder import draws, twin
 from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.loops import LOOP_OPS
+from fshard.ir.mesh import splits_rows
 from fshard.ir.random import POSITIONS
 from fshard.manual.linear import SETTLE
 from fshard.passes.propagate.choices import (
@@ -34,7 +35,7 @@ from fshard.passes.propagate.choices import (
     with_option,
 )
 from fshard.passes.propagate.costs import Operand
-from fshard.passes.propagate.experts import ROUTED, ExpertChooser, splits_rows
+from fshard.passes.propagate.experts import ROUTED, ExpertChooser
 from fshard.passes.propagate.flat import FULL_REDUCTIONS, FlatChooser, aligned_inputs, analyse
 from fshard.passes.propagate.loops import choose_in_loop
 from fshard.passes.propagate.markers import choose_marked, needs_no_exchange, reduce_replicas, replicas_summed

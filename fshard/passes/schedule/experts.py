@@ -19,11 +19,12 @@ from fshard.compat.ops import Target
 from fshard.ir import VARYING, WHOLE, Layout, MeshShape, Split
 from fshard.ir.builder import live_ops, twin
 from fshard.ir.graph import Graph, Op, Origin, Value
+from fshard.ir.mesh import splits_rows
 from fshard.ir.sizes import hint
 from fshard.kernels import experts as kernels
 from fshard.kernels.rows import MAP_ROWS, ROWS, RowFunction, resized, with_size
 from fshard.passes.propagate import Choice, Execution, Placed
-from fshard.passes.propagate.experts import ROUTED, dispatch_axis, experts_of, splits_rows
+from fshard.passes.propagate.experts import ROUTED, dispatch_axis, experts_of
 from fshard.rules import is_elementwise
 
 aten = torch.ops.aten
