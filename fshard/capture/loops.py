@@ -50,21 +50,22 @@ class MustUnrollError(Exception):
 
 
 @dataclass
-class _Script:
+class Script:
     """The trials that became loops in a step's first complete run. Its later runs make no others."""
 
     accepted: Collection[int] | None = None
+    has_settled: bool = False  # a later run could have made another: the first had set some state for good
 
 
-_script: ContextVar[_Script | None] = ContextVar("fshard_loops", default=None)
+_script: ContextVar[Script | None] = ContextVar("fshard_loops", default=None)
 
 
 @contextmanager
-def making_loops() -> Iterator[None]:
+def making_loops() -> Iterator[Script]:
     """Lets the one step that is traced inside have loops."""
-    token = _script.set(_Script())
+    token = _script.set(script := Script())
     try:
-        yield
+        yield script
     finally:
         _script.reset(token)
 
@@ -152,11 +153,17 @@ class Loops:
             yield None
             return
         self._trials, self._is_open = self._trials + 1, True
-        allowed = self._script.accepted is None or self._trials in self._script.accepted
+        script, number = self._script, self._trials
+
+        def may_loop() -> bool:
+            steady, allowed = state.is_steady(), script.accepted is None or number in script.accepted
+            script.has_settled |= steady and not allowed
+            return steady and allowed
+
         try:
             state = Steadiness(self._closure, roots)
             with self._streams.stretch() as stretch:
-                trial = Trial(self._recorder, attempts, stretch, lambda: allowed and state.is_steady())
+                trial = Trial(self._recorder, attempts, stretch, may_loop)
                 yield trial
         finally:
             self._is_open = False

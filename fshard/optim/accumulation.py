@@ -1,6 +1,7 @@
 """Gradient accumulation over microbatches."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar, cast
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fshard.capture.loops import Addition, Attempts, Trial
 from fshard.capture.recording import running_loops
-from fshard.compat.tensors import writes_to
+from fshard.compat.tensors import innermost, storage_id, writes_to
 from fshard.errors import ArgumentError
 from fshard.errors.arguments import checks_arguments
 from fshard.manual.body import current_body
@@ -89,6 +90,12 @@ class _Microbatches(Generic[Batch]):
                 f"{found or 'there are none'}. Close over the tensors that are not to be split."
             )
         self.n, self.leaves, self._structure, self._split = n, leaves, structure, lengths.keys()
+        tensors = {id(leaves[i]): leaves[i] for i in lengths}
+        memories = {key: storage_id(innermost(x)) for key, x in tensors.items()}
+        sharers = Counter(memories.values())  # tensors that share memory must see each other's writes
+        self._copied = {
+            key for key, x in tensors.items() if x.is_contiguous() and sharers[memories[key]] == 1
+        }
         self.larger = operator.index(rows % n)  # how many have a row more than the others
         fewer = rows // n
         self.rows = [fewer + 1] * self.larger + [fewer] * (n - self.larger if fewer > 0 else not self.larger)
@@ -104,7 +111,7 @@ class _Microbatches(Generic[Batch]):
         for i in self._split:
             if id(x := leaves[i]) not in copies:
                 rows = pick(x, index, self.n)
-                copies[id(x)] = rows, _contiguous(rows) if x.is_contiguous() else rows
+                copies[id(x)] = rows, _contiguous(rows) if id(x) in self._copied else rows
             leaves[i] = copies[id(x)][1]
         result = fn(cast(Batch, self._structure.unflatten(leaves)))
         for rows, copy in copies.values():

@@ -1,18 +1,22 @@
 """Finds the ways in which a step costs more than it needs to, or may not do what was meant."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fshard.capture.signature import MODES, Signature
 from fshard.errors import warn
-from fshard.ir import spell
+from fshard.ir import Layout, spell
+from fshard.ir.graph import Phase
+from fshard.ir.listing import stored_as
 from fshard.ir.trace import Change, Read
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
+from fshard.passes.schedule.instructions import Gather, Send, readers_of
 from fshard.passes.stages import StagedSchedule
 from fshard.policy.dataflow import Dataflow
 
-_LARGE_CLOSURE = 1 << 22  # bytes
+_LARGE = 1 << 22  # bytes
 _SHAPE_RETRACES, _VALUE_RETRACES = 8, 3  # caused by one argument, before a warning
 _CALLS_A_TRACE = 500  # with more between two traces, those cost little
 _SIZES = (
@@ -47,6 +51,11 @@ def diagnose(scheduled: Scheduled) -> Iterator[str]:
         )
     if isinstance(scheduled.schedule, StagedSchedule):
         yield from _idle_stages(scheduled.schedule)
+        if strays := _strays(scheduled.schedule):
+            yield (
+                f"These weights are stored on one stage but read only on another, so each call sends them: "
+                f"{_some(strays)}. Give them a unit of their own, with the stage on which they run."
+            )
     if large := _large_closures(scheduled):
         yield (
             f"The step closes over large tensors, which every rank keeps whole: {_some(large)}. "
@@ -68,12 +77,37 @@ def _idle_stages(schedule: StagedSchedule) -> Iterator[str]:
     if schedule.microbatches == 1:
         yield (
             "The pipeline's stages will idle, since the step has one microbatch and they work on it in turn. "
-            f"The results are right. Wrap the model's pass in fshard.accumulate, with {4 * ranks} or so."
+            f"The results are right. Use fshard.accumulate(grad(loss), {4 * ranks}), with grad inside it."
         )
-    for line in {section.obstacle for section in schedule.sections} - {""}:
+    for obstacle in dict.fromkeys(section.obstacle for section in schedule.sections if section.obstacle):
         yield (
-            f"The pipeline's stages will idle, since the microbatches must run one at a time: at {line}, one "
-            "goes through the stages again, or changes state that the next needs. The results are right."
+            f"The pipeline's stages will idle, since the microbatches must run one at a time: {obstacle}. "
+            "The results are right."
+        )
+
+
+def _strays(schedule: StagedSchedule) -> list[str]:
+    instrs = schedule.listing.nodes
+    readers = readers_of(instrs)
+    gathered = (zip(x.inputs, x.outputs, strict=True) for x in instrs if isinstance(x.action, Gather))
+    return [
+        stored_as(stored.layout)
+        for stored, whole in itertools.chain.from_iterable(gathered)
+        if whole.value.nbytes >= _LARGE
+        and all(isinstance(x.action, Send) and x.origin.phase is Phase.FORWARD for x in readers[whole])
+        if readers[whole]
+    ]
+
+
+def batch_on_stages(scheduled: Scheduled, layouts: Sequence[Layout | None]) -> Iterator[str]:
+    """Yields a warning if the batch arrives split over a pipeline's axis."""
+    axis, mesh = scheduled.assignment.stage_axis, scheduled.schedule.mesh
+    batch = (x for x, role in zip(layouts, scheduled.assignment.roles, strict=True) if x and role is None)
+    if any(len(x.states) == mesh.ndim and axis in x.split_axes for x in batch):
+        yield (
+            f"The batch is split over {mesh.names[axis or 0]}, along which the pipeline's stages lie, so "
+            "each call gathers it, and each stage's rows count as more rows. If the stages load the same "
+            "rows, leave that axis out of from_local's axes: pass axes=() if there is no other."
         )
 
 
@@ -84,7 +118,7 @@ def _some(names: Sequence[str]) -> str:
 def _large_closures(scheduled: Scheduled) -> list[str]:
     trace = scheduled.traced.trace
     pairs = zip(trace.captured, trace.graph.inputs[len(scheduled.traced.signature.leaves) :], strict=False)
-    return [f"{c.name} ({spell(v.shape, v.dtype)})" for c, v in pairs if v.nbytes >= _LARGE_CLOSURE]
+    return [f"{c.name} ({spell(v.shape, v.dtype)})" for c, v in pairs if v.nbytes >= _LARGE]
 
 
 def _trained_though_frozen(scheduled: Scheduled) -> list[str]:

@@ -75,8 +75,15 @@ def capture_call(
 
 
 def _traced(options: Options, signature: Signature, items: Sequence[Any], device: torch.device) -> Traced:
-    """Traces a call with loops, or again without them if the step turns out to need that."""
+    """Traces a call with loops, or again without them if the step turns out to need that.
+
+    A model that sets something up in its first call would keep its first microbatch out of the loop for good.
+    """
     try:
+        with making_loops() as script:
+            traced = trace_call(options, signature, items, device)
+        if traced.trace.advances or not script.has_settled:
+            return traced
         with making_loops():
             return trace_call(options, signature, items, device)
     except MustUnrollError as error:

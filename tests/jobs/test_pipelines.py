@@ -131,6 +131,28 @@ def test_a_step_without_microbatches_works_and_says_that_stages_idle():
 
 
 @on_ranks(2)
+def test_rows_that_are_joined_over_the_stages_count_twice_with_a_warning():
+    fn = fshard.accumulate(loss, 4)
+    step, x = fshard.shard(fn, mesh(pp=2), staged([0, 1])), rows(4)
+    torch.testing.assert_close(step(layers(2), fshard.from_local(x, mesh(pp=2), ())), fn(layers(2), x))
+    with pytest.warns(fshard.FshardWarning, match="The batch is split over pp"):
+        torch.testing.assert_close(step(layers(2), fshard.from_local(x, mesh(pp=2))), fn(layers(2), x))
+
+
+@on_ranks(2)
+def test_large_weights_that_run_only_on_another_stage_are_named():
+    def fn(params, x):
+        return (layer(params["layer1"], layer(params["layer0"], x)) @ params["layer0"]["head"]).mean()
+
+    params = layers(2)
+    params["layer0"]["head"] = torch.ones(WIDTH, 1 << 16).double()
+    with pytest.warns(
+        fshard.FshardWarning, match=r"read only on another, so each call sends them: layer0\.head\."
+    ):
+        check(fshard.accumulate(fn, 3), mesh(pp=2), staged([0, 1]), params, rows(3))
+
+
+@on_ranks(2)
 def test_ranks_with_no_stage_are_named():
     with pytest.warns(fshard.FshardWarning, match="ranks at pp=1 have no stage"):
         check(fshard.accumulate(grad(loss), 3), mesh(pp=2), staged([0, 2]), layers(2), rows(6))
@@ -236,6 +258,59 @@ def test_a_shard_map_on_the_whole_mesh_runs_within_a_stage():
     )
     got = fshard.shard(fn, grid, staged([0, 1]))(layers(2), rows(12))
     torch.testing.assert_close(fshard.gather(got), plain(layers(2), rows(12)))
+
+
+NOTED = []
+
+
+@torch.library.custom_op("pipelines::noted", mutates_args=())
+def noted(x: torch.Tensor, forward: bool) -> torch.Tensor:
+    """Its backward pass scales by what its latest forward pass has noted."""
+    NOTED.extend([x.sum().item()] * forward)
+    return x * NOTED[-1]
+
+
+@torch.library.custom_op("pipelines::noise", mutates_args=())
+def noise(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+noted.register_fake(lambda x, forward: torch.empty_like(x))
+noise.register_fake(torch.empty_like)
+
+
+@on_ranks(2)
+def test_custom_ops_keep_their_order_and_draw_other_values_on_each_stage():
+    def fn(params, x):
+        h = layer(params["layer0"], x)
+        noted(h, True)
+        return noted(grad(lambda p: loss(p, x))(params)["layer0"]["w"], False)
+
+    with pytest.warns(fshard.FshardWarning, match="pipelines.noted.* may have effects"):
+        check(fshard.accumulate(fn, 4), mesh(pp=2), staged([0, 1]), layers(2), rows(8))
+
+    def noises(params, x):
+        return [noise(layer(each, x)).sum(0) for each in params.values()]
+
+    torch.manual_seed(0)
+    step = fshard.shard(fshard.accumulate(noises, 3), mesh(pp=2), staged([0, 1]))
+    drawn = [x for _ in range(2) for x in step(layers(2), rows(3))]
+    assert len({x.sum().item() for x in drawn}) == 4
+
+
+@on_ranks(2)
+def test_after_a_failure_all_ranks_have_lost_the_same_parameters():
+    def fn(params, x, index):
+        grads = fshard.accumulate(grad(loss), 4)(params, x)
+        torch.utils._pytree.tree_map(lambda p, g: p.sub_(g), params, grads)
+        return params["layer1"]["b"][index]
+
+    params = fshard.distribute(layers(2), mesh(pp=2), staged([0, 1]))
+    with pytest.raises((IndexError, fshard.FshardError), match="out of bounds"):
+        fshard.shard(fn, mesh(pp=2), staged([0, 1]))(params, rows(8), torch.tensor([WIDTH]))
+    lost = [None, None]
+    dist.all_gather_object(lost, [x.donated for x in torch.utils._pytree.tree_leaves(params)])
+    assert lost[0] == lost[1]
 
 
 @on_ranks(3)

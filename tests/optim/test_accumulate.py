@@ -157,3 +157,8 @@ def test_a_microbatch_can_be_viewed_as_its_batch_can_and_writes_reach_the_batch(
         labels = torch.arange(12.0).view(6, 2)
         assert accumulate(fn, 3)(1.0, (labels, labels)) == 78 / 3
         assert torch.equal(labels, torch.arange(1.0, 13).view(6, 2))
+
+
+def test_microbatches_of_two_views_of_one_tensor_see_each_others_writes():
+    x = torch.ones(4, 2)
+    assert accumulate(lambda _, batch: (batch[0].zero_() + batch[1]).sum(), 2)(None, (x, x.view(4, 2))) == 0

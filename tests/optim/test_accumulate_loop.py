@@ -406,6 +406,10 @@ def inside_a_shard_map(w, x):
     return fshard.shard_map(body, mesh(dp=2), (Place(), Place(dp=Shard(0))), Place())(w, x)
 
 
+def a_product_of_weights_alone(w, x):
+    return accumulate(lambda w, x: (w.view(-1, 1) @ w.view(1, -1), loss_of(w, x)), 4)(w, x)
+
+
 def updates_in_place(w, x):
     w = w.clone().mul_(0.5)
     return accumulate(lambda w, x: loss_of(w.mul_(0.9), x), 4)(w, x), w
@@ -416,7 +420,7 @@ def no_rows(w, x):
 
 
 STEPS = [
-    *(a_shard_map_inside, inside_a_shard_map, updates_in_place, no_rows),
+    *(a_shard_map_inside, inside_a_shard_map, updates_in_place, no_rows, a_product_of_weights_alone),
     *(a_counter_in_the_step, an_iterator_in_the_step, a_generator_and_an_array_in_the_step, a_list_of_losses),
     *(gradients_in_grad, a_backward_pass_afterwards, writes_to_the_microbatch, writes_to_the_batch),
     *(reads_of_a_constant_batch, a_count_that_is_read, state_that_is_only_carried, new_data_for_a_tensor),

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ from fshard.passes.lower.loops import LoopLowering
 from fshard.passes.lower.memory import in_place
 from fshard.passes.lower.ops import lower_op
 from fshard.passes.lower.peephole import tidy
-from fshard.passes.lower.program import Program, Var
+from fshard.passes.lower.program import GroupOf, Program, Var
 from fshard.passes.lower.reductions import Reductions
 from fshard.passes.lower.reshards import start_reshard
 from fshard.passes.lower.state import InFlight, RankState
@@ -66,7 +67,8 @@ def lower(
     `device` is the mesh's, or else the CPU. `functional` leaves the reuse of temporaries to a compiler.
     """
     if isinstance(schedule, StagedSchedule):
-        schedule = schedule.at(coords[schedule.axis])
+        groups = (*map(GroupOf, schedule.groups), GroupOf((schedule.axis,), swaps=True))
+        return replace(_lower(schedule.at(coords[schedule.axis]), coords, device, functional), groups=groups)
     if isinstance(schedule, Schedule):
         return _lower(schedule, coords, device, functional)
     try:

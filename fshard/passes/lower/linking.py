@@ -27,7 +27,7 @@ class Linked:
     """A program in two parts. Both may read the `groups`, and the buffers in the arena."""
 
     source: Program
-    groups: tuple[GroupOf, ...]  # in the order of their first uses, which is the same on every rank
+    groups: tuple[GroupOf, ...]  # in the order in which all ranks make them
     arena: Mapping[Var, int]  # the byte offset of each buffer
     arena_nbytes: int
     setup: Program  # runs once, and takes no inputs
@@ -41,7 +41,8 @@ def link(program: Program, device: torch.device, inductor: Cache | None = None) 
     Only the CPU gets an arena. Its allocator returns large blocks to the system, and faulting them in again
     on every call costs more than the copies into them. Accelerators have a caching allocator.
     """
-    groups = tuple(dict.fromkeys(group for call in program.calls for group in find(call.args, GroupOf)))
+    used = (group for call in program.calls for group in find(call.args, GroupOf))
+    groups = tuple(dict.fromkeys((*program.groups, *used)))
     spans = arena_spans(program) if device.type == "cpu" else {}
     arena, nbytes = pack_arena({var: span for var, span in spans.items() if not var.is_sized})
     setup, body = hoist_constants(_sharing_kernels(program), arena.keys())

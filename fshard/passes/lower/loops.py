@@ -104,7 +104,7 @@ class LoopLowering:
         if isinstance(turns := begin.action, Turns):
             code.emit(
                 take_turns,
-                (GroupOf((turns.axis,), swaps=True), rounds_of(self._state, turns, trips)),
+                (GroupOf((turns.axis,)), rounds_of(self._state, turns, trips)),
                 (trip,),
             )
         else:
@@ -140,7 +140,8 @@ def with_products_accumulated(program: Program) -> Program:
     for call in totals:
         found, total = match(_WEIGHTED_PRODUCT, call.args[0], makers.get), call.kwargs["out"]
         if found and isinstance(found["share"], float) and total.dtype in (torch.float32, torch.float64):
-            product = makers[found["product"]]
+            if (product := makers[found["product"]]).origin.section != call.origin.section:
+                continue  # it is the same on every trip, and made before the loop
             options = {"alpha": found["share"], "out": total}
             changed |= dict.fromkeys((call, makers[call.args[0]], makers[found["term"]]))
             changed[product] = replace(

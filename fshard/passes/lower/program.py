@@ -134,6 +134,9 @@ class Program:
     calls: tuple[Call, ...]
     outputs: tuple[Var, ...]
     overwrites: frozenset[Bundle] = frozenset()  # the input bundles that it writes to
+    groups: tuple[
+        GroupOf, ...
+    ] = ()  # those that other ranks' programs use, which all ranks must make together
 
     def with_calls(
         self,

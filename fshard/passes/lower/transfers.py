@@ -73,7 +73,7 @@ def start_exchange(state: RankState, in_flight: InFlight, instr: Instruction, ac
     )
     halves = zip((instr.inputs, instr.outputs), action.origins, strict=True)
     listed = [_listed(state, action.axis, values, origin) for values, origin in halves if origin]
-    args = GroupOf((action.axis,), swaps=True), inbox, outbox, action.peer, f"a transfer {listed[0].reason}"
+    args = GroupOf((action.axis,)), inbox, outbox, action.peer, listed[0].reason
     in_flight.start(instr, start_swap, args, lambda: _unpack(state, inbox, instr.outputs), *listed)
 
 

@@ -65,8 +65,8 @@ MAIL = object()
 """An argument that becomes the loop's `Mail`."""
 
 
-def start_swap(group: Group, inbox: Tensor, outbox: Tensor, peer: int, what: str) -> Waiter:
-    return group.swap(inbox, outbox, peer, what)
+def start_swap(group: Group, inbox: Tensor, outbox: Tensor, peer: int, reason: str) -> Waiter:
+    return group.swap(inbox, outbox, peer, f"a transfer {reason}")
 
 
 def take_turns(body: Callable[[Tensor, Mail], Iterator[None]], group: Group, rounds: Rounds) -> None:
@@ -83,11 +83,12 @@ def take_turns(body: Callable[[Tensor, Mail], Iterator[None]], group: Group, rou
         else:
             if step.received:
                 mail.parcels[step.received] = nothing.new_empty(rounds.size(step.received))
-            waits[step] = group.swap(
+            waits[step] = start_swap(
+                group,
                 mail.parcels[step.received] if step.received else nothing,
                 mail.parcels.pop(step.sent) if step.sent else nothing,
                 step.peer,
-                f"a transfer {rounds.describe(step)[0].reason}",
+                rounds.describe(step)[0].reason,
             )
 
 
@@ -150,7 +151,7 @@ def _add_turns(result: Execution, begin: Call, chunks: Sequence[range]) -> None:
         else:
             inbox, outbox = (Var((rounds.size(x),), torch.uint8) for x in (step.received, step.sent))
             listed, handles[step] = rounds.describe(step), Var()
-            args = group, inbox, outbox, step.peer, f"a transfer {listed[0].reason}"
+            args = group, inbox, outbox, step.peer, listed[0].reason
             call = Call(start_swap, args, {}, (handles[step],), "other", collectives=listed, origin=origin)
         result.runs.append((range(len(result.calls), len(result.calls) + 1), None))
         result.calls.append(call)

@@ -47,7 +47,7 @@ def overlap(
     instrs: Sequence[Instruction], outputs: Sequence[LocalValue], overwritten: Mapping[LocalValue, LocalValue]
 ) -> list[Instruction]:
     """Returns the final order. `overwritten` maps a result to the donated input whose memory it may take."""
-    sections = itertools.groupby(sorted(instrs, key=_section), _section)
+    sections = itertools.groupby(sorted(instrs, key=section_of), section_of)
     ordered: list[Instruction] = []
     for section in reversed([list(section) for _, section in sections]):
         begin, end = ([instr for instr in section if instr.target is marker] for marker in (BEGIN, END))
@@ -57,7 +57,7 @@ def overlap(
     return ordered
 
 
-def _section(instr: Instruction) -> int:
+def section_of(instr: Instruction) -> int:
     return instr.origin.section
 
 

@@ -6,9 +6,10 @@ Elsewhere it is a sweep, a direction, and how many handovers lead to it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from fshard.compat.ops import op_name
 from fshard.ir.graph import Phase
 from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END
 from fshard.ir.timetable import Chunk, Message, Pass, Timetable, Turn, check_no_deadlock
@@ -29,14 +30,14 @@ class Section:
     sends: Sequence[Sequence[Instruction]]  # for each message
     ends: Sequence[Instruction]  # a loop's first and last instruction
     microbatches: int
-    obstacle: str = ""  # the user's line that makes its microbatches run one at a time
+    obstacle: str = ""  # why its microbatches run one at a time, if they do
 
 
 def chunked(instrs: Sequence[Instruction], ranks: int, stages: int, schedule: str) -> Section:
     """Returns the instructions of one section, which are in order, as chunks that can't deadlock."""
     ends = [instr for instr in instrs if instr.target is BEGIN or instr.target is END]
     body = [instr for instr in instrs if instr not in ends]
-    sources = _sources(body)
+    sources = _sources(body, ranks)
     if ends:
         assert isinstance(ends[0].action, Compute)
         trips = ends[0].action.op.args[0]
@@ -52,14 +53,15 @@ def _stage(instr: Instruction) -> int:
     return instr.origin.stage
 
 
-def _sources(instrs: Sequence[Instruction]) -> _Sources:
+def _sources(instrs: Sequence[Instruction], ranks: int) -> _Sources:
     """Returns, for each instruction, those of these that it must follow."""
     makers, sources, ordered = makers_of(instrs), {}, dict[int, Instruction]()
     for instr in instrs:
         sources[instr] = [makers[x] for x in instr.inputs if x in makers]
         if instr.keeps_order:
-            sources[instr] += [ordered[_stage(instr)]] if _stage(instr) in ordered else []
-            ordered[_stage(instr)] = instr
+            position = _stage(instr) % ranks
+            sources[instr] += [ordered[position]] if position in ordered else []
+            ordered[position] = instr
     return sources
 
 
@@ -80,11 +82,7 @@ def _loop(
         first = max(latest[0], instr.origin.backward)
         passes = ((k, (-1) ** k * _stage(instr), 0) for k in (first, first + 1))
         clocks[instr] = next(clock for clock in passes if clock >= latest)
-    carries = {instr.outputs[0]: clocks[instr] for instr in body if instr.target is CARRY}
-    late = (
-        x for x in body if clocks[x][0] > 1 or (x.target is CARRY_ON and carries[x.inputs[0]] != clocks[x])
-    )
-    obstacle = next((instr.origin.source or "a line of its own" for instr in late), "")
+    obstacle = next(_obstacles(body, clocks, ranks), "")
     if not obstacle and Action(0, 0, "W") in times:
         _put_off_weight_gradients(body, sources, clocks)
 
@@ -98,6 +96,25 @@ def _loop(
         order = {x: (times[Action(chunks[x.chunk].stage, x.trip, kinds[x.chunk])],) for x in turns}
     table = Timetable.of(ranks, chunks, messages, order, loops=True)
     return Section(table, _without_sends(groups.values()), sends, ends, trips, obstacle)
+
+
+def _obstacles(
+    body: Sequence[Instruction], clocks: Mapping[Instruction, _Clock], ranks: int
+) -> Iterator[str]:
+    """Yields the reasons why a microbatch can't start until the one before it has ended."""
+    carries = {instr.outputs[0]: clocks[instr] for instr in body if instr.target is CARRY}
+    effects: dict[int, _Clock] = {}  # by position
+    for instr in body:
+        clock, line = clocks[instr], instr.origin.source
+        if clock[0] > 1:
+            yield f"at {line}, one goes through the stages again"
+        if instr.target is CARRY_ON and carries[instr.inputs[0]] != clock:
+            yield f"at {line}, one changes state that the next needs sooner"
+        if instr.keeps_order and effects.setdefault(_stage(instr) % ranks, clock) != clock:
+            yield (
+                f"at {line}, {op_name(instr.target)} may have effects, and so keeps its order. "
+                "If it has none, give it a rule"
+            )
 
 
 def _put_off_weight_gradients(

@@ -26,15 +26,18 @@ from fshard.passes.schedule.instructions import (
     Compute,
     EndTurn,
     Exchange,
+    Gather,
     Instruction,
     LocalValue,
     Post,
+    Reduce,
+    Reshard,
     Start,
     Turns,
     Wait,
 )
 from fshard.passes.schedule.listing import ScheduleListing
-from fshard.passes.schedule.overlap import overlap_section
+from fshard.passes.schedule.overlap import overlap_section, section_of
 from fshard.passes.stages.chunks import Section, chunked
 from fshard.passes.stages.placement import place_on_stages
 from fshard.passes.stages.sends import dispatched_rows, with_sends
@@ -55,6 +58,17 @@ class StagedSchedule(Interface):
     @property
     def microbatches(self) -> int:
         return max(sum(section.microbatches for section in self.sections), 1)
+
+    @property
+    def groups(self) -> list[tuple[int, ...]]:
+        """The axes of the collectives within any stage."""
+        found: set[tuple[int, ...]] = set()
+        for instr in self.listing.nodes:
+            if isinstance(action := instr.action, Gather):
+                found.update(x.slot.segment.over for x in instr.inputs if x.slot.segment.ranks > 1)
+            elif isinstance(action, (Reduce, Reshard)) and instr.communicates:
+                found.add(action.axes if isinstance(action, Reduce) else action.moves[0].axes)
+        return sorted(found)
 
     def lines(self) -> Iterator[str]:
         yield from lines_of(self.listing, origins=False)
@@ -139,20 +153,16 @@ def schedule_stages(
     edge = interface(job, mesh, inputs, held[0])
     instrs, final = with_units_merged(edge, instrs, distinct, job.assignment)
     renamed = dict(zip(distinct, final, strict=True))
-    instrs.sort(key=_section)
+    instrs.sort(key=section_of)
     return StagedSchedule(
         **vars(edge),
         axis=axis,
-        name=name,
+        name=name if any(instr.target is BEGIN for instr in instrs) else "1f1b",
         stages=stages,
-        sections=tuple(chunked([*x], ranks, stages, name) for _, x in itertools.groupby(instrs, _section)),
+        sections=tuple(chunked([*x], ranks, stages, name) for _, x in itertools.groupby(instrs, section_of)),
         results=[[renamed[x] for x in results] for results in held],
         listing=ScheduleListing(inputs, instrs, final, mesh=mesh),
     )
-
-
-def _section(instr: Instruction) -> int:
-    return instr.origin.section
 
 
 _Part = Instruction | Sequence[Instruction]

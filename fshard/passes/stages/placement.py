@@ -17,6 +17,7 @@ from fshard.kernels import LINEAR_CROSS_ENTROPY
 from fshard.passes.schedule.activations import is_view_of, local_bytes
 from fshard.passes.schedule.instructions import Compute, Gather, Instruction, LocalValue
 from fshard.policy import Unit
+from fshard.rules import is_elementwise
 
 _NEVER = 1 << 100  # the cost of sending what can't be sent
 
@@ -30,7 +31,7 @@ def place_on_stages(
     """Returns the stage of each instruction that is not free.
 
     Args:
-        summing: Those that only add to a loop's totals. They have no say, since each stage sums its own.
+        summing: Those that only add to a sum. They have no say, since each stage sums its own.
     """
     flow = _Flow(instrs, units, summing)
     _pin_readers_of_weights(flow)
@@ -80,6 +81,7 @@ class _Flow:
         self.used_on: defaultdict[str, set[int]] = defaultdict(set)  # by unit, in a forward pass
         homes = {x: unit.path if unit.stage else None for unit in units for x in unit.segments}
         bases: dict[LocalValue, LocalValue] = {}
+        self._activations: set[LocalValue] = set()  # what a forward pass has computed with weights
         for instr in instrs:
             reads = [bases[x] for x in instr.inputs if x in bases]
             stored = [homes[x.slot.segment] for x in (*instr.outputs, *instr.inputs) if x.layout.slot]
@@ -99,6 +101,10 @@ class _Flow:
             if (unit := self._unit_made_from(node, bases)) is not None:
                 node.pin(self.stages[unit])
                 self.weights.update(dict.fromkeys(instr.outputs, unit))
+            elif sense > 0 and (stored or any(x in self.weights or x in self._activations for x in reads)):
+                self._activations.update(instr.outputs)
+            elif sense > 0 and reads:  # it works on gradients, for a later pass
+                node.sense = 0
             self.nodes.append(node)
             for x in reads:
                 self.readers[x].append(node)
@@ -106,12 +112,20 @@ class _Flow:
                 bases[x], self.makers[x] = x, node
 
     def _unit_made_from(self, node: _Node, bases: Collection[LocalValue]) -> str | None:
-        instr = node.instr
+        """Returns the unit, if the node gives its weights: as they are, or cast, masked or perturbed."""
+        instr, weights = node.instr, [x for x in node.reads if x in self.weights]
         if isinstance(instr.action, Gather):
             return instr.action.unit.path
-        units = {self.weights.get(x) for x in node.reads}
-        alone = all(x in bases or not x.value.shape for x in instr.inputs)
-        return units.pop() if len(units) == 1 and alone and not node.pinned else None
+        if node.pinned or len({self.weights[x] for x in weights}) != 1:
+            return None
+        alone = weights == node.reads and all(x in bases or not x.value.shape for x in instr.inputs)
+        changed = (
+            node.sense > 0
+            and is_elementwise(instr.target)
+            and self._activations.isdisjoint(node.reads)
+            and instr.outputs[0].value.nbytes == weights[0].value.nbytes
+        )
+        return self.weights[weights[0]] if alone or changed else None
 
     def units_read(self, node: _Node) -> list[str]:
         """Returns the units whose weights it computes with, that of the latest stage first."""
@@ -158,7 +172,8 @@ def _pin_readers_of_weights(flow: _Flow) -> None:
                 if own >= latest or ahead[node] & sum(others):
                     latest, by = own, unit
                 node.pin(latest)
-                used_on[unit].add(latest)
+                for each in units:
+                    used_on[each].add(latest)
             elif len(used_on[unit]) <= 1:
                 node.pin(max(used_on[unit], default=own))
         reached[node] = latest, by

@@ -15,7 +15,15 @@ from fshard.ir.graph import Op, Phase
 from fshard.ir.loops import TOTAL
 from fshard.passes.propagate import Choice, Execution
 from fshard.passes.schedule.activations import is_view_of
-from fshard.passes.schedule.instructions import Compute, Instruction, LocalValue, Reshard, readers_of, redone
+from fshard.passes.schedule.instructions import (
+    Compute,
+    Instruction,
+    LocalValue,
+    Reduce,
+    Reshard,
+    readers_of,
+    redone,
+)
 
 aten = torch.ops.aten
 
@@ -24,17 +32,23 @@ _Parts = dict[int, LocalValue]  # by stage
 
 
 def summing_instructions(instrs: Sequence[Instruction]) -> set[Instruction]:
-    """Returns the totals of loops, what is linear and leads only to them, and the sums of single numbers."""
+    """Returns the totals of loops, the sums after a backward pass, and the linear steps that lead to them."""
     readers, found = readers_of(instrs), set[Instruction]()
     for instr in reversed(instrs):
         if not _terms(instr):
             continue
         (out,) = instr.outputs
+        leads_to_sums = all(x in found and out not in x.inputs[_terms(x) :] for x in readers[out])
         if instr.origin.section % 2:
-            uses = (x in found and out not in x.inputs[_terms(x) :] for x in readers[out])
-            sums = instr.target is TOTAL or all(uses)
+            sums = instr.target is TOTAL or leads_to_sums
+        elif instr.origin.phase not in (Phase.WEIGHT_GRADIENT, Phase.UPDATE):
+            sums = False
+        elif instr.target is aten.add.Tensor:
+            sums = all(
+                x in found or isinstance(x.action, Reduce) or not x.origin.backward for x in readers[out]
+            )
         else:
-            sums = instr.target is aten.add.Tensor and instr.is_scalar and instr.origin.phase is Phase.UPDATE
+            sums = leads_to_sums and bool(readers[out])
         if sums:
             found.add(instr)
     return found
@@ -45,18 +59,20 @@ def _terms(instr: Instruction) -> int:
     action, values = instr.action, (*instr.inputs, *instr.outputs)
     if len(instr.outputs) != 1 or not instr.inputs or any(x.layout.slot for x in values):
         return 0
-    if not all(x.value.dtype.is_floating_point for x in (values[0], values[-1])):
-        return 0
+    first, out = values[0].value.dtype, values[-1].value.dtype
+    if not (first.is_floating_point and out.is_floating_point) or out.itemsize < first.itemsize:
+        return 0  # terms that cancel could overflow a narrower dtype
     if isinstance(action, Reshard):
-        return all(s == Pending() for x in values for s in x.layout.states if isinstance(s, Pending))
+        return int(all(s == Pending() for x in values for s in x.layout.states if isinstance(s, Pending)))
     if not isinstance(action, Compute) or action.choice.handled:
         return 0
     op = action.op
     if op.target is TOTAL or (op.target is aten.add.Tensor and len(op.inputs) == 2 and not op.kwargs):
-        alike = len({(x.value.shape, x.value.dtype, x.value.device, x.layout) for x in values}) == 1
-        return len(op.inputs) * alike
+        kinds = {(x.value.shape, x.value.dtype, x.value.device, x.layout) for x in values}
+        return len(op.inputs) if len(kinds) == 1 else 0
     scales = op.target in _SCALINGS or (op.target is aten.masked_fill.Scalar and op.args[2] == 0)
-    return op.args[0] is op.inputs[0] and (scales or is_view_of(instr)) and op.inputs[0] not in op.inputs[1:]
+    once = op.args[0] is op.inputs[0] and op.inputs[0] not in op.inputs[1:]
+    return int(once and (scales or is_view_of(instr)))
 
 
 def with_partial_sums(

@@ -9,7 +9,7 @@ from torch import Tensor
 from fshard.errors import warn
 from fshard.ir.resizing import Binding, Resizer
 from fshard.ir.sizes import current_symbols
-from fshard.passes.diagnostics import diagnose
+from fshard.passes.diagnostics import batch_on_stages, diagnose
 from fshard.passes.lower import lower
 from fshard.passes.lower.inductor import Cache
 from fshard.passes.lower.linking import Linked, link
@@ -75,6 +75,9 @@ class EntryBuilder:
         plan: int,
         resize: Resize,
     ) -> Ready:
-        entry = Entry(scheduled, executable, [*map(spec_held, tensors)], self._options, comm, resize)
+        incoming = [*map(spec_held, tensors)]
+        for warning in batch_on_stages(scheduled, [spec and spec.layout for spec in incoming]):
+            warn(warning)
+        entry = Entry(scheduled, executable, incoming, self._options, comm, resize)
         answers = digest(repr([read.answer for read in scheduled.traced.trace.reads]))
         return Ready(entry, plan, answers, Watched(scheduled, tensors))

@@ -28,6 +28,7 @@ from fshard.passes.pipeline import Scheduled
 from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.driver import Interface
 from fshard.passes.schedule.instructions import LocalValue
+from fshard.passes.stages import StagedSchedule
 from fshard.runtime.calls.checks import InputChecks, MemoryRanges
 from fshard.runtime.calls.donation import Donation, spoil
 from fshard.runtime.calls.executable import Executable
@@ -115,14 +116,15 @@ class Entry:
         closed_over: list[Any] = [captured.read() for captured in self._trace.captured]
         tensors = [*arguments, *closed_over, *fed, *self._literals]
         self._checked = self.executable.has_written = False
-        generators = drawing_alike(self._comm) if self._may_draw else nullcontext()
+        stage_axis = self.scheduled.assignment.stage_axis
+        generators = drawing_alike(self._comm, stage_axis) if self._may_draw else nullcontext()
         try:
             with generators:
                 results, writes = self.executable.all_or_none(
                     lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
                 )
         except BaseException as error:
-            if self._donation.inputs or self.scheduled.schedule.reusable:
+            if self._donation.inputs or self.inputs.at_risk:
                 self._abandon(tensors, error)
             raise
         if writes:  # only now that no rank has failed
@@ -214,6 +216,9 @@ class _Packer:
         resize: Resize,
     ) -> None:
         self._donation, self._overwrites, self._device = donation, bool(overwrites), comm.device
+        # The bundles that some rank writes over. A pipeline's positions don't know each other's programs.
+        self.at_risk = set(schedule.reusable.values() if isinstance(schedule, StagedSchedule) else overwrites)
+        self._input_bundles = schedule.input_bundles
         self.specs = [_spec(local, comm, resize) for local in schedule.inputs]
         self.devices = [local.value.device for local in schedule.inputs]
         # For each argument, whether it comes laid out as the program wants it.
@@ -286,9 +291,13 @@ class _Packer:
     def overwritten(self, tensors: Sequence[Tensor]) -> list[int]:
         """Returns the inputs that are still in use, and lie in a buffer that the program writes over."""
         found: list[int] = []
-        for inputs, finder, laid_out, overwritten, _ in self._bundles:
+        for bundle, (inputs, finder, laid_out, *_) in zip(self._input_bundles, self._bundles, strict=True):
             members = [tensors[i] for i in inputs]
-            if overwritten and laid_out and (any(map(is_donated, members)) or finder.find(members)):
+            if (
+                bundle in self.at_risk
+                and laid_out
+                and (any(map(is_donated, members)) or finder.find(members))
+            ):
                 found += [i for i in inputs if not is_donated(tensors[i])]
         return found
 

@@ -13,17 +13,20 @@ from fshard.runtime.ranks.comm import Communicator
 
 
 @contextmanager
-def drawing_alike(comm: Communicator) -> Iterator[None]:
+def drawing_alike(comm: Communicator, stage_axis: int | None = None) -> Iterator[None]:
     """Seeds the generators from the first rank's for the block, unless they are alike already.
 
-    They are then put back, and advanced only if the block has drawn.
+    They are then put back, and advanced only if the block has drawn. In a pipeline each position draws
+    other values, and a rank can't tell whether another has drawn, so all advance.
     """
     generators = [torch.default_generator]
     if comm.device.type == "cuda":
         generators.append(torch.cuda.default_generators[comm.device.index or 0])
     saved, code = [generator.get_state() for generator in generators], _code(generators)
     differ, seed = comm.control.agree("the random state of a step's custom ops", (), key=code, detail=code)
-    if not differ:
+    if stage_axis is not None:
+        seed += 1 + comm.coords[stage_axis]
+    elif not differ:
         yield
         return
     seeded = _code([generator.manual_seed(seed) for generator in generators])
@@ -33,7 +36,7 @@ def drawing_alike(comm: Communicator) -> Iterator[None]:
         drew = _code(generators) != seeded
         for generator, state in zip(generators, saved, strict=True):
             generator.set_state(state)
-        if drew:
+        if drew or stage_axis is not None:
             torch.rand((), device="cpu")
 
 

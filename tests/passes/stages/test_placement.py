@@ -1,12 +1,19 @@
 """What crosses between the stages, what a rank holds, and what is refused."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.func import grad
+from torch.utils._pytree import tree_map
 
 import fshard
-from fshard import Stage, Wrap
+from fshard import Stage, Wrap, optim
+from fshard.passes.lower import lower
+from fshard.passes.lower.linking import link
+from fshard.passes.lower.program import GroupOf
+from fshard.trees import flatten
 from support.pipelines import OPTIMIZER, WIDTH, layer, layers, loss, rows, staged, training, transfers
 
 ACTIVATION, WEIGHT = f"f64[6, {WIDTH}]", f"f64[{WIDTH}, {WIDTH}]"
@@ -146,3 +153,67 @@ def test_a_head_that_is_fused_with_its_loss_counts_as_a_forward_use(head):
         plan = step.plan(params, tokens)
         assert transfers(plan) == {f"f64[256, {WIDTH}]": 8, f"f64[4096, {WIDTH}]": 2}
         assert plan.pipeline.ideal_bubble == pytest.approx(1 / 4)
+
+
+def test_a_tied_head_with_a_bias_of_its_own_runs_on_the_last_stage():
+    def tied(params, x):
+        table = params["layer0"]["w"]
+        return (
+            F.linear(
+                layer(params["layer2"], layer(params["layer1"], x @ table)), table, params["layer3"]["b"]
+            )
+            .sin()
+            .sum()
+        )
+
+    assert plan_of(tied, [0, 0, 1, 1]).pipeline.ideal_bubble == pytest.approx(1 / 4)
+
+
+def test_a_tied_gradient_crosses_once_also_if_the_microbatches_are_no_loop():
+    def tied(params, x):
+        table = params["layer0"]["w"]
+        return (layer(params["layer2"], layer(params["layer1"], x @ table)) @ table.T).square().mean()
+
+    plan = plan_of(tied, [0, 0, 1], 2, schedule="zero_bubble")
+    assert sum(what.startswith(WEIGHT) for what in transfers(plan).elements()) == 2
+    assert plan.pipeline.schedule == "1f1b"
+
+
+@pytest.mark.parametrize("change", ["noise", "gradient"])
+def test_weights_that_the_step_perturbs_stay_on_their_stage(change):
+    gradient = fshard.accumulate(grad(loss), 4)
+
+    def fn(params, x):
+        first = gradient(params, x) if change == "gradient" else tree_map(torch.randn_like, params)
+        norm = optim.global_norm(first) if change == "gradient" else 100
+        return gradient(tree_map(lambda p, g: p + g / norm, params, first), x)
+
+    plan = fshard.shard(fn, fshard.abstract_mesh(pp=2), staged([0, 0, 1, 1])).plan(layers(4), rows(24))
+    assert transfers(plan).keys() == {ACTIVATION}
+
+
+def test_state_that_the_first_call_sets_up_keeps_no_microbatch_out_of_the_loop():
+    config = types.SimpleNamespace(kind=None)
+
+    def lazy(params, x):
+        if config.kind is None:
+            config.kind = "regression"
+        return loss(params, x)
+
+    assert plan_of(lazy, [0, 1]).pipeline.ideal_bubble == pytest.approx(1 / 4)
+
+
+def test_every_position_makes_the_same_groups_in_the_same_order():
+    """Only the last stage sums over two axes, and the third position has no stage."""
+
+    def fn(params, x):
+        return (layer(params["layer0"], x) @ params["layer1"]["w"]).square().sum()
+
+    policy = fshard.or_policy(
+        fshard.path_policy({"layer1.w": fshard.Place(tp=fshard.Shard(1))}), staged([0, 1])
+    )
+    step = fshard.shard(fn, fshard.abstract_mesh(pp=3, dp=2, tp=2), policy)
+    schedule = step._traces.scheduled(*flatten(((layers(2), rows(4)), {}))).schedule
+    made = [link(lower(schedule, (k, 0, 0)), torch.device("cpu")).groups for k in range(3)]
+    collective = [[x for x in groups if len(x.axes) > 1 or x.swaps] for groups in made]
+    assert collective == [[GroupOf((1, 2)), GroupOf((0,), swaps=True)]] * 3
