@@ -290,11 +290,7 @@ def _schedule(pipeline: Pipeline) -> str:
     keys += [("paler: every other stage of a rank", _TURNS["F"][2])] * (
         pipeline.stages > len(pipeline.memory)
     )
-    caption = (
-        f"{pipeline.schedule} over {pipeline.stages} stages and {pipeline.microbatches} microbatches: bubble "
-        f"{pipeline.bubble:.1%}, or {pipeline.ideal_bubble:.1%} with equal stages and free transfers"
-    )
-    return f"<p>{escape(caption)}</p>{_legend([*keys, ('idle', _BLANK)])}{schedule_picture(pipeline)}"
+    return f"<p>{escape(str(pipeline))}</p>{_legend([*keys, ('idle', _BLANK)])}{schedule_picture(pipeline)}"
 
 
 def _positions(pipeline: Pipeline, units: Sequence[Unit]) -> str:

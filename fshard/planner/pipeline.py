@@ -97,6 +97,12 @@ class Pipeline:
     _sections: Sequence[_Section] = field(compare=False)
     _costs: Sequence[_Costs] = field(compare=False)  # by position
 
+    def __repr__(self) -> str:
+        return (
+            f"{self.schedule} over {self.stages} stages and {self.microbatches} microbatches: bubble "
+            f"{self.bubble:.1%}, or {self.ideal_bubble:.1%} with equal stages and free transfers"
+        )
+
     @cached_property
     def memory(self) -> tuple[Memory, ...]:
         """What a rank holds at its peak, for each position on the axis."""

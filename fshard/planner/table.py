@@ -49,8 +49,7 @@ def picture(pipeline: Pipeline) -> list[str]:
         for k, (row, nbytes) in enumerate(zip(rows, pipeline.peak_bytes, strict=True))
     ]
     return [
-        f"{pipeline.schedule} over {pipeline.stages} stages and {pipeline.microbatches} microbatches: bubble "
-        f"{pipeline.bubble:.1%}, or {pipeline.ideal_bubble:.1%} with equal stages and free transfers",
+        str(pipeline),
         *_section(("ranks", legend, "peak"), shown, ranks, right={2}),
     ]
 

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from fshard.compat.ops import op_name
 from fshard.ir.graph import Phase
 from fshard.ir.loops import BEGIN, CARRY, CARRY_ON, END
 from fshard.ir.timetable import Chunk, Message, Pass, Timetable, Turn, check_no_deadlock
@@ -112,7 +111,7 @@ def _obstacles(
             yield f"at {line}, one changes state that the next needs sooner"
         if instr.keeps_order and effects.setdefault(_stage(instr) % ranks, clock) != clock:
             yield (
-                f"at {line}, {op_name(instr.target)} may have effects, and so keeps its order. "
+                f"at {line}, {instr.target} may have effects, and so keeps its order. "
                 "If it has none, give it a rule"
             )
 

@@ -121,7 +121,8 @@ class _Flow:
         alone = weights == node.reads and all(x in bases or not x.value.shape for x in instr.inputs)
         changed = (
             node.sense > 0
-            and is_elementwise(instr.target)
+            and isinstance(instr.action, Compute)
+            and is_elementwise(instr.action.op.target)
             and self._activations.isdisjoint(node.reads)
             and instr.outputs[0].value.nbytes == weights[0].value.nbytes
         )

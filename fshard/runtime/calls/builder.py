@@ -76,7 +76,7 @@ class EntryBuilder:
         resize: Resize,
     ) -> Ready:
         incoming = [*map(spec_held, tensors)]
-        for warning in batch_on_stages(scheduled, [spec and spec.layout for spec in incoming]):
+        for warning in batch_on_stages(scheduled, [x.layout if x else None for x in incoming]):
             warn(warning)
         entry = Entry(scheduled, executable, incoming, self._options, comm, resize)
         answers = digest(repr([read.answer for read in scheduled.traced.trace.reads]))
