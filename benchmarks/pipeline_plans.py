@@ -16,7 +16,7 @@ LENGTH = 8192
 _COLUMNS = (
     "Schedule",
     "Stages",
-    "Planning, CPU seconds",
+    "CPU seconds, with building the model",
     "Bubble",
     "With equal stages and free transfers",
     "Textbook",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal, TypeGuard, get_args
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from fshard.errors import PolicyError
 from fshard.errors.arguments import checks_arguments
 from fshard.ir import MeshShape, Place
+from fshard.trees.containers import OPTIONAL
 
 WrapStrategy = Literal["full_shard", "shard_grad_op", "no_shard"]
 WrapLayout = Literal["flat", "rows"]
@@ -87,7 +88,7 @@ class Wrap:
     layout: WrapLayout = "flat"
     remat: bool = False
     reduce_dtype: torch.dtype | None = None
-    stage: Stage | None = None
+    stage: Stage | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         for name, choices in (("strategy", get_args(WrapStrategy)), ("layout", get_args(WrapLayout))):

@@ -66,11 +66,21 @@ def _recipe(cls: type) -> tuple[Flatten, Unflatten] | None:
     return (_flatten_mapping, partial(_unflatten_mapping, cls)) if is_mapping else None
 
 
+OPTIONAL = {"fshard": "optional"}
+"""The metadata of a field that is no part of a tree while it is None, its default.
+
+A field that is added to one of fshard's own classes needs it, so that earlier checkpoints lack nothing.
+"""
+
+
 def _flatten_dataclass(value: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
     """Returns the fields, and the attributes that `__post_init__` added, since it won't run again."""
     declared = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     added = [name for name in getattr(value, "__dict__", ()) if not name.startswith("__")]
-    names = tuple(dict.fromkeys(declared + added))
+    unset = {
+        x.name for x in dataclasses.fields(value) if x.metadata == OPTIONAL and getattr(value, x.name) is None
+    }
+    names = tuple(name for name in dict.fromkeys(declared + added) if name not in unset)
     return [getattr(value, name) for name in names], names, names
 
 

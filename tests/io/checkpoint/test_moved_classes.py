@@ -42,3 +42,11 @@ def test_it_loads_whole(ranks):
 def test_a_class_that_the_user_has_not_allowed_is_still_refused():
     with torch.serialization.safe_globals([Wrap]):
         assert "needs fshard.layout.place.Place" in error_of(fshard.load, FIXTURE, {"places": []})
+
+
+def test_a_stage_is_saved_where_there_is_one(tmp_path):
+    def wraps(index):
+        return [Wrap(stage=fshard.Stage("pp", index)), Wrap()]
+
+    fshard.save(tmp_path / "wraps", wraps(3))
+    assert fshard.load(tmp_path / "wraps", wraps(0)) == wraps(3)

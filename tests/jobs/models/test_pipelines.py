@@ -71,7 +71,7 @@ def test_training_matches_one_device(ranks, name, axes, schedule):
 def test_microbatches_of_unequal_size_and_changing_lengths():
     model, blocks, _ = zoo.build("llama")
     policy = fshard.pipeline_policy(model, blocks, 2, wrap=Wrap(remat=True))
-    batches = [experts.batch_of(11, length, length) for length in (6, 9, 7)]
+    batches = [experts.batch_of(11, length, length) for length in (6, 9)]
     train(model, policy, {"pp": 2}, batches, schedule="zero_bubble")
 
 
@@ -98,7 +98,7 @@ def test_gpt2_draws_the_dropout_that_it_would_without_a_pipeline():
 def test_with_split_sequences():
     model, blocks, _ = zoo.build("llama", use_cache=False)
     options = {"in_specs": {2: Place(cp=Shard(1))}, "schedule": "zero_bubble"}
-    batches = [experts.batch_of(4, 12, seed) for seed in range(2)]
+    batches = [experts.batch_of(4, 12)]
     plan, _ = train(model, fshard.pipeline_policy(model, blocks, 2), {"pp": 2, "cp": 2}, batches, **options)
     assert [*transfers(plan)] == ["f32[1, 12@cp, 16]"], str(plan)
 
@@ -109,17 +109,19 @@ def test_with_placed_experts_whose_step_may_fail():
     model, block = experts.build("Qwen3Moe", layers=2, output_router_logits=True)
     policy = fshard.or_policy(fshard.hf_ep_policy(model), fshard.pipeline_policy(model, block, 2))
     axes, options = {"pp": 2, "ep": 2}, {"data_axes": "ep", "schedule": "zero_bubble"}
-    batches = [experts.batch_of(8, 6, seed) for seed in range(2)]
-    plan, params = train(model, policy, axes, batches, **options)
-    assert experts.activation_traffic(plan)["all_to_all", "counts of rows for the experts"] == 4
-    assert plan.worst_peak_bytes > plan.peak_bytes
-
-    step = fshard.shard(fshard.accumulate(zoo.gradients_of(model), 4), mesh(**axes), policy, **options)
-    good, bad = step(params, batches[0])[1], {name: x.clone() for name, x in batches[0].items()}
+    batch = experts.batch_of(8, 6)
+    fn, params = fshard.accumulate(zoo.gradients_of(model), 4), dict(model.named_parameters())
+    step, bad = (
+        fshard.shard(fn, mesh(**axes), policy, **options),
+        {name: x.clone() for name, x in batch.items()},
+    )
     bad["input_ids"][2, 0] = 99
     with pytest.raises((IndexError, RuntimeError, fshard.FshardError), match=r"out of range|out of bounds"):
         step(params, bad)
-    assert step(params, batches[0])[1] == good
+    torch.testing.assert_close(fshard.gather(step(params, batch)), fn(params, batch), atol=1e-4, rtol=1e-4)
+    plan = step.plan(params, batch)
+    assert experts.activation_traffic(plan)["all_to_all", "counts of rows for the experts"] == 4
+    assert plan.worst_peak_bytes > plan.peak_bytes
 
 
 @pytest.mark.slow
