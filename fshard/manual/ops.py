@@ -85,6 +85,3 @@ axis_index: Callable[..., Tensor] = torch.ops.fshard.axis_index.default
 enter: Callable[..., Tensor] = torch.ops.fshard.enter.default
 leave: Callable[..., Tensor] = torch.ops.fshard.leave.default
 constrain: Callable[..., Tensor] = torch.ops.fshard.constrain.default
-
-ON_ONE_AXIS = (all_reduce, all_gather, reduce_scatter, all_to_all, permute, axis_index)
-"""The ops with an argument `axis`, which is the name of a mesh axis."""

@@ -50,7 +50,7 @@ class _Costs:
     chunks: Sequence[range]
     peaks: Sequence[Memory]  # of each chunk, with one microbatch under way
     held: Sequence[int]  # the bytes that a microbatch keeps after each chunk of a loop
-    outside: Memory  # the peak in what is no chunk
+    peak: Memory  # of the whole program, likewise
     worst: int | None  # what a rank needs beyond that if its experts get every token
 
     @staticmethod
@@ -107,7 +107,7 @@ class Pipeline:
     def memory(self) -> tuple[Memory, ...]:
         """What a rank holds at its peak, for each position on the axis."""
         return tuple(
-            _largest([costs.outside, *(peak.plus(more) for peak, more in self._turns(position))])
+            _largest([costs.peak, *(peak.plus(more) for peak, more in self._turns(position))])
             for position, costs in enumerate(self._costs)
         )
 
@@ -119,8 +119,7 @@ class Pipeline:
     def worst_peak_bytes(self) -> int | None:
         """The largest peak if one rank's experts get every token of every microbatch. None if none travel."""
         bounds = [
-            peak
-            + costs.worst * (1 + max((more for _, more in self._turns(k)), default=0) // max(1, *costs.held))
+            peak + costs.worst * (1 + max(self.under_way(k), default=0) // max(1, *costs.held))
             for k, (peak, costs) in enumerate(zip(self.peak_bytes, self._costs, strict=True))
             if costs.worst is not None
         ]

@@ -75,11 +75,10 @@ A field that is added to one of fshard's own classes needs it, so that earlier c
 
 def _flatten_dataclass(value: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
     """Returns the fields, and the attributes that `__post_init__` added, since it won't run again."""
-    declared = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    fields = dataclasses.fields(value)
+    declared = [field.name for field in fields if hasattr(value, field.name)]
     added = [name for name in getattr(value, "__dict__", ()) if not name.startswith("__")]
-    unset = {
-        x.name for x in dataclasses.fields(value) if x.metadata == OPTIONAL and getattr(value, x.name) is None
-    }
+    unset = {x.name for x in fields if x.metadata == OPTIONAL and getattr(value, x.name) is None}
     names = tuple(name for name in dict.fromkeys(declared + added) if name not in unset)
     return [getattr(value, name) for name in names], names, names
 

@@ -9,7 +9,6 @@ import fshard
 from fshard import Stage, Wrap, optim
 
 WIDTH = 8
-may_idle = "ignore:The pipeline's stages will idle"
 
 
 def layers(count, width=WIDTH, seed=0):

@@ -92,10 +92,9 @@ def failed_call(error: BaseException) -> Call | None:
     if not found:
         return None
     # Its innermost frame may be that of a pipeline's trip. A kernel's program has globals of its own.
-    line, (calls, positions) = (
-        [line for scope, line in found if scope is found[0][0]][-1],
-        found[0][0]["listing"],
-    )
+    outermost = found[0][0]
+    line = [line for scope, line in found if scope is outermost][-1]
+    calls, positions = outermost["listing"]
     return calls[positions[line]] if line in positions else None
 
 

@@ -102,11 +102,7 @@ class LoopLowering:
         trip = self._state.vars[begin.outputs[0]] = Var((), torch.int64)
         self._state.loop = trip, kernel_draws
         if isinstance(turns := begin.action, Turns):
-            code.emit(
-                take_turns,
-                (GroupOf((turns.axis,)), rounds_of(self._state, turns, trips)),
-                (trip,),
-            )
+            code.emit(take_turns, (GroupOf((turns.axis,)), rounds_of(self._state, turns)), (trip,))
         else:
             code.emit(begin_loop, (trips,), (trip,))
 

@@ -134,9 +134,7 @@ class Program:
     calls: tuple[Call, ...]
     outputs: tuple[Var, ...]
     overwrites: frozenset[Bundle] = frozenset()  # the input bundles that it writes to
-    groups: tuple[
-        GroupOf, ...
-    ] = ()  # those that other ranks' programs use, which all ranks must make together
+    groups: tuple[GroupOf, ...] = ()  # that any rank's program uses: all ranks must make them together
 
     def with_calls(
         self,

@@ -87,9 +87,9 @@ def lower_post(state: RankState, instr: Instruction, action: Post) -> None:
         _unpack(state, message, instr.outputs)
 
 
-def rounds_of(state: RankState, turns: Turns, trips: int) -> Rounds:
+def rounds_of(state: RankState, turns: Turns) -> Rounds:
     """Returns all that running a pipeline's loop takes on this rank, apart from its body and its group."""
     position = state.coords[turns.axis]
     sizes = {k: _offsets(state, values)[-1] for k, (values, _) in turns.contents.items()}
     listed = {k: _listed(state, turns.axis, *content) for k, content in turns.contents.items()}
-    return Rounds(trips, tuple(turns.table.by_position[position]), sizes, listed, state.device)
+    return Rounds(turns.table.trips, tuple(turns.table.by_position[position]), sizes, listed, state.device)

@@ -196,6 +196,9 @@ class Instruction:
             return any(piece.slot.segment.ranks > 1 for piece in self.inputs)
         return isinstance(self.action, Reduce) and bool(self.action.axes)
 
+    def on_stage(self, stage: int | None) -> "Instruction":
+        return Instruction(self.action, self.inputs, self.outputs, self.origin._replace(stage=stage))
+
     def reading(self, replacements: Mapping[LocalValue, LocalValue]) -> "Instruction":
         inputs = tuple(replacements.get(piece, piece) for piece in self.inputs)
         return self if inputs == self.inputs else replace(self, inputs=inputs)

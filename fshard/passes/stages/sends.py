@@ -53,11 +53,7 @@ def with_sends(
         if instr.target is BEGIN or instr.target is END:
             result.append(instr)
         elif (stage := instr.origin.stage) is None:
-            for stage in placements[instr]:
-                copy = redone(instr, held[stage % ranks])
-                result.append(
-                    Instruction(copy.action, copy.inputs, copy.outputs, copy.origin._replace(stage=stage))
-                )
+            result += [redone(instr, held[k % ranks]).on_stage(k) for k in placements[instr]]
         elif placements[instr]:
             result.append(instr.reading(held[stage % ranks]))
             for x in instr.outputs:

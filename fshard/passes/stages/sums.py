@@ -83,26 +83,21 @@ def with_partial_sums(
     parts: dict[LocalValue, _Parts] = {}
     for instr in instrs:
         terms = [parts.get(x, {}) for x in instr.inputs[: _terms(instr)]] if instr in summing else []
-        holders = sorted({stage for term in terms for stage in term})
         # A factor from another stage may come too late for some of the parts.
-        if len(holders) > 1 and parts.keys().isdisjoint(instr.inputs[len(terms) :]):
+        follows = parts.keys().isdisjoint(instr.inputs[len(terms) :])
+        holders = sorted({stage for term in terms for stage in term}) if follows else []
+        if len(holders) > 1:
             terms = [term or {holders[0]: x} for term, x in zip(terms, instr.inputs, strict=False)]
             parts[instr.outputs[0]] = {stage: _part(instr, terms, stage, result) for stage in holders}
             result += _sum_of(parts[instr.outputs[0]], instr)
             continue
-        stage = stages.get(instr)
-        if holders and parts.keys().isdisjoint(instr.inputs[len(terms) :]):
-            stage = holders[0]
-        result.append(_on(instr, stage))
+        stage = holders[0] if holders else stages.get(instr)
+        result.append(instr.on_stage(stage))
         if stage is not None:
             parts.update((x, {stage: x}) for x in instr.outputs)
         elif len(instr.inputs) == 1 and len(part := parts.get(instr.inputs[0], {})) == 1:  # a view
             parts.update((x, dict.fromkeys(part, x)) for x in instr.outputs)
     return result
-
-
-def _on(instr: Instruction, stage: int | None) -> Instruction:
-    return Instruction(instr.action, instr.inputs, instr.outputs, instr.origin._replace(stage=stage))
 
 
 def _part(instr: Instruction, terms: Sequence[_Parts], stage: int, result: list[Instruction]) -> LocalValue:
@@ -116,7 +111,7 @@ def _part(instr: Instruction, terms: Sequence[_Parts], stage: int, result: list[
         op = Op(TOTAL, (action.op.inputs[0], None), {}, action.op.outputs, action.op.origin)
         action = Compute(op, replace(action.choice, inputs=action.choice.inputs[:1]))
     made = Instruction(action, (*own, *instr.inputs[len(terms) :]), instr.outputs, instr.origin)
-    result.append(_on(redone(made, {}), stage))
+    result.append(redone(made, {}).on_stage(stage))
     return result[-1].outputs[0]
 
 

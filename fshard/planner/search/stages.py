@@ -17,6 +17,7 @@ from fshard.kernels import LINEAR_CROSS_ENTROPY
 from fshard.manual import ops as manual
 from fshard.manual.linear import SETTLE
 from fshard.passes.options import Options
+from fshard.passes.propagate.markers import COLLECTIVES
 from fshard.passes.stages.orders import ORDERS, end_times
 from fshard.planner.search.placements import Placement, assigned
 from fshard.planner.search.solver import Clock
@@ -60,7 +61,7 @@ def _named_axes(options: Options, traced: Traced) -> Iterator[str]:
     for op in traced.trace.graph.ops:
         if op.target in (manual.enter, manual.leave, manual.constrain):
             yield from (name for name, dim in zip(*op.args[1:3], strict=True) if dim >= 0)
-        elif op.target in manual.ON_ONE_AXIS:
+        elif op.target in COLLECTIVES:
             yield op.arguments["axis"]
 
 
