@@ -21,6 +21,7 @@ class Execution(enum.Enum):
     IDENTITY = enum.auto()  # not at all: the result is the input, seen in another layout
     FLAT_MAP = enum.auto()  # elementwise, on its range of a flat buffer
     FLAT_REDUCE = enum.auto()  # over its whole range of a flat buffer, leaving the result pending
+    FLAT_DIMS = enum.auto()  # a sum of its range over some dimensions, or its range of a broadcast
 
 
 @dataclass(frozen=True)
