@@ -7,8 +7,10 @@ import torch
 
 from fshard.capture.closure import reach
 from support import Pools, pool
+from support.libraries import import_bitsandbytes
 
 torch.set_num_threads(1)
+import_bitsandbytes()
 os.environ["FSHARD_VERIFY"] = "1"  # the ranks inherit it
 # A pytest-xdist worker has a thread of its own, which the tracer would take for one of the user's.
 reach._OPAQUE += ("execnet.",)

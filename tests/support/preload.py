@@ -4,6 +4,8 @@ import contextlib
 import gc
 import importlib
 
+from support.libraries import import_bitsandbytes
+
 _MODULES = (
     "fshard",
     "pytest",
@@ -19,6 +21,7 @@ gc.disable()
 for name in _MODULES:
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
+import_bitsandbytes()
 gc.freeze()  # a collection that visits these objects makes each rank copy their pages
 gc.set_threshold(20_000)
 gc.enable()
