@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fshard.capture.functions import PLACEHOLDER
+from fshard.capture.quantized import traceable
 from fshard.capture.signature import (
     Argument,
     Signature,
@@ -25,7 +26,8 @@ from fshard.errors import TraceError
 from fshard.ir import Place
 from fshard.ir.place import spread
 from fshard.ir.trace import Trace
-from fshard.trees import Structure, flatten, one_level, refuse_opaque, tensors_in
+from fshard.trees import Structure, flatten_parts, one_level, refuse_opaque, tensors_in
+from fshard.trees.packed import for_each_part
 
 Address = tuple[Hashable, ...]
 
@@ -125,14 +127,14 @@ def trace_call(
         filled = list(items)
         for position, fake in zip(signature.positions, fakes, strict=True):
             filled[position] = fake
-        args, kwargs = tree = signature.structure.unflatten(filled)
+        args, kwargs = tree = traceable(signature.structure.unflatten(filled))
         watcher = EditWatcher(tree)
         returned = function.fn(*args, **kwargs)
         edits = watcher.edits()
-        results, structure = flatten((returned, list(edits.values())))
+        results, structure = flatten_parts((returned, list(edits.values())))
         positions = [i for i, result in enumerate(results) if isinstance(result, Tensor)]
         paths = [_result_path(path, list(edits)) for path in structure.paths()]
-        specs = spread(function.out_specs, returned, "out_specs")
+        specs = _spread(function.out_specs, returned, "out_specs")
         for result, path in zip(results, paths, strict=True):
             if not isinstance(result, Tensor):
                 _check_result(result, f"The result {'.'.join(path)}".strip())
@@ -184,6 +186,10 @@ def _echoed(results: Sequence[object], items: Sequence[object]) -> tuple[tuple[i
     return tuple((k, statics[id(result)]) for k, result in enumerate(results) if id(result) in statics)
 
 
+def _spread(specs: object, tree: object, name: str) -> list[Place | None]:
+    return for_each_part(spread(specs, tree, name), tree)
+
+
 def _in_specs(function: StepFunction, signature: Signature, tree: Any) -> tuple[Place | None, ...]:
     args, kwargs = tree
     arguments: dict[Argument, Any] = dict(enumerate(args)) | {
@@ -192,6 +198,6 @@ def _in_specs(function: StepFunction, signature: Signature, tree: Any) -> tuple[
     specs = [
         spec
         for argument, value in arguments.items()
-        for spec in spread(function.in_specs.get(argument), value, f"in_specs for {function.name(argument)}")
+        for spec in _spread(function.in_specs.get(argument), value, f"in_specs for {function.name(argument)}")
     ]
     return tuple(specs[position] for position in signature.positions)

@@ -24,6 +24,7 @@ from fshard.capture.decompositions.layers import fit_for_fusion, with_tensor_len
 from fshard.capture.decompositions.scalars import FORMS, Subscripts, tie
 from fshard.capture.inputs import allows_meta, use_meta
 from fshard.capture.origins import refuse
+from fshard.capture.quantized import refuse_gradient
 from fshard.capture.reads import Why
 from fshard.capture.recorder import Recorder, store
 from fshard.compat.assertions import ASSERT, TRUTH_TESTS, failure_message
@@ -49,7 +50,7 @@ Function = Callable[..., Any]
 
 PLACEHOLDER = "<traced tensor>"  # what a number that has no value yet is formatted as
 
-_GRAD, _DATA = (inspect.getattr_static(Tensor, name) for name in ("grad", "data"))
+_GRAD, _DATA, _REQUIRES_GRAD = (inspect.getattr_static(Tensor, x) for x in ("grad", "data", "requires_grad"))
 # These run with the watch on calls left on: the first call back into the user's code, and the others are
 # quicker than pausing it.
 _REAL = (Tensor, torch.nn.Parameter)
@@ -95,6 +96,7 @@ class FunctionMode(TorchFunctionMode):
         }
         wrappers: list[tuple[Function, Iterable[Any]]] = [  # each takes the function, then its arguments
             (self._grad_access, (_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__)),
+            (_set_requires_grad, (Tensor.requires_grad_, _REQUIRES_GRAD.__set__)),
             (self._truth_test, TRUTH_TESTS),
             (self._with_tensor_scalar, FORMS),
             (self._read, _READS),
@@ -117,6 +119,8 @@ class FunctionMode(TorchFunctionMode):
         if args and type(args[0]) in _REAL:
             self._recorder.inputs.touched.add(id(args[0]))
         if func in _WATCHED:
+            if func is torch.autograd.grad:
+                refuse_gradient(args[1:2])
             return func(*args, **kwargs) if kwargs else func(*args)
         with Unwatched():
             if in_make_fx(func, args):  # its mode lies below the recorder's, and so would miss ops
@@ -311,6 +315,12 @@ def _view(func: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 def _is_set_to(x: Tensor, tensor: Tensor) -> bool:
     x, y = innermost(x), innermost(tensor)
     return storage_id(x) == storage_id(y) and geometry_of(x)[:3] == geometry_of(y)[:3]
+
+
+def _set_requires_grad(func: Function, tensor: Tensor, /, requires_grad: bool = True) -> Any:
+    if requires_grad:
+        refuse_gradient(tensor)
+    return func(tensor, requires_grad)
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:

@@ -11,12 +11,13 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from fshard.capture.origins import Origins
 from fshard.capture.recorder import Recorder
-from fshard.compat.fakes import is_fake
+from fshard.compat.fakes import is_fake, wraps_fakes
 from fshard.compat.frames import Unwatched
 from fshard.compat.tensors import innermost
 from fshard.compat.tracing import no_function_modes
 from fshard.ir.graph import Value
 from fshard.ir.trace import Leaf, Modules
+from fshard.trees.packed import is_packed, named_parts
 
 _MAX_ANCESTORS = 256  # how far back to look for the leaf behind a computed weight
 
@@ -28,6 +29,11 @@ def _join(*parts: str) -> str:
 def _prefix(path: str, name: str) -> str | None:
     """Returns what comes before `name` in a path that ends with it."""
     return path[: -len(name)].removesuffix(".") if f".{path}".endswith(f".{name}") else None
+
+
+def _fake_parts(name: str, weight: Tensor) -> list[tuple[str, Tensor]]:
+    """Returns the tensors that may be leaves. A module's own quantized weight has none."""
+    return named_parts(name, weight) if not is_packed(weight) or wraps_fakes(weight) else []
 
 
 class ModuleWatcher:
@@ -88,11 +94,11 @@ class ModuleWatcher:
         weights = chain(
             root.named_parameters(remove_duplicate=False), root.named_buffers(remove_duplicate=False)
         )
-        for name, tensor in weights:
+        for name, tensor in chain.from_iterable(_fake_parts(*weight) for weight in weights):
             if (index := self._leaf_behind(tensor, name)) is not None:
                 names[index].append(name)
         self._owned.update(names)
-        if own := {name: p for name, p in root.named_parameters() if not is_fake(p)}:
+        if own := {name: p for name, p in root.named_parameters() if not (is_fake(p) or is_packed(p))}:
             self.own_parameters[root] = dict(own)
 
         prefixes: dict[tuple[int | str, str], None] = {}

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from fshard.compat.hooks import hooks_of
 from fshard.ir import spell
 from fshard.ir.sizes import SYMBOLIC
-from fshard.ir.trace import Leaf
+from fshard.ir.trace import Leaf, PackedWeight
 from fshard.trees import Structure, refuse_opaque, without_addresses
+from fshard.trees.packed import wrappers_of
 
 Strides = tuple[int, ...]
 Argument = int | str
@@ -158,7 +159,7 @@ class Signature:
         """
         leaves: list[Leaf] = []
         statics: list[Hashable] = []
-        positions, facts = [], {}
+        positions, facts, wrappers = [], {}, wrappers_of(items, structure)
         for position, (item, (side, key, *keys)) in enumerate(zip(items, structure.paths(), strict=True)):
             argument: Argument = int(key) if side == "0" else function.argument(key)
             name = function.name(argument, tuple(keys))
@@ -169,9 +170,10 @@ class Signature:
                     None if argument in function.params else traced_strides(item, len(leaves) in written)
                 )
                 hooks = hooks_of(item) if item.requires_grad else None
-                leaf = Leaf(
-                    argument, tuple(keys), tuple(item.shape), item.dtype, item.requires_grad, strides, hooks
-                )
+                form = tuple(item.shape), item.dtype, item.requires_grad, strides
+                wrapper = wrappers[position]
+                part_of = PackedWeight(".".join(wrapper[0][2:]), wrapper[1]) if wrapper else None
+                leaf = Leaf(argument, tuple(keys), *form, hooks, part_of)
                 statics += [hooks] if hooks else []
                 leaves.append(leaf)
                 facts[name] = spell_leaf(leaf)

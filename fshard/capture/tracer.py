@@ -10,7 +10,8 @@ from fshard.capture.advice import advice_for, prepare_libraries
 from fshard.capture.closure.frozen import warn_of_draws
 from fshard.capture.closure.tensors import capture
 from fshard.capture.leftovers import record_without_leftovers
-from fshard.capture.recording import FlatFunction, Recording
+from fshard.capture.quantized import prepare_quantized
+from fshard.capture.recording import FlatFunction, Recording, is_tracing
 from fshard.capture.selections import with_marked_selections
 from fshard.compat.ops import is_op, schema_of
 from fshard.errors import TraceError, warn
@@ -35,6 +36,7 @@ def trace(
     key for the step's results that are not tensors, and `paths` the path of each that is.
     """
     prepare_libraries()
+    prepare_quantized(is_tracing)
     run = Recording(fn, leaves, device, roots, statics)
     try:
         return _trace(run, paths)

@@ -25,6 +25,7 @@ _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 _DATA = inspect.getattr_static(Tensor, "data")
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 storage_of: Callable[[Tensor], UntypedStorage] = _C.TensorBase.untyped_storage
+_NO_DISPATCH = Tensor.__torch_dispatch__
 _AS_IT_IS = nullcontext()
 _UNMAPPED, _SPACING = 1 << 62, 1 << 42
 
@@ -199,6 +200,13 @@ def change_geometry(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
         _C._set_meta_in_tls_dispatch_include(True)
         op(*args, **kwargs)
     fake.fake_memo = None
+
+
+def wraps_fakes(item: object) -> bool:
+    """Returns whether it is a tensor subclass that keeps fakes in its attributes, as a quantized one may."""
+    if not isinstance(item, Tensor) or type(item) is Fake or type(item).__torch_dispatch__ is _NO_DISPATCH:
+        return False
+    return any(type(part) is Fake or wraps_fakes(part) for part in vars(item).values())
 
 
 def is_fake(item: object) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
+from fshard.compat.fakes import Fake, wraps_fakes
 from fshard.compat.frames import Unwatched
 
 _C: Any = torch._C
@@ -21,6 +22,7 @@ _PLAIN_SIZES: dict[int, Callable[[Tensor], object]] = {
     id(torch.ops.aten.stride.default): lambda x: tuple(map(int, x.stride())),
     id(torch.ops.aten.storage_offset.default): lambda x: int(x.storage_offset()),
 }
+_PLAIN_TYPES = ((Fake,), ())
 _TRACER_MODES = (2, 1)  # dispatch modes: the fakes' and the recorder's. And one function mode
 _PROXY = _C._TorchDispatchModeKey.PROXY
 _modes: Any = _python_dispatch
@@ -69,6 +71,8 @@ class Interceptor(_python_dispatch.TorchDispatchMode):
         if id(func) in _PLAIN_SIZES:
             with no_function_modes():
                 return _PLAIN_SIZES[id(func)](args[0])
+        if types not in _PLAIN_TYPES and any(map(wraps_fakes, _pytree.tree_leaves((args, kwargs)))):
+            return NotImplemented  # the subclass goes first, and its ops on its parts come back here
         if sys.getprofile() is None and sys.gettrace() is None:
             return self.handle(func, args, kwargs or {})
         with Unwatched():

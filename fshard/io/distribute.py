@@ -25,7 +25,7 @@ from fshard.io.matching import Leniency, ModelLeaf, match, untie_as_stored
 from fshard.io.safetensors import StoredTensor, ranges_of, read
 from fshard.ir import Layout, Run, Segment
 from fshard.ir.layout import piece_of
-from fshard.ir.trace import Leaf, Modules
+from fshard.ir.trace import Leaf, Modules, PackedWeight
 from fshard.policy import Policy, assign_parameters, modules_of
 from fshard.runtime.ranks.comm import Communicator, communicator
 from fshard.runtime.ranks.control import all_or_none
@@ -33,7 +33,8 @@ from fshard.runtime.tensors.buffers import zeroed_buffer
 from fshard.runtime.tensors.flat_shard import TensorSpec, make_spec
 from fshard.runtime.tensors.relayout import relayout
 from fshard.runtime.tensors.values import local_held, local_in, spec_held, wrap, wrap_member
-from fshard.trees import flatten, refuse_opaque
+from fshard.trees import flatten_parts, refuse_opaque
+from fshard.trees.packed import wrappers_of
 
 T = TypeVar("T")
 _Path = str | os.PathLike[str]
@@ -88,7 +89,7 @@ def distribute(
 
     A module gives a dict by name, and its buffers are filled in, on the mesh's device. A leaf's values
     come from `weights`, else from rank 0's memory, else, if it is on the meta device, from `init`.
-    Every rank must call it.
+    A quantized weight comes from memory, and stays packed. Every rank must call it.
 
     Args:
         weights: A file or a folder as transformers or PEFT saves it, or a list of them in which a later one
@@ -113,11 +114,12 @@ def distribute(
         files = _paths_in(weights)
         if files and model is not None:
             untie_as_stored(files, model)
-        items, structure = flatten(model_or_tree if model is None else dict(model.named_parameters()))
+        items, structure = flatten_parts(model_or_tree if model is None else dict(model.named_parameters()))
         paths = _tensor_paths(items, structure.paths())
         modules = Modules() if model is None else modules_of(model)[1]
+        packed = [x and PackedWeight(".".join(x[0]), x[1]) for x in wrappers_of(items, structure)]
         wanted = [
-            ModelLeaf((".".join(path), *modules.aliases.get(k, ())), items[i])
+            ModelLeaf((".".join(path), *modules.aliases.get(k, ())), items[i], part_of=packed[i])
             for k, (i, path) in enumerate(paths.items())
         ]
         if model is not None:
@@ -128,7 +130,7 @@ def distribute(
         kept = {} if model is None else kept_dtypes(model, {k: wanted[k].names[0] for k in stored})
         dtypes = [kept.get(k, leaf.tensor.dtype) for k, leaf in enumerate(wanted)]
         leaves = [
-            Leaf(0, path, tuple(items[i].shape), dtypes[k], items[i].requires_grad)
+            Leaf(0, path, tuple(items[i].shape), dtypes[k], items[i].requires_grad, part_of=packed[i])
             for k, (i, path) in enumerate(paths.items())
         ]
         assignment = assign_parameters(leaves, modules, comm.shape, policy, data_axes)
@@ -143,9 +145,15 @@ def distribute(
         targets = [*map(_Destination, wanted, specs, (x.view(-1) for x in memory))]
 
     lines = [_describe(target, index in stored) for index, target in enumerate(targets)]
+    lines += [item for item, weight in zip(items, packed, strict=True) if weight and isinstance(item, str)]
     comm.control.agree(_WHAT, [*lines, f"seed={seed}", f"{'no' if init is None else 'an'} init"])
     absent = {index for index, target in enumerate(targets) if target.leaf.tensor.is_meta}
     unset = comm.control.share(absent, _WHAT)[0]
+    if empty := [weight.path for index in sorted(unset) if (weight := wanted[index].part_of)]:
+        raise CheckpointError(
+            f"These quantized weights are on the meta device: {listed(list(dict.fromkeys(empty)), 3)}. They "
+            "get their values from rank 0's memory, and not from weights= or init. Load the model there."
+        )
     grown = {index for index in stored if stored[index].shape != specs[index].shape}
     lacking = {index for index in range(len(targets)) if index not in stored or index in grown}
     for index in sorted(lacking - unset):

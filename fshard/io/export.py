@@ -15,7 +15,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor, nn
 
-from fshard.errors import ArgumentError, CheckpointError, MeshError, warn
+from fshard.errors import ArgumentError, CheckpointError, MeshError, listed, warn
 from fshard.errors.arguments import checks_arguments
 from fshard.hf.exports import Output, plan_export, with_buffers
 from fshard.io.checkpoint.folder import make_folder, sync_folder
@@ -26,6 +26,7 @@ from fshard.io.safetensors import DTYPES
 from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.checksums import memory_of, on_host
 from fshard.runtime.tensors.values import whole_of
+from fshard.trees import flatten, is_packed
 
 if sys.platform != "win32":
     import fcntl
@@ -56,6 +57,7 @@ def save_safetensors(path: str | os.PathLike[str], params: object, *, model: nn.
     if not isinstance(model, nn.Module | None):
         raise ArgumentError(f"save_safetensors' model is an nn.Module, but got a {type(model).__name__}.")
     ranks = RankGroup.of(params, f"save_safetensors({os.fspath(path)!r})")
+    ranks.each(lambda: _refuse_quantized(params))
     leaves, _ = ranks.leaves(params)
     ranks.check_one_step(leaves)
     tensors = ranks.each(lambda: _tensors(target, leaves, model))
@@ -76,6 +78,15 @@ def save_safetensors(path: str | os.PathLike[str], params: object, *, model: nn.
     ranks.each(lambda: _raise(failure))
     for message in warnings:
         warn(message)
+
+
+def _refuse_quantized(params: object) -> None:
+    leaves, structure = flatten(params)
+    if names := [".".join(path) for path, x in zip(structure.paths(), leaves, strict=True) if is_packed(x)]:
+        raise CheckpointError(
+            f"save_safetensors doesn't write quantized weights, such as {listed(names, 3)}. Pass only the "
+            "adapters, which is all that training changes, or use fshard.save."
+        )
 
 
 def _raise(failure: Exception | None) -> None:

@@ -17,6 +17,7 @@ from fshard.hf.weights import vocabulary_sizes
 from fshard.io.safetensors import StoredTensor, find_entry, list_tensors, read
 from fshard.io.sources import Contents, contents_of, read_file
 from fshard.ir import spell
+from fshard.ir.trace import PackedWeight
 
 _CHUNK = 1 << 22
 _SCALES = re.compile(r"scale|absmax|\.SCB$")
@@ -39,6 +40,7 @@ class ModelLeaf:
     names: tuple[str, ...]
     tensor: Tensor
     saved: bool = True  # it belongs in a checkpoint, as a non-persistent buffer doesn't
+    part_of: PackedWeight | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def match(
     found = {index: copies for file in files for index, copies in file.found.items() if leaves[index].saved}
     lacking = [index for index, leaf in enumerate(leaves) if leaf.saved and index not in found]
     for file in files:
+        _refuse_for_packed(file, leaves)
         _refuse_quantized(file, leaves)
         _refuse_unrelated(file, leaves)
     bases = [file for file in files if file.adapter is None]
@@ -129,6 +132,17 @@ def _is_needed(index: int, files: Sequence[Contents]) -> bool:
     bases = [file for file in files if file.adapter is None]
     by_base = bool(bases) and index not in bases[0].may_lack
     return by_base or any(index in (file.adapter or ()) for file in files)
+
+
+def _refuse_for_packed(file: Contents, leaves: Sequence[ModelLeaf]) -> None:
+    """Raises if the file is a base's, and the model is quantized. Nothing here can quantize or repack it."""
+    packed = list(dict.fromkeys(leaf.part_of.path for leaf in leaves if leaf.part_of))
+    if packed and file.adapter is None:
+        raise CheckpointError(
+            f"weights= can't load {file.path} into a model with quantized weights, such as "
+            f"{listed(packed, 3)}. Have from_pretrained load and quantize the base, and give weights= "
+            "only an adapter's folder."
+        )
 
 
 def _refuse_quantized(file: Contents, leaves: Sequence[ModelLeaf]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -10,6 +10,13 @@ from torch.nn.attention import SDPBackend
 from fshard.compat.hooks import Hooks
 from fshard.ir.graph import Graph, Op, Value
 from fshard.ir.mesh import Shape
+
+
+class PackedWeight(NamedTuple):
+    """A quantized weight, whose parts are leaves."""
+
+    path: str
+    shape: Shape  # of the weight that they encode
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Leaf:
     requires_grad: bool = False
     strides: tuple[int, ...] | None = None  # unless contiguous: they decide whether `reshape` copies
     hooks: Hooks | None = None
+    part_of: PackedWeight | None = None
 
     @property
     def path(self) -> str:

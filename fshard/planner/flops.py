@@ -216,6 +216,8 @@ FORMULAS: Mapping[str, Formula] = {
     "fshard::sorted_mm": product("x"),
     "fshard::routed_outer": _outer_products,
     "fshard::sorted_outer_mm": _outer_products,
+    "bitsandbytes::gemm_4bit": product("A"),
+    "bitsandbytes::gemv_4bit": product("A"),
     "torch_attn::_varlen_attn": attention(backward=False),
     "torch_attn::_varlen_attn_backward": attention(backward=True),
     "transformers::grouped_mm_fallback": _grouped("input", "weight"),

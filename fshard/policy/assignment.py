@@ -20,6 +20,7 @@ from fshard.policy.mirrors import Evidence, Mirror, find_mirrors, find_successor
 from fshard.policy.paths import warn_unmatched
 from fshard.policy.presets import path_policy
 from fshard.policy.units import Need, UnitMembers, existing_names, find_slots, form_units
+from fshard.trees.packed import named_parts
 
 DataAxes = str | tuple[str, ...] | None
 
@@ -76,14 +77,15 @@ def as_policy(assignment: Assignment) -> Policy:
 def modules_of(model: nn.Module) -> tuple[list[Leaf], Modules]:
     """Returns the leaves of `dict(model.named_parameters())` as argument 0, and their modules."""
     leaves: list[Leaf] = []
-    positions: dict[int, int] = {}
+    positions: dict[tuple[int, int], int] = {}
     aliases: dict[int, tuple[str, ...]] = {}
-    for path, tensor in model.named_parameters(remove_duplicate=False):
-        index = positions.setdefault(id(tensor), len(leaves))
-        if index == len(leaves):
-            leaves.append(Leaf(0, (path,), tuple(tensor.shape), tensor.dtype, tensor.requires_grad))
-        else:
-            aliases[index] = (*aliases.get(index, ()), path)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        for number, (path, tensor) in enumerate(named_parts(name, weight)):
+            index = positions.setdefault((id(weight), number), len(leaves))
+            if index == len(leaves):
+                leaves.append(Leaf(0, (path,), tuple(tensor.shape), tensor.dtype, tensor.requires_grad))
+            else:
+                aliases[index] = (*aliases.get(index, ()), path)
     types: dict[tuple[int | str, str], type] = {
         (0, path): type(module) for path, module in model.named_modules(remove_duplicate=False)
     }
@@ -232,7 +234,9 @@ def _store(
     for group in groups:
         implicit = group.wrap.over is None and data != unnamed
         decisions[group.path] = replace(group.wrap, over=mesh.named(data)) if implicit else group.wrap
-    decisions |= {leaves[index].path: place for index, place in places.items()}
+    # A quantized weight's place is that of its part of the same shape, which is the largest.
+    by_size = sorted(places, key=lambda i: math.prod(leaves[i].shape) if leaves[i].part_of else 0)
+    decisions |= {(leaves[index].part_of or leaves[index]).path: places[index] for index in by_size}
     return Assignment(
         units=tuple(_unit(group, leaves, slots) for group in groups),
         data_axes=data,

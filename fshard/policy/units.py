@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
+from torch.distributed.tensor import Replicate, Shard
 
 from fshard.errors import FshardError, PolicyError
-from fshard.ir import Member, MeshShape, Place, Segment, Slot, States
-from fshard.ir.trace import Leaf, Modules
+from fshard.ir import Member, MeshShape, Place, Segment, Shape, Slot, States
+from fshard.ir.trace import Leaf, Modules, PackedWeight
 from fshard.policy.decisions import DECISIONS, Node, Policy, Wrap, WrapLayout, find_axes, is_decision
 from fshard.policy.mirrors import Mirror
 from fshard.policy.paths import Parts, common_prefix, split
@@ -27,7 +28,7 @@ class UnitMembers:
 
 @dataclass
 class _Subtree:
-    leaves: list[int] = field(default_factory=list)  # several, where arguments share a path
+    leaves: list[int] = field(default_factory=list)  # several for a shared path, or a quantized weight
     children: dict[str, "_Subtree"] = field(default_factory=dict)
 
 
@@ -38,7 +39,7 @@ def form_units(
     root = _Subtree()
     for index in parameters:
         subtree = root
-        for part in split(leaves[index].path):
+        for part in split((leaves[index].part_of or leaves[index]).path):
             subtree = subtree.children.get(part) or subtree.children.setdefault(part, _Subtree())
         subtree.leaves.append(index)
     arguments = {leaves[index].arg for index in parameters}
@@ -76,6 +77,12 @@ class _PolicyWalk:
     def __init__(self, leaves: Sequence[Leaf], modules: Modules, mesh: MeshShape, policy: Policy) -> None:
         self.leaves, self.aliases, self.mesh, self.policy = leaves, modules.aliases, mesh, policy
         self.sizes = [math.prod(leaf.shape) for leaf in leaves]
+        self.parts: dict[tuple[int | str, PackedWeight], list[int]] = defaultdict(list)
+        for index, leaf in enumerate(leaves):
+            if leaf.part_of:  # its first part counts for the whole weight
+                others = self.parts[leaf.arg, leaf.part_of]
+                self.sizes[index] = 0 if others else math.prod(leaf.part_of.shape)
+                others.append(index)
         self.types: dict[str, dict[type | None, None]] = {}
         for (_, path), found in modules.types.items():
             self.types.setdefault(path, {})[found] = None
@@ -123,8 +130,15 @@ class _PolicyWalk:
     def _visit_leaf(self, index: int, parts: Parts) -> bool:
         """Asks about a leaf, and returns whether it becomes a unit of its own."""
         leaf, numel = self.leaves[index], self.sizes[index]
-        decision = self._ask(Node(leaf.path, None, numel, numel, leaf.shape, self.aliases.get(index, ())))
-        if isinstance(decision, Place):
+        weight, aliases = leaf.part_of or leaf, self.aliases.get(index, ())
+        if leaf.part_of:  # the policy knows only of the weight, and its answer holds for each part
+            numel, ending = math.prod(weight.shape), leaf.path.removeprefix(weight.path)
+            aliases = tuple(alias.removesuffix(ending) for alias in aliases)
+        decision = self._ask(Node(weight.path, None, numel, numel, weight.shape, aliases))
+        if isinstance(decision, Place) and leaf.part_of:
+            shapes = [self.leaves[part].shape for part in self.parts[leaf.arg, leaf.part_of]]
+            self.places[index] = _place_of_part(decision, leaf.part_of, leaf.shape, shapes)
+        elif isinstance(decision, Place):
             self.places[index] = decision
         elif decision:
             self.wrap(parts, decision, [index])
@@ -152,6 +166,32 @@ class _PolicyWalk:
 
     def _numel(self, indices: Iterable[int]) -> int:
         return sum(map(self.sizes.__getitem__, indices))
+
+
+def _place_of_part(place: Place, weight: PackedWeight, shape: Shape, parts: Sequence[Shape]) -> Place:
+    """Returns the place of a quantized weight's part of this shape. Raises if blocks might be cut.
+
+    A dimension can be split if each element is stored by itself, and each index has its own scales, or all
+    share them.
+    """
+    axes, ndim = dict(place.axes), len(weight.shape)
+    for axis, placement in place.axes.items():
+        if not isinstance(placement, Shard):
+            continue
+        dim = placement.dim
+        aligned = -ndim <= dim < ndim and all(
+            math.prod(part) == 1 or (len(part) == ndim and part[dim] in (1, weight.shape[dim]))
+            for part in parts
+        )
+        if not aligned or weight.shape not in parts:
+            raise PolicyError(
+                f"The policy placed {_name(weight.path)} as {place!r}, but that weight of shape "
+                f"{list(weight.shape)} is quantized in blocks, which such a split could cut. Leave it "
+                f"unplaced, and shard its packed form over that axis too, with Wrap(over=(..., {axis!r}))."
+            )
+        if math.prod(shape) == 1 or shape[dim] == 1:
+            axes[axis] = Replicate()
+    return Place(**axes)
 
 
 def _first_leaf(subtree: _Subtree) -> int:

@@ -16,7 +16,7 @@ from fshard.ir.cut import Spans
 from fshard.runtime.tensors.donated import DonatedTensor
 from fshard.runtime.tensors.flat_shard import FlatShard, TensorSpec
 from fshard.runtime.tensors.values import local_held, spec_held
-from fshard.trees import Path, Structure, flatten, holds_tensor, one_level
+from fshard.trees import Path, Structure, flatten_parts, holds_tensor, one_level
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def describe(item: Item) -> str:
 
 def named_leaves(tree: object) -> tuple[list[NamedLeaf], Structure]:
     """Flattens a tree into leaves, with the names that `torch.distributed.checkpoint` would give them."""
-    values, structure = flatten(tree, _is_plain_sequence)
+    values, structure = flatten_parts(tree, _is_plain_sequence)
     leaves: dict[str, NamedLeaf] = {}
     for path, value in zip(structure.paths(), values, strict=True):
         name = ".".join(path)

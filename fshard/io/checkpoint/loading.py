@@ -29,7 +29,8 @@ from fshard.io.checkpoint.ranks import RankGroup, wait_for_background
 from fshard.io.checkpoint.records import DamageError, read_box, read_value
 from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.buffers import empty_like_all
-from fshard.trees import Structure
+from fshard.trees import Structure, flatten
+from fshard.trees.packed import PackedTensor, holds_packed, rebuilt, wrappers_of
 
 T = TypeVar("T")
 
@@ -72,8 +73,33 @@ def load(path: str | os.PathLike[str], like: T) -> T:
             "Use a folder that they share, and that no other job is saving to."
         )
     ranks.each(lambda: _check_containers(folder, index, structure))
-    result: T = structure.unflatten(ranks.each(lambda: _read_all(folder, index, leaves)))
+    values = ranks.each(lambda: _read_all(folder, index, leaves))
+    _check_formats(folder, leaves, values, structure)
     _report_left_out(folder, index, leaves, structure, ranks.leads)
+    return _with_classes_of(like, structure.unflatten(values))
+
+
+def _check_formats(
+    folder: Path, leaves: Sequence[NamedLeaf], values: list[Any], structure: Structure
+) -> None:
+    """Refuses a quantized weight whose parts fit, but were packed in another way, such as fp4 for nf4."""
+    for leaf, saved, wrapper in zip(leaves, values, wrappers_of(values, structure), strict=True):
+        if wrapper and isinstance(leaf.value, str) and saved != leaf.value:
+            raise CheckpointError(
+                f"{'.'.join(wrapper[0]) or 'The tensor'} is {saved} in the checkpoint at {folder}, but "
+                f"{leaf.value} in `like`. Quantize the model as it was when it was saved."
+            )
+
+
+def _with_classes_of(like: T, loaded: T) -> T:
+    """Returns `loaded` with a library's own quantized tensor wherever `like` has one."""
+    if not holds_packed(models := flatten(like)[0]):
+        return loaded
+    kept = {id(x.packing) for x in models if type(x) is PackedTensor}
+    leaves, structure = flatten(loaded)
+    result: T = structure.unflatten(
+        [rebuilt(x) if type(x) is PackedTensor and id(x.packing) not in kept else x for x in leaves]
+    )
     return result
 
 

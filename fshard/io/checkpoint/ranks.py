@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fshard.errors import CheckpointError, FshardError, MeshError
@@ -28,6 +27,7 @@ from fshard.runtime.ranks.signals import HOW_TO_STOP, maybe_alone
 from fshard.runtime.ranks.world import UNFINISHED
 from fshard.runtime.tensors.flat_shard import FlatShard
 from fshard.trees import Structure, flatten
+from fshard.trees.packed import PackedTensor
 
 T = TypeVar("T")
 
@@ -54,7 +54,10 @@ class RankGroup:
     @staticmethod
     def of(tree: object, what: str) -> "RankGroup":
         """Waits for every rank of the process group, and returns them with the tree's mesh's timeout."""
-        tensors = (leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor))
+        leaves = flatten(tree)[0]
+        tensors = (
+            x for leaf in leaves for x in (leaf.parts.values() if type(leaf) is PackedTensor else [leaf])
+        )
         sharded = next((x for x in tensors if isinstance(x, FlatShard | DTensor)), None)
         mesh = (
             sharded.spec.comm.mesh

@@ -29,7 +29,7 @@ from fshard.runtime.ranks.signals import counted_on
 from fshard.runtime.tensors.donated import GONE
 from fshard.runtime.tensors.flat_shard import FlatShard
 from fshard.runtime.tensors.values import is_donated, spec_held
-from fshard.trees import flatten
+from fshard.trees import flatten_parts
 
 
 @dataclass
@@ -122,7 +122,7 @@ class Dispatcher:
 
     def _flattened(self, arguments: object) -> tuple[Arguments, tuple[Hashable, ...]]:
         """Returns the arguments, and all but their forms that tells one call from another."""
-        items, structure = flatten(arguments)
+        items, structure = flatten_parts(arguments)
         tensors: list[Tensor] = []
         kinds: list[Hashable] = []
         forms: list[Form] = []

@@ -34,7 +34,8 @@ from fshard.runtime.tensors.donated import DonatedTensor, note_views, refuse_don
 from fshard.runtime.tensors.dtensor import guard_dtensors
 from fshard.runtime.tensors.flat_shard import VIEWED, FlatBuffer, FlatShard, TensorSpec, make_spec, member_of
 from fshard.runtime.tensors.relayout import copied_into, relayout
-from fshard.trees import flatten, refuse_opaque, tensors_in
+from fshard.trees import flatten, flatten_parts, refuse_opaque, tensors_in
+from fshard.trees.packed import PackedTensor, rebuilt
 
 T = TypeVar("T")
 
@@ -222,7 +223,7 @@ def congruent(first: Segment, second: Segment) -> bool:
 def gather(tree: T) -> T:
     """Returns the tree with whole, plain tensors, on every rank. Every rank must call it.
 
-    Donating `tree` later leaves the result as it is.
+    Donating `tree` later leaves the result as it is. A quantized weight comes as its library's own tensor.
 
     >>> import fshard, torch
     >>> mesh = fshard.make_mesh("cpu", dp=-1)
@@ -240,14 +241,16 @@ def gather(tree: T) -> T:
             return x.full_tensor().detach()
         return x.detach().clone() if _is_viewed(x) else x
 
-    leaves, structure = flatten(tree)
+    leaves, structure = flatten_parts(tree)
     owned: T = structure.unflatten([own(x) for x in leaves])
-    return _map_sharded(owned, "gather()", whole)
+    return rebuilt(_map_sharded(owned, "gather()", whole))
 
 
 @checks_arguments()
 def to_local(tree: T) -> T:
     """Returns this rank's pieces, as plain tensors that share their memory. A `FlatShard`'s is 1-D.
+
+    A quantized weight gives a dict, with a piece of each of its parts.
 
     >>> import fshard, torch
     >>> mesh = fshard.make_mesh("cpu", dp=-1)
@@ -255,10 +258,14 @@ def to_local(tree: T) -> T:
     >>> to_local(params)
     {'w': tensor([1., 1., 1., 1.])}
     """
+
+    def local(x: Any) -> Any:
+        if isinstance(x, PackedTensor):
+            return {name: local(part) for name, part in x.parts.items()}
+        return local_held(x) if isinstance(x, (FlatShard, DTensor, DonatedTensor)) else x
+
     leaves, structure = flatten(tree)
-    result: T = structure.unflatten(
-        [local_held(x) if isinstance(x, (FlatShard, DTensor, DonatedTensor)) else x for x in leaves]
-    )
+    result: T = structure.unflatten([local(x) for x in leaves])
     return result
 
 
@@ -291,7 +298,7 @@ def as_dtensors(tree: T) -> T:
 @uninterrupted()
 def _map_sharded(tree: T, what: str, change: Callable[[Tensor, TensorSpec], Tensor]) -> T:
     """Applies `change` to the sharded leaves, once the ranks are known to hold the same ones."""
-    leaves, structure = flatten(tree)
+    leaves, structure = flatten_parts(tree)
     specs = {
         i: spec for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and (spec := spec_held(leaf))
     }

@@ -1,0 +1,62 @@
+"""Changes how `torch.func` treats a tensor subclass, and an `autograd.Function` that it would refuse."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import eager_transforms
+
+_transforms: Any = eager_transforms
+
+
+@cache
+def pass_unwrapped(chosen: Callable[[object], bool]) -> None:
+    """From now on, `grad` and `jvp` hand the chosen arguments to their function as they are.
+
+    They would wrap each in a plain tensor, which hides its class and its attributes. One that is not wrapped
+    counts as a constant, as if the function closed over it.
+    """
+    wrap = _transforms._wrap_tensor_for_grad
+    _transforms._wrap_tensor_for_grad = lambda x, level: x if chosen(x) else wrap(x, level)
+
+
+class _Context:
+    """What an old-style function's two passes share."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Tensor, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        self.saved_tensors = tensors
+
+
+def apply_transformable(function: Any, args: tuple[Any, ...], is_constant: Callable[[object], bool]) -> Any:
+    """Returns `function.apply(*args)` for a function without `setup_context`, under any `grad` or `vmap`.
+
+    What it keeps for its backward pass gets no gradient there, so it must keep nothing but constants.
+    """
+    varying = [i for i, x in enumerate(args) if isinstance(x, Tensor) and not is_constant(x)]
+    # An inner transform can't tell which gradients an outer one needs. Those that nothing reads are dropped.
+    context = _Context(tuple(i in varying for i in range(len(args))))
+
+    class Restated(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(*tensors: Tensor) -> Any:
+            given = dict(zip(varying, tensors, strict=True))
+            return function.forward(context, *(given.get(i, x) for i, x in enumerate(args)))
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            pass
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> Any:
+            results = function.backward(context, *grads)
+            return tuple(results[i] for i in varying)
+
+    return Restated.apply(*(args[i] for i in varying))
