@@ -12,6 +12,7 @@ from fshard.capture.replay import replayed
 from fshard.errors import ArgumentError
 from fshard.errors.arguments import checks_arguments
 from fshard.trees import Path, combine, flatten, leaves_like, partition, tree_leaves, tree_map
+from fshard.trees.packed import FROZEN, is_packed
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -133,6 +134,8 @@ def _pick(by_path: dict[Path, Any], like: object) -> Any:
 
 
 def is_float(leaf: object) -> TypeGuard[Tensor]:
+    if is_packed(leaf):
+        raise ArgumentError(f"An optimizer was given a quantized weight. {FROZEN}")
     return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 
 

@@ -14,6 +14,7 @@ from fshard.rules.decompositions import DECOMPOSITIONS
 from fshard.rules.library import LOWERINGS, RULES
 from fshard.rules.library.layers import is_opaque
 from fshard.rules.library.pointwise import is_elementwise, pointwise
+from fshard.rules.library.quantized import quantized_rule
 
 Fill = float | int | bool
 
@@ -21,7 +22,7 @@ Fill = float | int | bool
 @checks_arguments()
 def rule_for(op: Target) -> Rule | None:
     """Returns the built-in rule. Any op that is tagged pointwise has one, custom ops included."""
-    return RULES.get(op) or (pointwise if is_elementwise(op) else None)
+    return RULES.get(op) or (pointwise if is_elementwise(op) else quantized_rule(op))
 
 
 @checks_arguments()
