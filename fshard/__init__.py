@@ -55,6 +55,7 @@ from fshard.policy import (
 from fshard.rules import Factor, OpInfo, Rule, Strategy, check_rule, einsum_rule, unwrap
 from fshard.runtime.calls.shard_map import shard_map
 from fshard.runtime.calls.sharded import Sharded, shard
+from fshard.runtime.generation import hf_generate
 from fshard.runtime.ranks.calibrate import calibrate
 from fshard.runtime.ranks.launch import launch
 from fshard.runtime.ranks.mesh import make_mesh
@@ -111,6 +112,7 @@ __all__ = [
     "gather",
     "has_checkpoint",
     "hf_ep_policy",
+    "hf_generate",
     "hf_tp_policy",
     "launch",
     "load",

@@ -53,13 +53,13 @@ class Symbols:
         self._solved_at: dict[str, str] = {}
         self._hints: dict[str, int] = {}  # of each factor
 
-    def new(self, hint: int, source: Hashable) -> int:
+    def new(self, hint: int, source: Hashable, bounded: bool = True) -> int:
         """Returns the symbol for what `source` names, or `hint` if that is 0 or 1, which broadcast."""
         if hint <= 1 or source in self._by_source:
             return self._by_source.get(source, hint)
         name = f"s{len(self.hints)}"
         self.hints.append(hint)
-        self.require(f"1 < {name} <= {_GROWTH * max(hint, _GROWTH)}")
+        self.require(f"1 < {name} <= {_GROWTH * max(hint, _GROWTH)}" if bounded else f"1 < {name}")
         self._by_source[source] = self.factor(name, hint)
         return self._by_source[source]
 

@@ -26,6 +26,7 @@ from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Call, Collective, CollectiveKind, Var
 from fshard.passes.lower.trips import end_turn, is_boundary
 from fshard.passes.lower.updates import Tiled
+from fshard.passes.lower.writes import write_in_place
 from fshard.planner.flops import flops
 from fshard.planner.hardware import Hardware
 from fshard.rules.base import amend, by_name
@@ -217,6 +218,8 @@ def _traffic(call: Call, reads: Sequence[Var]) -> float:
     made = [var for var in call.outs if var is not None]
     fresh = sum(var.nbytes for var in made if not var.bases or var.copies)
     target = call.fn.op.target if isinstance(call.fn, Handled) else call.fn
+    if call.fn is write_in_place:  # a source that shares its memory is already where it belongs
+        return 2 * sum(var.nbytes for var in reads[1:] if set(var.roots()).isdisjoint(reads[0].roots()))
     if made and not fresh and "out" not in call.kwargs:
         return 0
     if packet_of(target) in LOOKUPS:

@@ -36,6 +36,7 @@ from fshard.passes.lower.state import InFlight, RankState
 from fshard.passes.lower.transfers import lower_post, start_exchange
 from fshard.passes.lower.trips import end_turn
 from fshard.passes.lower.updates import lower_update
+from fshard.passes.lower.writes import with_writes_in_place
 from fshard.passes.schedule import FoldedSchedule, Schedule
 from fshard.passes.schedule.bundles import Bundle
 from fshard.passes.schedule.instructions import (
@@ -163,6 +164,8 @@ def _lower(schedule: Schedule, coords: Coords, device: torch.device | None, func
     program = _checked(
         "tidy", tidy(_checked("lower", program), device, all_draws=functional or device.type != "cpu")
     )
+    writable = [state.vars[schedule.inputs[i]] for i in schedule.writable]
+    program = _checked("writes", with_writes_in_place(program, writable, temporaries=not functional))
     return program if functional else _checked("in_place", in_place(program))
 
 

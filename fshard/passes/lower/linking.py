@@ -18,6 +18,7 @@ from fshard.passes.lower.listing import function_key
 from fshard.passes.lower.memory import arena_spans, pack_arena
 from fshard.passes.lower.ops import Handled
 from fshard.passes.lower.program import Call, GroupOf, Program, Var
+from fshard.passes.lower.writes import write_in_place
 
 _LARGEST_CONSTANT = 1 << 18  # bytes
 
@@ -108,6 +109,8 @@ def _targets(call: Call) -> Sequence[Var]:
     """Returns the variables that the call may write to, other than temporaries that it reads last."""
     if "out" in call.kwargs:
         return find([call.kwargs["out"]], Var)
+    if call.fn is write_in_place:
+        return call.args[1:2]
     if any(var is not None and var.dtype is not None for var in call.outs):
         return ()
     if call.fn in (Tensor.copy_, COPY_EACH):

@@ -14,6 +14,7 @@ from fshard.ir.regions import (
     unroll,
     unrolled_ports,
 )
+from fshard.ir.writes import scattered_inputs
 from fshard.passes.folding import Folded, Job
 from fshard.passes.propagate import Placed
 from fshard.passes.propagate.listing import PlacedListing
@@ -42,6 +43,7 @@ class Interface:
     input_bundles: tuple[Bundle, ...]
     output_bundles: tuple[Bundle, ...]
     reusable: Mapping[Bundle, Bundle]  # an output bundle, and the donated input whose memory it may take
+    writable: frozenset[int]  # the inputs without a slot that it may write to in place
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class FoldedSchedule(Interface):
     def unrolled(self) -> Schedule:
         """Returns the schedule with an instruction for each trip of each region."""
         inputs, instrs, outputs = for_all_layers(self.short.listing(), self.folded)
-        bundles = self.input_bundles, self.output_bundles, self.reusable
+        bundles = self.input_bundles, self.output_bundles, self.reusable, self.writable
         result = Schedule(self.mesh, self.units, tuple(inputs), tuple(outputs), *bundles, tuple(instrs))
         after_pass("unroll", result.listing)
         return result
@@ -168,6 +170,7 @@ def interface(
     taken = consecutive(inputs[: len(kinds)], kinds)
     returned = consecutive(outputs, [None if i is None or i >= len(kinds) else kinds[i] for i in successors])
     reuse = reusable(taken, returned, successors, donated)
-    return Interface(
-        mesh, job.assignment.units, tuple(inputs), tuple(outputs), tuple(taken), tuple(returned), reuse
-    )
+    spare = {i for i, given in enumerate(donated) if given and inputs[i].layout.slot is None}
+    writable = frozenset(spare and spare & scattered_inputs(job.graph))
+    edge = tuple(inputs), tuple(outputs), tuple(taken), tuple(returned)
+    return Interface(mesh, job.assignment.units, *edge, reuse, writable)

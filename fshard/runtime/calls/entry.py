@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 
 from fshard.compat.hooks import share_hooks
@@ -43,6 +44,7 @@ from fshard.runtime.tensors.values import (
     lies_in,
     local_held,
     local_in,
+    piece_of,
     public_spec,
     spec_held,
     wrap,
@@ -52,6 +54,7 @@ from fshard.runtime.tensors.values import (
 Resize = Callable[[Any], Any]
 
 _INTACT, _TAKEN, _OVERWRITTEN = range(3)  # how far a call that failed had got with its inputs
+_SMALL = 1 << 16  # bytes
 
 
 class _Write(NamedTuple):
@@ -101,6 +104,9 @@ class Entry:
         graph = self._trace.graph
         finals = zip(self._trace.written, graph.outputs[len(traced.same) :], strict=True)
         self._resized = {i for i, final in finals if final.shape != graph.inputs[i].shape}  # all closed over
+        # For each input that may be written in place, the position of its value in what the program returns.
+        outputs = enumerate(self._trace.written, len(self._computed))
+        self._finals = {i: self.outputs.position(k) for k, i in outputs if i in self.inputs.writable}
         self._may_draw = comm.control.size > 1 and any(op.effect is Effect.UNKNOWN for op in graph.ops)
 
     def resized(self, resize: Resize, executable: Executable, arguments: Sequence[Tensor]) -> "Entry":
@@ -124,7 +130,7 @@ class Entry:
                     lambda: self._run(tensors, seed), lambda: self._reshards(tensors)
                 )
         except BaseException as error:
-            if self._donation.inputs or self.inputs.at_risk:
+            if self._donation.inputs or self.inputs.at_risk or self.inputs.writable:
                 self._abandon(tensors, error)
             raise
         if writes:  # only now that no rank has failed
@@ -160,12 +166,22 @@ class Entry:
         operands: list[Any] = [seed, *(buffer.data for buffer in buffers), *loose.values()]
         del buffers, loose
         self._donation.take(tensors, views)
-        outputs = self.outputs.wrap(self.executable(operands))
+        outputs = self.outputs.wrap(self._unshared(self.executable(operands), tensors))
 
         for position, output in zip(self._computed, outputs, strict=False):
             results[position] = output
         finals = zip(self._trace.written, outputs[len(self._computed) :], strict=True)
         return results, {i: _Write(x, local_in(x, self._spec_of(tensors[i]))) for i, x in finals}
+
+    def _unshared(self, returned: list[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copies each output that lies in the memory of a written input, unless it is that input's value."""
+        if not self._finals:
+            return returned
+        homes = {k: piece_of(tensors[i]) for i, k in self._finals.items()}
+        storages = set(map(storage_id, homes.values()))
+        at_home = {k for k, piece in homes.items() if piece.data_ptr() == returned[k].data_ptr()}
+        strays = {k for k, x in enumerate(returned) if storage_id(x) in storages} - at_home
+        return [x.clone() if k in strays else x for k, x in enumerate(returned)]
 
     def _write_back(self, tensors: Sequence[Tensor], writes: dict[int, _Write], results: list[Any]) -> None:
         """Leaves the inputs that the step changes in place as an eager call would leave them."""
@@ -175,6 +191,8 @@ class Entry:
             old = local_held(tensors[i])
             if old.data_ptr() != write.local.data_ptr():
                 old.copy_(write.local)
+            elif i in self._finals:
+                increment_version(old)
         for position, i in self._returned_written:
             if self.inputs.laid_out[i] and i not in self._donation.inputs:
                 results[position] = tensors[i]
@@ -226,6 +244,8 @@ class _Packer:
         self._bundles = [self._bundle(bundle, bundle in overwrites) for bundle in schedule.input_bundles]
         self._bundle_of = {i: k for k, bundle in enumerate(self._bundles) for i in bundle.inputs}
         self._loose = _loose(self.specs)
+        self.writable = sorted(schedule.writable)  # the loose inputs that the program may write to
+        self._overwrites |= bool(self.writable)
 
     def resized(self, inputs: Sequence[LocalValue], resize: Resize, arguments: Sequence[Tensor]) -> "_Packer":
         new = copy.copy(self)
@@ -265,13 +285,34 @@ class _Packer:
                 ranges.add(buffer.data, writer=len(buffers) if overwritten else None)
                 viewed += [len(buffers)] * donated_views
             buffers.append(buffer)
+        lent = self._lent(tensors)
+        free = {i for i in lent if self._is_free(piece_of(tensors[i]), i)}
         loose = {i: self._loose_piece(tensors[i], i) for i in self._loose}
         if self._overwrites:
-            ranges.add_read([tensors[i] for i in self._loose])
-            for k in ranges.conflicting_writers().union(self._aliased(tensors, buffers, viewed)):
+            for i in self._loose:
+                ranges.add(local_held(tensors[i]), len(buffers) + i if i in free else None)
+            conflicts = ranges.conflicting_writers()
+            for k in {*self._aliased(tensors, buffers, viewed), *(k for k in conflicts if k < len(buffers))}:
                 finder = self._bundles[k].finder
                 buffers[k] = as_buffer(buffers[k].data.clone(), finder.run, finder.specs)
-        return buffers, loose, [i for k in viewed for i in self._bundles[k].inputs]
+            for i in self.writable:  # a new tensor either way, since the user's may be marked as donated
+                x, shared = loose[i], i in free and len(buffers) + i not in conflicts
+                loose[i] = x.detach() if shared else x.clone(memory_format=torch.contiguous_format)
+        return buffers, loose, [*(i for k in viewed for i in self._bundles[k].inputs), *lent]
+
+    def _lent(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Returns the loose inputs whose own memory the program may get. These are the same on all ranks.
+
+        A small one that is not donated is copied instead, so that a call that fails leaves it as it was.
+        """
+        donated = self._donation.inputs
+        return [i for i in self.writable if self.laid_out[i] and (i in donated or tensors[i].nbytes > _SMALL)]
+
+    def _is_free(self, piece: Tensor, i: int) -> bool:
+        """Returns whether the program can write to the piece. An alias may see only the step's own writes."""
+        if _is_read_only(piece) or not piece.is_contiguous() or piece.is_conj() or piece.is_neg():
+            return False
+        return i not in self._donation.unwritten or not has_other_readers(piece, [piece], 0)
 
     def _aliased(
         self, tensors: Sequence[Tensor], buffers: Sequence[FlatBuffer], viewed: list[int]
@@ -289,8 +330,8 @@ class _Packer:
         ]
 
     def overwritten(self, tensors: Sequence[Tensor]) -> list[int]:
-        """Returns the inputs that are still in use, and lie in a buffer that the program writes over."""
-        found: list[int] = []
+        """Returns the inputs that are still in use, and lie in memory that the program writes over."""
+        found = [i for i in self._lent(tensors) if not is_donated(tensors[i])]
         for bundle, (inputs, finder, laid_out, *_) in zip(self._input_bundles, self._bundles, strict=True):
             members = [tensors[i] for i in inputs]
             if (
@@ -350,6 +391,10 @@ class _Outputs:
         new = copy.copy(self)
         new.specs = _resized(self.specs, self._loose, outputs, resize)
         return new
+
+    def position(self, output: int) -> int:
+        """Returns where a loose output is among what the program returns."""
+        return len(self._bundles) + self._loose.index(output)
 
     def _splitter(self, bundle: Bundle) -> BufferSplitter:
         specs = [self.specs[i] for i in bundle.positions]

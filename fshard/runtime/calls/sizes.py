@@ -1,12 +1,13 @@
-"""Decides which sizes of a step's batch to make symbolic: those that have changed.
+"""Decides which sizes of a step's batch to make symbolic: those that have changed, or are sure to.
 
 All that it goes by is equal on all ranks, since they see the same global shapes and share their outcomes.
 """
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fshard.capture.signature import Signature, StepFunction
 from fshard.ir import Shape
@@ -22,6 +23,26 @@ Groups = Sequence[Sequence[Dim]]
 _PATIENCE = 2  # compilations that pin a size, or fail, before its symbol is left out
 
 
+class WithChangingSizes:
+    """A step that says which sizes will change, so that its first trace serves them all, however they grow.
+
+    `names` gives those of a leaf, by dimension. Equal sizes with one name share a symbol.
+    """
+
+    def __init__(self, fn: Callable[..., Any], names: Callable[[Leaf], Mapping[int, Hashable]]) -> None:
+        self.fn, self.names, self.__name__ = fn, names, fn.__name__
+
+    def __call__(self, *args: Any) -> Any:
+        return self.fn(*args)
+
+
+def declared_sizes(signature: Signature, function: StepFunction) -> dict[Dim, Hashable]:
+    """Returns the name of each size that the step says will change."""
+    if not isinstance(fn := function.fn, WithChangingSizes):
+        return {}
+    return {(i, dim): name for i, leaf in enumerate(signature.leaves) for dim, name in fn.names(leaf).items()}
+
+
 def without_sizes(signature: Signature, function: StepFunction) -> Hashable:
     """Returns a key that is equal for calls that differ only in the sizes of what is not a parameter."""
     leaves = (
@@ -34,10 +55,11 @@ def without_sizes(signature: Signature, function: StepFunction) -> Hashable:
 class History:
     """The sizes that the batch has had, over the calls that needed a compilation and are otherwise alike."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, declared: Mapping[Dim, Hashable]) -> None:
+        self.declared = declared
         self._first = self._sizes = _sizes_of(signature)
-        self._labels = dict(self._first)  # equal for dimensions that have always been equal
-        self._changed: set[Dim] = set()
+        self._labels = {**self._first, **declared}  # equal for dimensions that have always been equal
+        self._changed = set(declared)
         self._pins: Counter[Dim | None] = Counter()  # under None, of the counts that the step reads
         self._failures = self._compilations = 0
         self._searched: list[tuple[Policy, Mapping[Dim, int]]] = []
@@ -48,7 +70,7 @@ class History:
         self._sizes, self._compilations = _sizes_of(signature), self._compilations + 1
         if self._compilations.bit_count() == 1:  # sizes may have been pinned by chance, so try now and then
             self._pins, self._failures = self._pins & Counter(self._pins.keys()), min(self._failures, 1)
-        groups: dict[tuple[int, int], list[Dim]] = {}
+        groups: dict[tuple[Hashable, int], list[Dim]] = {}
         for dim, size in self._sizes.items():
             groups.setdefault((self._labels[dim], size), []).append(dim)
             if size != self._first[dim]:
@@ -98,11 +120,11 @@ def _sizes_of(signature: Signature) -> dict[Dim, int]:
     return {(i, dim): n for i, leaf in enumerate(signature.leaves) for dim, n in enumerate(leaf.shape)}
 
 
-def with_symbols(signature: Signature, groups: Groups, symbols: Symbols) -> Signature:
+def with_symbols(signature: Signature, groups: Groups, symbols: Symbols, unbounded: Container[Dim]) -> Signature:
     """Returns the signature with a new symbol for each group of dimensions."""
     shapes = {i: list(signature.leaves[i].shape) for group in groups for i, _ in group}
     for group in groups:
-        symbol = symbols.new(signature.leaves[group[0][0]].shape[group[0][1]], group[0])
+        symbol = symbols.new(signature.leaves[group[0][0]].shape[group[0][1]], group[0], group[0] not in unbounded)
         for i, dim in group:
             shapes[i][dim] = symbol
     leaves = (_with_shape(x, tuple(shapes[i])) if i in shapes else x for i, x in enumerate(signature.leaves))

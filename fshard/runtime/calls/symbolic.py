@@ -27,7 +27,7 @@ from fshard.runtime.calls.builder import EntryBuilder, Ready
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.executable import SymbolicExecutable
 from fshard.runtime.calls.reads import Batch
-from fshard.runtime.calls.sizes import Groups, History, obstacle_at, with_symbols, without_sizes
+from fshard.runtime.calls.sizes import Groups, History, declared_sizes, obstacle_at, with_symbols, without_sizes
 from fshard.runtime.calls.watch import Watched
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import digest
@@ -213,7 +213,7 @@ class SymbolicCompiler:
         try:
             with batch.together(), symbols.in_use():
                 scheduled = self._traces.symbolic(
-                    with_symbols(signature, groups, symbols), call.items, batch, policy
+                    with_symbols(signature, groups, symbols, history.declared), call.items, batch, policy
                 )
                 first = self._builder.symbolic(comm, scheduled, call.tensors)
                 _require_resizable(scheduled, first.entry.executable.program(), symbols)
@@ -239,9 +239,8 @@ class SymbolicCompiler:
 
     def _history(self, signature: Signature) -> History:
         key = without_sizes(signature, self._options)
-        history = self._histories[key] = (
-            self._histories.pop(key) if key in self._histories else History(signature)
-        )
+        known = self._histories.pop(key, None)
+        history = self._histories[key] = known or History(signature, declared_sizes(signature, self._options))
         if len(self._histories) > _KEPT_HISTORIES:
             del self._histories[next(iter(self._histories))]
         return history
