@@ -1,17 +1,18 @@
 """Takes transformers' caches across the edge of a step, with keys and values that are written in place.
 
-A cache is an object that holds tensors, so it crosses as a tree of its attributes. Each kind of layer keeps its
-own code, and so a recurrent state needs nothing here. Only the layers that append to their keys and values get
-`Appending` mixed in. Those write into buffers with room to spare, and attend over the part that is filled.
+A cache is an object that holds tensors, so it crosses as a tree of its attributes. Each kind of layer keeps
+its own code, and so a recurrent state needs nothing here. The layers that append to their keys and values get
+`Appending` mixed in. They write into buffers with room to spare, and attend over the part that is filled.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fshard.errors import ArgumentError
 
@@ -21,7 +22,7 @@ BUFFERS = ("key_buffer", "value_buffer")
 COUNTS = ("keys_held", "values_held", "cumulative_length")
 """The attributes of an `Appending` layer that grow with each token."""
 
-_LEAST_ROOM = 128  # positions. Beyond that a buffer grows by an eighth, so each is copied nine times or so
+_LEAST_ROOM = 128  # positions. Past that a buffer grows by an eighth, so each is copied about eight times
 
 Resize = Callable[[Tensor, int, int, int], Tensor]
 """Given a buffer, returns one that starts with its positions `start` to `stop`, and has a new capacity."""
@@ -85,7 +86,9 @@ class Appending:
             kept = min(held, self.sliding_window - 1) if self.is_sliding else held
             capacity = kept + tokens + max(kept // 8, _LEAST_ROOM)
             for buffer, count in zip(BUFFERS, COUNTS, strict=False):
-                vars(self).update({buffer: resize(getattr(self, buffer), held - kept, held, capacity), count: kept})
+                vars(self).update(
+                    {buffer: resize(getattr(self, buffer), held - kept, held, capacity), count: kept}
+                )
 
 
 @functools.cache
@@ -107,8 +110,8 @@ def check_cache(cache: Any) -> None:
         fixed = any(isinstance(layer, cache_utils.StaticLayer) for layer in getattr(part, "layers", ()))
         if fixed or isinstance(part, cache_utils.QuantizedCache) or getattr(part, "offloading", False):
             raise ArgumentError(
-                f"hf_generate shards a dynamic cache, which grows as needed, but it got a {type(part).__name__} "
-                "that is static, quantized or offloaded. Leave the cache out of the options."
+                f"hf_generate shards a dynamic cache, but it got a {type(part).__name__} that is static, "
+                "quantized or offloaded. Leave the cache and its implementation out of the options."
             )
 
 
@@ -131,6 +134,18 @@ def append_in_place(cache: Any) -> None:
 
 def appending_layers(cache: Any) -> list[Appending]:
     return [layer for layer in _own_layers(cache) if isinstance(layer, Appending)]
+
+
+def omitted_mask(module: nn.Module, kwargs: Mapping[str, Any], cache: Any) -> dict[str, Tensor]:
+    """Returns the mask of ones that `generate` drops. With it, one trace serves padded prompts too."""
+    tokens, layers = kwargs.get("input_ids"), _own_layers(cache)
+    if kwargs.get("attention_mask") is not None or getattr(tokens, "ndim", 0) != 2 or not layers:
+        return {}
+    only_attention = all(hasattr(layer, "update") and not hasattr(layer, "conv_states") for layer in layers)
+    if not only_attention or "attention_mask" not in inspect.signature(module.forward).parameters:
+        return {}
+    rows, length = kwargs["input_ids"].shape
+    return {"attention_mask": kwargs["input_ids"].new_ones(rows, cache.get_seq_length() + length)}
 
 
 @dataclass(frozen=True)

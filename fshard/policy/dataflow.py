@@ -50,7 +50,7 @@ class Dataflow:
             for result in results:
                 family = None
                 for value in inputs:
-                    if value.shape != result.shape:
+                    if len(value.shape) != len(result.shape) or value.shape != result.shape:  # pins no size
                         used.add(value)
                         continue
                     own = families.get(value) or families.setdefault(value, [value])

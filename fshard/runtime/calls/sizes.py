@@ -120,11 +120,15 @@ def _sizes_of(signature: Signature) -> dict[Dim, int]:
     return {(i, dim): n for i, leaf in enumerate(signature.leaves) for dim, n in enumerate(leaf.shape)}
 
 
-def with_symbols(signature: Signature, groups: Groups, symbols: Symbols, unbounded: Container[Dim]) -> Signature:
+def with_symbols(
+    signature: Signature, groups: Groups, symbols: Symbols, unbounded: Container[Dim]
+) -> Signature:
     """Returns the signature with a new symbol for each group of dimensions."""
     shapes = {i: list(signature.leaves[i].shape) for group in groups for i, _ in group}
     for group in groups:
-        symbol = symbols.new(signature.leaves[group[0][0]].shape[group[0][1]], group[0], group[0] not in unbounded)
+        symbol = symbols.new(
+            signature.leaves[group[0][0]].shape[group[0][1]], group[0], group[0] not in unbounded
+        )
         for i, dim in group:
             shapes[i][dim] = symbol
     leaves = (_with_shape(x, tuple(shapes[i])) if i in shapes else x for i, x in enumerate(signature.leaves))

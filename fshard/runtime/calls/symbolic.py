@@ -27,7 +27,14 @@ from fshard.runtime.calls.builder import EntryBuilder, Ready
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.executable import SymbolicExecutable
 from fshard.runtime.calls.reads import Batch
-from fshard.runtime.calls.sizes import Groups, History, declared_sizes, obstacle_at, with_symbols, without_sizes
+from fshard.runtime.calls.sizes import (
+    Groups,
+    History,
+    declared_sizes,
+    obstacle_at,
+    with_symbols,
+    without_sizes,
+)
 from fshard.runtime.calls.watch import Watched
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import digest

@@ -35,7 +35,7 @@ def resized(x: Tensor, start: int, stop: int, capacity: int) -> Tensor:
 
 
 def reorder_rows(comm: Communicator, cache: Any, sources: Tensor) -> Any:
-    """Gives each row of the cache the values of its source. Nothing is sent if those are on the row's rank."""
+    """Gives each row of the cache its source's values. Nothing is sent if all are on their row's rank."""
     leaves, _ = flatten(described(cache))
     tensors = {id(x): x for x in leaves if isinstance(x, Tensor) and x.shape[:1] == sources.shape}.values()
     wanted, spans = sources.tolist(), [_rows_held(x) for x in tensors]

@@ -1,7 +1,7 @@
 """Runs a Hugging Face model's own `generate` on every rank, with each call of a module as a sharded step.
 
-So all its options mean what they do there. The ranks get the same logits and draw alike, and so they choose the
-same tokens and stop together.
+So all its options mean what they do there. The ranks get the same logits and draw alike, and so they choose
+the same tokens and stop together.
 """
 
 import time
@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.experimental import implicit_replication
 
 from fshard.capture import is_tracing
 from fshard.compat.modules import CALL, tensor_slots
@@ -51,7 +52,7 @@ def hf_generate(
     """Returns `generate(params, **options)`: what `model.generate(**options)` would be with those weights.
 
     Every rank calls it with the global batch, and gets the whole result. The weights and the key-value cache
-    stay sharded. `params` is a dict by name, or several, as `functional_call` takes. The rest is as for `shard`.
+    stay sharded. `params` is a dict by name, or a tuple of them. The other arguments are as for `shard`.
 
     >>> import fshard, transformers
     >>> config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2)
@@ -67,7 +68,7 @@ def hf_generate(
             "Load it with a class that has a head, such as AutoModelForCausalLM."
         )
     if isinstance(policy, Auto):
-        raise PolicyError("hf_generate needs the policy that the weights are stored by. Pass the plan's .policy.")
+        raise PolicyError("hf_generate needs the policy that the weights are stored by: the plan's .policy.")
     check_policy(policy)
     steps = ModuleSteps(model, mesh, policy, data_axes, rules)
 
@@ -109,14 +110,15 @@ def _generate(
         if hasattr(type(module), "generate") and not hasattr(type(module), "_reorder_cache"):
             loans.add(vars(module), "_reorder_cache", partial(reorder_rows, comm))
     _lend_weights(model, weights, loans)
-    with loans.made(), drawing_alike(comm):
+    with loans.made(), drawing_alike(comm), implicit_replication():  # every plain tensor here is replicated
         return model.generate(*args, **options)
 
 
 def _by_name(model: nn.Module, params: Params) -> dict[str, Tensor]:
-    """Returns the weights in one dict. A name that the model lacks would leave it on its own, stale weight."""
+    """Returns the weights in one dict. A wrong name would leave the model on its own, stale weight."""
     parts = params if isinstance(params, (tuple, list)) else [params]
-    if not all(isinstance(part, Mapping) and all(isinstance(x, Tensor) for x in part.values()) for part in parts):
+    named = all(isinstance(part, Mapping) for part in parts)
+    if not (named and all(isinstance(x, Tensor) for part in parts for x in part.values())):
         raise ArgumentError(
             "generate takes the parameters first, as a dict of tensors by name or a tuple of such dicts, "
             f"but it got a {type(params).__name__} that is neither."
@@ -133,7 +135,7 @@ def _by_name(model: nn.Module, params: Params) -> dict[str, Tensor]:
 def _lend_weights(model: nn.Module, weights: Mapping[str, Tensor], loans: "_Loans") -> None:
     """Has the loop see the given weights: it asks for their device, and must never compute with the model's.
 
-    What PEFT keeps beside the model, such as a soft prompt, is small and is read outside any call. That is whole.
+    It gets whole what PEFT keeps beside the model, such as a soft prompt, which is read outside any call.
     """
     prefix, leaves = unwrapped_model(model)[0], leaves_of(model)
     given = dict(weights) | gather({name: x for name, x in weights.items() if not name.startswith(prefix)})
@@ -151,7 +153,7 @@ def _overrides(model: Any, options: Mapping[str, Any], control: ControlPlane) ->
         return options.get(name, next(filter(None, (getattr(each, name, None) for each in configs)), None))
 
     changes: dict[str, Any] = {}
-    if setting("cache_implementation") not in (None, "dynamic", "quantized"):  # the others only save time or space
+    if setting("cache_implementation") not in (None, "dynamic", "quantized"):  # the rest change no value
         changes["cache_implementation"] = None
     if (seconds := setting("max_time")) is not None:
         criteria = [*(options.get("stopping_criteria") or ()), _out_of_time(seconds, control)]

@@ -20,6 +20,7 @@ from fshard.hf.caches import (
     check_cache,
     described,
     is_cache,
+    omitted_mask,
     restored,
 )
 from fshard.ir import Place
@@ -36,7 +37,7 @@ _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_em
 
 
 class _SizeOf(str):
-    """Stands in a cache for a count, and names the tensor whose length carries it. An int would be a constant."""
+    """Stands for a count, and names the tensor whose length carries it. An int would be a constant."""
 
 
 class ModuleSteps:
@@ -62,6 +63,7 @@ class ModuleSteps:
         kwargs, tokens = {name: x for name, x in kwargs.items() if name not in caches}, _new_tokens(kwargs)
         for cache in caches.values():
             check_cache(cache)
+            kwargs |= omitted_mask(module, kwargs, cache)
             for layer in appending_layers(cache):
                 layer.make_room(tokens, resized)
         counts: dict[tuple[str, int], _SizeOf] = {}
@@ -70,7 +72,7 @@ class ModuleSteps:
             return counts.setdefault((kind, n), _SizeOf(f"{kind} {len(counts)}"))
 
         trees = {name: described(cache, count) for name, cache in caches.items()}
-        # With the new tokens, a count is as long as the mask, and is never the 0 or 1 that needs its own trace.
+        # With the new tokens, a count is the mask's length, and never the 1 that needs a trace of its own.
         sizes = {str(name): torch.zeros(n + tokens, dtype=torch.bool) for (_, n), name in counts.items()}
         output, trees, (cls, slots) = self._step(module, trees)(weights, (args, kwargs), trees, sizes)
         caches = {name: restored(tree, caches.get(name)) for name, tree in trees.items()}
@@ -102,8 +104,8 @@ def _function(model: nn.Module, module: nn.Module) -> Any:
     def generate(weights: Any, inputs: Any, trees: Any, sizes: Mapping[str, Tensor]) -> Any:
         (args, kwargs), (leaves, structure) = inputs, flatten(trees)
         tokens = _new_tokens(kwargs)
-        trees = structure.unflatten([sizes[x].shape[0] - tokens if isinstance(x, _SizeOf) else x for x in leaves])
-        caches = {name: restored(tree) for name, tree in trees.items()}
+        leaves = [sizes[x].shape[0] - tokens if isinstance(x, _SizeOf) else x for x in leaves]
+        caches = {name: restored(tree) for name, tree in structure.unflatten(leaves).items()}
         # A policy sees the classes of the outermost module that is called, so that must be the whole model.
         output = functional_call(stand_in(model, lambda: module(*args, **kwargs, **caches)), weights)
         cls, slots = type(output), {}
