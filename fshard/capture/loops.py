@@ -70,6 +70,20 @@ def making_loops() -> Iterator[Script]:
         _script.reset(token)
 
 
+_closures: ContextVar[list[ClosureWatcher] | None] = ContextVar("fshard_closures", default=None)
+
+
+@contextmanager
+def noting_closures() -> Iterator[list[ClosureWatcher]]:
+    """Lists the watcher of each run of a step that is traced inside, so that the runs can be undone."""
+    closures: list[ClosureWatcher] = []
+    token = _closures.set(closures)
+    try:
+        yield closures
+    finally:
+        _closures.reset(token)
+
+
 class _WatchedConstants(Constants):
     """Notes the values whose contents it has given out. Those that come out of a loop are not known."""
 
@@ -141,9 +155,11 @@ class Loops:
     """The loops of one run of a step."""
 
     def __init__(self, recorder: LoopingRecorder, streams: Streams, closure: ClosureWatcher) -> None:
-        self._recorder, self._streams, self._closure = recorder, streams, closure
+        self._recorder, self._streams, self.closure = recorder, streams, closure
         self._script, self._trials, self._is_open = _script.get(), 0, False
         self._accepted: dict[int, Steadiness] = {}  # by the number of the trial
+        if (closures := _closures.get()) is not None:
+            closures.append(closure)
 
     @contextmanager
     def trial(self, attempts: Attempts, roots: Sequence[object]) -> Iterator["Trial | None"]:
@@ -161,7 +177,7 @@ class Loops:
             return steady and allowed
 
         try:
-            state = Steadiness(self._closure, roots)
+            state = Steadiness(self.closure, roots)
             with self._streams.stretch() as stretch:
                 trial = Trial(self._recorder, attempts, stretch, may_loop)
                 yield trial
@@ -176,13 +192,13 @@ class Loops:
         """Raises if the step has asked for something that a loop can't give."""
         if not (self._recorder.must_unroll or any(x.has_read_back() for x in self._accepted.values())):
             return
-        if iterators := self._closure.reads.iterators():
+        if iterators := self.closure.reads.iterators():
             raise TraceError(
                 f"The step takes items from {iterators[0]}, and has to be traced twice, since it uses more "
                 "of accumulate's microbatches than their average. Call next() before accumulate, or outside "
                 "the step."
             )
-        raise MustUnrollError(self._closure.undo)
+        raise MustUnrollError(self.closure.undo)
 
     def finish(self, outputs: Sequence[Value]) -> None:
         """Raises unless the loops are right, now that the step is over."""

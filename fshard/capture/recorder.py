@@ -38,7 +38,7 @@ from fshard.compat.ops import Target, definition, functional_form, is_op, schema
 from fshard.compat.tracing import Interceptor, no_function_modes, plain_dispatch
 from fshard.ir.builder import Builder, Turn, describe
 from fshard.ir.effects import Effect, effect_of
-from fshard.ir.graph import Op, Value, find, freeze, leaves_of, map_arguments, map_call
+from fshard.ir.graph import Op, Origin, Value, find, freeze, leaves_of, map_arguments, map_call
 
 aten = torch.ops.aten
 
@@ -96,6 +96,10 @@ class Recorder:
         """Returns the value that the tensor holds now."""
         return self.memory.read(self._view_of(tensor))
 
+    def running_origin(self) -> Origin:
+        """Returns where the step is now."""
+        return self._origins.current() if self._origins else self.builder.origin
+
     def inline(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Records the ops of `fn` in the place of the running call."""
         return self._interceptor.resume(fn, args, kwargs)
@@ -123,8 +127,7 @@ class Recorder:
         """
         if self._why_unreadable:
             raise refuse(*self._why_unreadable)
-        origin = self._origins.current() if self._origins else self.builder.origin
-        call = Op(target, *map_call(args, kwargs or {}, Tensor, self.value_of), (), origin)
+        call = Op(target, *map_call(args, kwargs or {}, Tensor, self.value_of), (), self.running_origin())
         known = {x: real for x in call.inputs if (real := self.constants.evaluate(x)) is not None}
         if not known.keys() >= set(call.inputs):
             return map_arguments(self.reader.ask(call, why, device), Value, self.inputs.fake_for)
@@ -146,7 +149,7 @@ class Recorder:
         try:
             with no_function_modes():
                 if self._origins and not nested and handler is not _pass_through:
-                    self.builder.origin = self._origins.current()
+                    self.builder.origin = self._origins.current(op)
                 result = handler(op, args, kwargs)
                 if self.variance.in_use:
                     self.variance.note(schema_of(op), args, kwargs, result)

@@ -107,5 +107,7 @@ def _only_shows(call: ast.expr) -> bool:
     if not isinstance(call, ast.Call):
         return False
     name = ast.unparse(call.func).rpartition(".")[2]
+    if ast.unparse(call.func).endswith("debug.print"):  # which shows it on every call
+        return False
     has_message = len(call.args) == 2 and isinstance(call.args[1], ast.JoinedStr)
     return name in _PRINTS or (has_message and name.endswith(("_assert", "_check")))

@@ -21,6 +21,7 @@ class _Freedoms(NamedTuple):
     drop: bool  # if nothing reads its results
     hoist: bool  # out of the step, to run once, if its inputs are constants
     repeat: bool  # in the backward pass, in place of keeping its results
+    reorder: bool = True  # with others of its effect
 
 
 class Effect(enum.Enum):
@@ -33,7 +34,8 @@ class Effect(enum.Enum):
     # Every rank runs the same passes on the same graph, so they merge, drop and repeat the same ones.
     COMMUNICATES = _Freedoms(merge=True, drop=True, hoist=False, repeat=True)
     LOOPS = _Freedoms(merge=False, drop=True, hoist=False, repeat=False)  # its result depends on other trips
-    UNKNOWN = _Freedoms(merge=False, drop=False, hoist=False, repeat=False)
+    UNKNOWN = _Freedoms(merge=False, drop=False, hoist=False, repeat=False, reorder=False)
+    NOTES = _Freedoms(merge=False, drop=False, hoist=False, repeat=False)  # a tap: see `ir/taps.py`
 
     def __init__(self, *freedoms: bool) -> None:
         self.may = _Freedoms(*freedoms)

@@ -54,6 +54,16 @@ class Phase(enum.Enum):
 _BACKWARD = (Phase.INPUT_GRADIENT, Phase.WEIGHT_GRADIENT)
 
 
+class UserCall(NamedTuple):
+    """The call that the user wrote, or the node of its backward pass, that an op is part of."""
+
+    number: int
+    op: str  # the ATen op as it was dispatched, before fshard restated it
+    node: str  # the name of the autograd node, in a backward pass
+    file: str
+    line: int
+
+
 class Origin(NamedTuple):
     """Where in the user's step an op comes from. A backward op has its forward op's line and module."""
 
@@ -66,6 +76,7 @@ class Origin(NamedTuple):
     seeded: tuple[int, int] | None = None  # the key and salt that it draws with, after a `manual_seed`
     section: int = 0  # how many beginnings and ends of loops come before it: odd in a loop's body
     stage: int | None = None  # in a pipeline's schedule, the stage that it runs on
+    call: "UserCall | None" = None  # in a trace for `check_nans`, until its probes are in
 
     @property
     def backward(self) -> bool:

@@ -7,7 +7,7 @@ values and makes new ones. A `Listing` says how to read one kind of node.
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import torch
@@ -18,6 +18,7 @@ from fshard.ir.graph import Graph, Op, Origin, Value, substitute
 from fshard.ir.layout import Layout, Slot, spell
 from fshard.ir.loops import TRIP_KEY
 from fshard.ir.random import UNIFORM
+from fshard.ir.taps import tap
 
 
 class HasOrigin(Protocol):
@@ -34,7 +35,9 @@ class Layer(NamedTuple):
     """One of several numbered siblings, such as "blocks.3"."""
 
     path: str
-    owns: tuple[Hashable, ...] = ()  # its units, their segments, and the salts of its random ops
+    owns: tuple[
+        Hashable, ...
+    ] = ()  # its units, their segments, the salts of its random ops, and its taps' sites
 
 
 class Renaming:
@@ -74,7 +77,10 @@ class Renaming:
         return Layout(layout.states, Slot(self.owned(layout.slot.segment), layout.slot.index))
 
     def arguments(self, target: Target, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Returns an op's arguments, of which only a random op's salt belongs to a layer."""
+        """Returns an op's arguments, of which a random op's salt and a tap's site belong to a layer."""
+        if target is tap:
+            layout = args[3].layout and self.layout(args[3].layout)
+            return *args[:2], self.owned(args[2]), replace(args[3], layout=layout)
         salted = target is UNIFORM or target is TRIP_KEY
         return (*args[:2], self.owned(args[2]), *args[3:]) if salted else args
 

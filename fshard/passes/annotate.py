@@ -61,6 +61,9 @@ def with_phases(graph: Graph) -> Graph:
     ops = []
     for op in reversed(graph.ops):
         origin, phase = op.origin, op.origin.phase
+        if op.effect is Effect.NOTES:
+            ops.append(op)
+            continue
         if origin.backward:
             reached = {gradients[value] for value in op.results if value in gradients}
             reached.update(finished.intersection(op.results))

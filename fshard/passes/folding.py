@@ -27,6 +27,7 @@ from fshard.ir.regions import (
     Repetition,
     find_regions,
 )
+from fshard.ir.taps import tap
 from fshard.policy import Assignment, Unit
 from fshard.policy.paths import enclosing
 
@@ -211,7 +212,7 @@ def _with_what_they_own(layers: _Layers, units: Sequence[Unit], ops: Sequence[Op
     for unit in units:
         owned[layers.of(unit.path)] += [unit, *unit.segments]
     for op in ops:
-        if op.target is UNIFORM:
+        if op.target is UNIFORM or op.target is tap:
             owned[op.origin.layer].append(op.args[2])
         elif op.origin.salt is not None:
             owned[op.origin.layer].append(op.origin.salt)

@@ -24,6 +24,7 @@ class Options(StepFunction):
     data_axes: str | tuple[str, ...] | None
     rules: Mapping[Callable[..., Any], Rule]
     schedule: str = "1f1b"
+    check_nans: bool = False
 
     @staticmethod
     def of(
@@ -37,6 +38,7 @@ class Options(StepFunction):
         out_specs: Any,
         rules: Mapping[Any, Rule] | None,
         schedule: str = "1f1b",
+        check_nans: bool = False,
     ) -> "Options":
         if not callable(fn):
             raise TraceError(f"shard takes the function first, then the mesh and the policy, but got {fn!r}.")
@@ -53,8 +55,9 @@ class Options(StepFunction):
         specs = {shape.find(key, "in_specs"): spec for key, spec in (in_specs or {}).items()}
         params = shape.positions(params_argnums, "params_argnums")
         donated = shape.positions(donate_argnums, "donate_argnums")
-        step = fn, shape.names, params, donated, specs, out_specs
-        return Options(*step, mesh, policy, data_axes, _checked(rules or {}), schedule)
+        # A step that finds a NaN has run to its end, so it must not have written over its arguments.
+        step = fn, shape.names, params, frozenset() if check_nans else donated, specs, out_specs
+        return Options(*step, mesh, policy, data_axes, _checked(rules or {}), schedule, check_nans)
 
 
 class _Parameters:

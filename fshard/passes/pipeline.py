@@ -11,6 +11,7 @@ import torch
 from fshard.capture.call import Traced, trace_call
 from fshard.capture.functions import as_on
 from fshard.capture.loops import MustUnrollError, making_loops
+from fshard.capture.origins import naming_calls
 from fshard.capture.signature import Signature
 from fshard.ir import Layout
 from fshard.ir.graph import Graph
@@ -19,6 +20,7 @@ from fshard.ir.listing import GraphListing
 from fshard.ir.regions import NotPeriodicError
 from fshard.passes.annotate import with_phases, with_ruled_ops_pure, with_salts, with_sections
 from fshard.passes.folding import Folded, Job, fold, worth_folding
+from fshard.passes.nans import with_probes
 from fshard.passes.options import Options
 from fshard.passes.propagate import Fallback, Placed, propagate
 from fshard.passes.propagate.blowups import BatchGather, batch_gathers
@@ -26,6 +28,7 @@ from fshard.passes.propagate.listing import PlacedListing
 from fshard.passes.rewrite import rewritten
 from fshard.passes.schedule import FoldedSchedule, Schedule, extended, schedule
 from fshard.passes.stages import StagedSchedule, schedule_stages, staying_gathered
+from fshard.passes.taps import around_taps, with_taps_listed
 from fshard.policy import Assignment, assign
 
 _SPARE_LAYERS = (0, 4)  # for each attempt at folding: some schedules take more layers to settle
@@ -60,7 +63,11 @@ def capture_call(
     options: Options, signature: Signature, items: Sequence[Any], device: torch.device
 ) -> Traced:
     """Traces a call, and runs the passes that don't depend on the policy."""
-    traced = _traced(options, signature, items, device)
+    with naming_calls() if options.check_nans else contextlib.nullcontext():
+        traced = _traced(options, signature, items, device)
+    if options.check_nans:
+        traced = with_probes(traced, options)
+    traced = replace(traced, trace=with_taps_listed(traced.trace, items))
 
     def checked(name: str, graph: Graph) -> Graph:
         after_pass(name, lambda: _listing(options, traced, graph))
@@ -172,7 +179,7 @@ def job_of(options: Options, traced: Traced, assignment: Assignment) -> Job:
     remade = set(computed)
     passed = {leaf for i, leaf in enumerate(traced.same) if i not in remade}
     spare = tuple(
-        i in written or (leaf.arg in options.donated and i not in passed)
+        (i in written and not options.check_nans) or (leaf.arg in options.donated and i not in passed)
         for i, leaf in enumerate(traced.signature.leaves)
     )
     return Job(
@@ -182,6 +189,6 @@ def job_of(options: Options, traced: Traced, assignment: Assignment) -> Job:
 
 def place(options: Options, job: Job) -> Placed:
     """Chooses the layouts that each of the job's ops reads and makes."""
-    placed = propagate(job.graph, job.assignment, options.mesh, options.rules)
+    placed = around_taps(job.graph, lambda x: propagate(x, job.assignment, options.mesh, options.rules))
     after_pass("propagate", lambda: PlacedListing.placed(placed, options.mesh))
     return placed

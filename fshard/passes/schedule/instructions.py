@@ -165,7 +165,12 @@ class Instruction:
     @property
     def keeps_order(self) -> bool:
         """Whether it must stay after the last instruction of which this is true, as if it read a result."""
-        return isinstance(self.action, Compute) and self.action.op.effect is Effect.UNKNOWN
+        return isinstance(self.action, Compute) and not self.action.op.effect.may.reorder
+
+    @property
+    def is_tap(self) -> bool:
+        """Whether it only notes a value. That is no reason to keep the value, or to make it later."""
+        return self.effect is Effect.NOTES
 
     @property
     def aliases(self) -> bool:

@@ -154,7 +154,7 @@ def _free_gradients_early(
     for instr in reversed(instrs):
         if instr.keeps_order:
             continue
-        following = [reader for local in instr.outputs for reader in readers[local]]
+        following = [reader for local in instr.outputs for reader in readers[local] if not reader.is_tap]
         if (
             isinstance(instr.action, Reduce)
             or instr.target is TOTAL
@@ -162,7 +162,9 @@ def _free_gradients_early(
         ):
             feeding.add(instr)
             order.run_at_once(instr)
-        elif instr.execution is Execution.FLAT_REDUCE or instr.is_scalar:  # every update waits for these
+        elif (
+            instr.execution is Execution.FLAT_REDUCE or instr.is_scalar or instr.is_tap
+        ):  # every update waits for these
             order.run_at_once(instr)
     return order.result()
 

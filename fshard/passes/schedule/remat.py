@@ -57,7 +57,7 @@ def _unit_recipes(instrs: Sequence[Instruction], paths: set[str]) -> dict[LocalV
     scopes = _scopes(instrs, paths)
     recipes = {local: instr for instr in scopes if instr.target not in _ROUTING for local in instr.outputs}
     for instr in instrs:  # what a scope hands on is kept: the next one starts from it
-        for local in instr.inputs if not instr.origin.backward else ():
+        for local in () if instr.origin.backward or instr.is_tap else instr.inputs:
             if local in recipes and scopes.get(instr) != scopes[recipes[local]]:
                 del recipes[local]
     return recipes
@@ -78,7 +78,7 @@ def _cheap_recipes(
     An activation is made again from its operand, and a dropout mask from nothing. A fused kernel does that as
     it goes, so its chains may be long.
     """
-    forward = [instr for instr in instrs if not instr.origin.backward]
+    forward = [instr for instr in instrs if not (instr.origin.backward or instr.is_tap)]
     kept = {local for instr in instrs if instr.origin.backward for local in instr.inputs}
     returned = set(outputs)
     for instr in reversed(forward):
@@ -175,7 +175,7 @@ def _recomputed(
 
 def _scopes(instrs: Sequence[Instruction], paths: set[str]) -> dict[Instruction, _Scope]:
     """Returns each unit's forward instructions: by module, or from its weights' first use to the last."""
-    forward = [instr for instr in instrs if not instr.origin.backward]
+    forward = [instr for instr in instrs if not (instr.origin.backward or instr.is_tap)]
     owners = {module: enclosing(module, paths) for module in {instr.origin.module for instr in forward}}
     scopes = {
         instr: (path, instr.origin.sweep)

@@ -125,7 +125,7 @@ def _put_off_weight_gradients(
     """
     needed: set[Instruction] = set()  # by another chunk, or by a later product
     for instr in reversed(body):
-        if isinstance(instr.action, Send) or not instr.effect.may.drop:
+        if isinstance(instr.action, Send) or not (instr.effect.may.drop or instr.is_tap):
             needed.add(instr)
         leads_on = instr in needed or is_product(instr)
         needed.update(x for x in sources[instr] if leads_on or clocks[x] != clocks[instr])

@@ -33,7 +33,7 @@ def place_on_stages(
     Args:
         summing: Those that only add to a sum. They have no say, since each stage sums its own.
     """
-    flow = _Flow(instrs, units, summing)
+    flow = _Flow([instr for instr in instrs if not instr.is_tap], units, summing)
     _pin_readers_of_weights(flow)
     _pin_weight_gradients(flow)
     _narrow(flow)
@@ -45,7 +45,22 @@ def place_on_stages(
     _place_the_rest(flow)
     stages = {node.instr: node.low for node in flow.nodes}
     carries = {instr.outputs[0]: instr for instr in instrs if instr.target is CARRY}
-    return stages | {carries[x.inputs[0]]: stage for x, stage in stages.items() if x.target is CARRY_ON}
+    stages |= {carries[x.inputs[0]]: stage for x, stage in stages.items() if x.target is CARRY_ON}
+    return stages | dict(_taps(instrs, stages))
+
+
+def _taps(
+    instrs: Sequence[Instruction], stages: Mapping[Instruction, int]
+) -> Iterator[tuple[Instruction, int]]:
+    """Yields each tap with the stage that has its value, so that nothing is sent for it."""
+    held: dict[LocalValue, int] = {}
+    for instr in instrs:
+        homes = (x.slot.segment.home for x in instr.inputs if x.layout.slot)
+        found = (*(held[x] for x in instr.inputs if x in held), *(home[1] for home in homes if home))
+        if (stage := stages.get(instr, next(iter(found), None))) is not None:
+            held.update(dict.fromkeys(instr.outputs, stage))
+        if instr.is_tap:
+            yield instr, stage or 0
 
 
 @dataclass(eq=False, slots=True)

@@ -15,6 +15,7 @@ from fshard.passes.lower.inductor import Cache
 from fshard.passes.lower.linking import Linked, link
 from fshard.passes.options import Options
 from fshard.passes.pipeline import Scheduled
+from fshard.passes.taps import purposes_in
 from fshard.runtime.calls.agreement import plan_code
 from fshard.runtime.calls.cache import TraceCache
 from fshard.runtime.calls.entry import Entry, Resize
@@ -45,13 +46,17 @@ class EntryBuilder:
     def fixed(self, comm: Communicator, scheduled: Scheduled, tensors: Sequence[Tensor]) -> Ready:
         """Returns the entry for a schedule of fixed sizes."""
         if scheduled not in self._built:
-            executable = Executable(self._linked(comm, scheduled), comm, self._arena, self._check_ranks)
+            executable = Executable(
+                self._linked(comm, scheduled), comm, self._arena, self._confirms(scheduled)
+            )
             self._built[scheduled] = executable, plan_code(scheduled)
         return self._ready(comm, scheduled, tensors, *self._built[scheduled], lambda item: item)
 
     def symbolic(self, comm: Communicator, scheduled: Scheduled, tensors: Sequence[Tensor]) -> Ready:
         """Returns the entry for a schedule of the current symbols, of which each call needs a resized one."""
-        executable = SymbolicExecutable(self._linked(comm, scheduled), comm, self._arena, self._check_ranks)
+        executable = SymbolicExecutable(
+            self._linked(comm, scheduled), comm, self._arena, self._confirms(scheduled)
+        )
         symbols = current_symbols()
         assert symbols is not None
         resize = partial(Resizer().resized, binding=Binding(symbols.hints))
@@ -59,6 +64,10 @@ class EntryBuilder:
 
     def forget_all_but(self, traces: TraceCache) -> None:
         self._built = {old: built for old, built in self._built.items() if traces.holds(old)}
+
+    def _confirms(self, scheduled: Scheduled) -> bool:
+        """Ranks that exchange their journals must first know that none has failed."""
+        return self._check_ranks or bool(purposes_in(scheduled.traced.trace))
 
     def _linked(self, comm: Communicator, scheduled: Scheduled) -> Linked:
         for warning in diagnose(scheduled):

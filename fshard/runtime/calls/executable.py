@@ -18,6 +18,7 @@ from fshard.passes.lower.inductor import Cache
 from fshard.passes.lower.linking import Linked, before_any_overwrite, link
 from fshard.passes.lower.program import GroupOf, Program, Var
 from fshard.passes.pipeline import paused_collector
+from fshard.runtime.calls.journal import Journal
 from fshard.runtime.calls.recovery import Recovery, Reshards, is_recoverable
 from fshard.runtime.ranks.comm import Communicator
 
@@ -39,10 +40,17 @@ class Executable:
         self._recovery = Recovery(comm, self.program, arena.release, check_ranks) if recovers else None
         self._bound: dict[bool, Callable[[list[Any]], list[Any]]] = {}  # by whether a profiler is on
         self.has_written = False  # whether the last run may have got as far as writing to its inputs
+        self.sizes = sizes  # of its symbols
+        self.journal: Journal | None = None  # of the running call, if the program has taps
 
     def all_or_none(self, call: Callable[[], T], reshards: Callable[[], tuple[Reshards, Reshards]]) -> T:
         """Returns the result of `call`, which runs this program. If it raises on one rank, all raise."""
-        return call() if self._recovery is None else self._recovery.run(call, reshards)
+        if self.journal is not None:
+            call = partial(self.journal.kept_by, call)
+        result = call() if self._recovery is None else self._recovery.run(call, reshards)
+        if self.journal is not None:
+            self.journal.close()
+        return result
 
     def worst(self, damage: int, error: BaseException) -> int:
         """Returns the largest of the ranks' numbers after `all_or_none` has raised, if they can be asked."""
@@ -115,7 +123,9 @@ class SymbolicExecutable(Executable):
     def fixed_at(self, sizes: Sequence[int], inductor: Cache) -> Executable:
         """Returns one with code of its own, which takes far longer to make."""
         linked = link(self.at(sizes).program(), self._comm.device, inductor)
-        return Executable(linked, self._comm, self._arena, self._check_ranks)
+        executable = Executable(linked, self._comm, self._arena, self._check_ranks)
+        executable.sizes = sizes
+        return executable
 
     def function_at(self, binding: Binding, profiled: bool) -> Callable[[list[Any]], list[Any]]:
         if profiled not in self._bound:
@@ -139,12 +149,12 @@ class _SizedExecutable(Executable):
     """A symbolic executable at one call's sizes. `shared` are the arguments that it was made with."""
 
     def __init__(self, symbolic: SymbolicExecutable, sizes: Sequence[int], shared: _Shared) -> None:
-        self._symbolic, self._sizes = symbolic, sizes
+        self._symbolic = symbolic
         super().__init__(*shared, sizes=sizes)
 
     @paused_collector()
     def _bind(self, profiled: bool) -> Callable[[list[Any]], list[Any]]:
-        function = self._symbolic.function_at(Binding(self._sizes), profiled)
+        function = self._symbolic.function_at(Binding(self.sizes), profiled)
         self._arena.reserve(self._linked.arena_nbytes, self)
         return function
 

@@ -1,7 +1,9 @@
 """`shard_map`. Inside a step it is traced; alone it runs eagerly, between the real ranks."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -22,6 +24,7 @@ from fshard.planner import AbstractMesh
 from fshard.runtime.calls.watch import code_on_cpu
 from fshard.runtime.ranks.comm import Communicator, communicator
 from fshard.runtime.ranks.control import digest
+from fshard.runtime.ranks.groups import MeshAxis, SoloGroup
 from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
 from fshard.runtime.ranks.signals import uninterrupted
 from fshard.runtime.tensors.checksums import checksum
@@ -33,6 +36,18 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _ULPS = 8  # by which copies of one value may differ: not every GPU kernel is deterministic
+
+_alone: ContextVar[bool | None] = ContextVar("fshard_alone", default=None)
+
+
+@contextmanager
+def on_whole_values(alone: bool) -> Iterator[None]:
+    """Makes each `shard_map` return plain tensors. If `alone`, its axes have only this rank."""
+    token = _alone.set(alone)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 @checks_arguments("fn")
@@ -72,7 +87,9 @@ def shard_map(
                 "Call the inner function directly."
             )
         boundary: Boundary
-        if is_tracing():
+        if _alone.get():
+            boundary = _SoloBoundary(traced.mesh.names, traced.device)
+        elif is_tracing():
             boundary = traced
         elif isinstance(mesh, AbstractMesh):
             raise MeshError(
@@ -81,11 +98,31 @@ def shard_map(
         else:
             boundary = _RankBoundary(communicator(mesh))
             boundary.check_arguments((args, kwargs), checked)
-        dtensors = not is_tracing() and transform_level() == 0
+        dtensors = not is_tracing() and transform_level() == 0 and _alone.get() is None
         result: R = run_body(fn, args, kwargs, boundary, in_specs, out_specs, dtensors=dtensors)
         return result
 
     return mapped
+
+
+class _SoloBoundary(Boundary):
+    """A mesh of one rank, whose body takes whole values."""
+
+    def __init__(self, names: tuple[str, ...], device: torch.device) -> None:
+        self.mesh, self._device = MeshShape(names, (1,) * len(names)), device
+
+    @property
+    def axes(self) -> Mapping[str, Axis]:
+        return {name: MeshAxis(SoloGroup(), name) for name in self.mesh.names}
+
+    def index(self, name: str) -> Tensor:
+        return torch.zeros((), dtype=torch.int64, device=self._device)
+
+    def enter(self, x: Tensor, dims: Dims) -> Tensor:
+        return x.clone()
+
+    def leave(self, x: Tensor, dims: Dims, summed: bool, distributed: bool) -> Tensor:
+        return x.clone()
 
 
 class _RankBoundary(Boundary):

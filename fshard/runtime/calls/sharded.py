@@ -20,15 +20,20 @@ from fshard.errors.arguments import checks_arguments
 from fshard.passes.options import Options
 from fshard.passes.pipeline import paused_collector
 from fshard.passes.stages import ScheduleName
+from fshard.passes.taps import purposes_in
 from fshard.planner import AbstractMesh, Hardware, Plan, plan_of
 from fshard.planner.search import Auto
 from fshard.policy import Policy, also_within, check_policy
 from fshard.rules import Rule
 from fshard.runtime.calls.cache import Chooser, TraceCache
-from fshard.runtime.calls.dispatch import Dispatcher
+from fshard.runtime.calls.differences import Report
+from fshard.runtime.calls.dispatch import Dispatcher, Prepared
+from fshard.runtime.calls.entry import Entry
 from fshard.runtime.calls.executable import outside_inference_mode
+from fshard.runtime.calls.journal import Journal
+from fshard.runtime.calls.verify import verify
 from fshard.runtime.ranks.calibrate import calibrated
-from fshard.runtime.ranks.comm import communicator
+from fshard.runtime.ranks.comm import Communicator, communicator
 from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
 from fshard.runtime.ranks.signals import counted_on, uninterrupted
 from fshard.trees import flatten
@@ -58,7 +63,7 @@ def latest_call(world: dist.ProcessGroup | None) -> LatestCall:
     return LatestCall()
 
 
-@checks_arguments("check_ranks")
+@checks_arguments("check_ranks", "check_nans")
 def shard(
     fn: Callable[P, R],
     mesh: DeviceMesh | AbstractMesh,
@@ -73,6 +78,7 @@ def shard(
     compile: bool = False,
     check_ranks: bool = True,
     schedule: ScheduleName = "1f1b",
+    check_nans: bool = False,
 ) -> "Sharded[P, R]":
     """Makes a single-device function run over a mesh. It returns what `fn` would.
 
@@ -87,6 +93,7 @@ def shard(
         compile: Run the compute between collectives through Inductor.
         check_ranks: Compare the ranks' calls before any tensor moves.
         schedule: The order in which a pipeline's stages take the microbatches: "1f1b" or "zero_bubble".
+        check_nans: Raise for the first op that makes a NaN. It is slower, and donates nothing.
 
     >>> import fshard, torch
     >>> step = shard(lambda p, x: (x @ p["w"]).sum(), fshard.abstract_mesh(dp=4), lambda node: None)
@@ -101,7 +108,17 @@ def shard(
     check_policy(policy)
     shape = mesh.shape if isinstance(mesh, AbstractMesh) else mesh_shape(mesh)
     options = Options.of(
-        fn, shape, policy, params_argnums, donate_argnums, data_axes, in_specs, out_specs, rules, schedule
+        fn,
+        shape,
+        policy,
+        params_argnums,
+        donate_argnums,
+        data_axes,
+        in_specs,
+        out_specs,
+        rules,
+        schedule,
+        check_nans,
     )
     return Sharded(options, mesh, compile, check_ranks)
 
@@ -144,24 +161,59 @@ class Sharded(Generic[P, R]):
             plan = plan_of(scheduled, self._device, calibrated(self._mesh) or Hardware.nominal(self._device))
         return replace(plan, policy=also_within(plan.policy, scheduled.assignment.model_path))
 
+    @checks_arguments()
+    @uninterrupted()
+    def verify(self, *args: P.args, **kwargs: P.kwargs) -> Report:
+        """Runs the step sharded and on one device, and returns a report that is true if they agree.
+
+        It leaves the arguments, what the step closes over and the generators as they were, and runs no debug
+        callback. Every rank must call it, and needs the memory for the whole step.
+
+        >>> import fshard, torch
+        >>> step = shard(lambda p, x: x @ p["w"], fshard.make_mesh("cpu", dp=-1), lambda node: None)
+        >>> bool(step.verify({"w": torch.eye(2)}, torch.ones(4, 2)))
+        True
+        """
+        comm = self._communicator()
+        try:
+            with outside_inference_mode():
+                prepare, run = functools.partial(self._prepare, comm), functools.partial(self._run, comm)
+                return verify(self._options, comm, (args, kwargs), prepare, run)
+        finally:
+            self._dispatcher.notice.stop()
+
     @uninterrupted()
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        comm, arguments = self._communicator(), (args, kwargs)
+        try:
+            return self._run(comm, self._prepare(comm, arguments), arguments)
+        finally:
+            self._dispatcher.notice.stop()
+
+    def _communicator(self) -> Communicator:
         _refuse_nesting()
         if isinstance(self._mesh, AbstractMesh):
             raise MeshError(
                 f"{self._mesh} has no devices, so the step can only .plan(). Use make_mesh to run it."
             )
-        comm = communicator(self._mesh)
-        try:
-            with outside_inference_mode():
-                entry, items, tensors, fed, seed = self._dispatcher.prepare(comm, (args, kwargs))
-            if self._shared:
-                counted_on(comm.disconnect)
-            traced = entry.scheduled.traced
-            objects = locate((args, kwargs), traced.edited) if traced.edited else {}
+        return communicator(self._mesh)
+
+    def _prepare(self, comm: Communicator, arguments: object) -> Prepared:
+        with outside_inference_mode():
+            return self._dispatcher.prepare(comm, arguments)
+
+    def _run(self, comm: Communicator, prepared: Prepared, arguments: object) -> R:
+        entry, items, tensors, fed, seed = prepared
+        if self._shared:
+            counted_on(comm.disconnect)
+        traced, journal = entry.scheduled.traced, None
+        objects = locate(arguments, traced.edited) if traced.edited else {}
+        if purposes_in(traced.trace):
+            journal = Journal(entry.scheduled, comm, entry.executable.sizes)
+            results = _journalled(journal, entry, tensors, fed, seed)
+        else:
             results = entry(tensors, fed, seed)
-        finally:
-            self._dispatcher.notice.stop()
+        self._dispatcher.notice.stop()
         if self._latest is not None:
             self._latest.note(results, self._check_ranks)
         for position in traced.copied:
@@ -172,7 +224,23 @@ class Sharded(Generic[P, R]):
         if edits:
             replay(objects, traced.edited, edits)
         result: R = returned
+        if journal is not None:
+            journal.call_back(result)
         return result
+
+
+def _journalled(
+    journal: Journal, entry: Entry, tensors: list[Tensor], fed: Sequence[Tensor], seed: int
+) -> list[Any]:
+    """Calls an entry whose program has taps. If that fails, the callbacks before the failure still run."""
+    entry.executable.journal = journal
+    try:
+        return entry(tensors, fed, seed)
+    except Exception as error:
+        journal.salvage(error)
+        raise
+    finally:
+        entry.executable.journal = None
 
 
 def _refuse_nesting() -> None:
