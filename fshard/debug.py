@@ -15,15 +15,15 @@ from fshard.capture.callbacks import record_callback
 from fshard.capture.functions import PLACEHOLDER
 from fshard.capture.origins import refuse
 from fshard.capture.recording import running_loops, running_recorder
+from fshard.compat.debugging import unwrapped
 from fshard.compat.tensors import untransformed
 from fshard.compat.tracing import no_function_modes
-from fshard.compat.debugging import unwrapped
 from fshard.errors import ArgumentError
 from fshard.errors.arguments import checks_arguments
 from fshard.runtime.calls.journal import is_muted
 from fshard.runtime.ranks.control import ControlPlane, all_or_none
-from fshard.runtime.tensors.values import spec_held, whole_of
-from fshard.trees import flatten
+from fshard.runtime.tensors.values import gather, spec_held, whole_of
+from fshard.trees import flatten, flatten_parts
 
 __all__ = ["callback", "print"]
 
@@ -107,7 +107,7 @@ def _print(text: str, values: dict[str, Any]) -> None:
 
 
 def _call_now(fn: Callable[..., object], values: tuple[Any, ...]) -> None:
-    leaves, structure = flatten(values)
+    leaves, structure = flatten_parts(values)
     tensors = {k: unwrapped(leaf) for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     specs = [spec for x, _ in tensors.values() if (spec := spec_held(x))]
     control = specs[0].comm.control if specs else ControlPlane(None)
@@ -121,4 +121,4 @@ def _call_now(fn: Callable[..., object], values: tuple[Any, ...]) -> None:
                 leaves[k] = whole.detach().permute(dims).to("cpu", copy=True) if is_first else None
         with all_or_none(control, "debug.callback"):
             if is_first:
-                fn(*structure.unflatten(leaves))
+                fn(*gather(structure.unflatten(leaves)))

@@ -16,13 +16,13 @@ from fshard.capture.loops import Loops
 from fshard.capture.origins import refuse
 from fshard.capture.recorder import Recorder
 from fshard.compat.attributes import Unheard
+from fshard.compat.debugging import unwrapped
 from fshard.compat.fakes import is_fake
 from fshard.compat.frames import Unwatched
 from fshard.compat.tensors import innermost
 from fshard.compat.tracing import no_function_modes
-from fshard.compat.debugging import unwrapped
 from fshard.ir.taps import Callback, Reading, Shown, Site, tap_op
-from fshard.trees import flatten, tensors_in
+from fshard.trees import flatten_parts, tensors_in
 
 _MUTABLE = (list, dict, set)
 _AS_VALUE = "Pass each tensor as a value, as in debug.callback(fn, x) or debug.print('{x}', x=x)."
@@ -33,7 +33,7 @@ def record_callback(
 ) -> None:
     """Adds a tap for each tensor among the values."""
     with Unwatched(), Unheard(), no_function_modes():
-        leaves, structure = flatten(values)
+        leaves, structure = flatten_parts(values)
         closure, origin = loops.closure, recorder.running_origin()
         owners = list(_owners(fn, closure, set()))
         statics = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]

@@ -13,9 +13,9 @@ from types import FrameType
 import optree
 import torch
 
+from fshard.compat.debugging import running_node_name
 from fshard.compat.tensors import next_node_number
 from fshard.compat.tracing import running_backward_pass, running_node_number
-from fshard.compat.debugging import running_node_name
 from fshard.errors import TraceError
 from fshard.ir.graph import Origin, Phase, UserCall
 

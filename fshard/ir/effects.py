@@ -30,6 +30,8 @@ class Effect(enum.Enum):
     PURE = _Freedoms(merge=True, drop=True, hoist=True, repeat=True)
     # Fused attention with dropout. Each has a seed of its own, which a repeat of it gets too.
     DRAWS = _Freedoms(merge=False, drop=True, hoist=False, repeat=True)
+    # A step in dequantizing a weight. Each reader has its own, so that the result is never kept.
+    UNPACKS = _Freedoms(merge=False, drop=True, hoist=True, repeat=True)
     CHECKS = _Freedoms(merge=True, drop=False, hoist=False, repeat=False)
     # Every rank runs the same passes on the same graph, so they merge, drop and repeat the same ones.
     COMMUNICATES = _Freedoms(merge=True, drop=True, hoist=False, repeat=True)

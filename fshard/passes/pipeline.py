@@ -29,6 +29,7 @@ from fshard.passes.rewrite import rewritten
 from fshard.passes.schedule import FoldedSchedule, Schedule, extended, schedule
 from fshard.passes.stages import StagedSchedule, schedule_stages, staying_gathered
 from fshard.passes.taps import around_taps, with_taps_listed
+from fshard.passes.unpacking import with_late_unpacking
 from fshard.policy import Assignment, assign
 
 _SPARE_LAYERS = (0, 4)  # for each attempt at folding: some schedules take more layers to settle
@@ -77,7 +78,8 @@ def capture_call(
     graph = checked("ruled_ops", with_ruled_ops_pure(graph, options.rules))
     with as_on(device):
         graph = checked("rewrite", rewritten(replace(traced.trace, graph=graph), device).graph)
-    graph = checked("phases", with_phases(with_salts(with_sections(graph))))
+    graph = with_phases(with_salts(with_sections(graph)))
+    graph = checked("phases", with_late_unpacking(graph, signature.leaves))
     return replace(traced, trace=replace(traced.trace, graph=graph))
 
 

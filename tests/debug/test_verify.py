@@ -51,7 +51,8 @@ def readme(precision, dropout, seed=0, fault=lambda x: x):
 
 
 @pytest.mark.parametrize(
-    ("precision", "dropout"), covering(("float32", "autocast", "bfloat16", "reduced"), (0.1, 0.0), one_in=3)
+    ("precision", "dropout"),
+    [("autocast", 0.0), *covering(("float32", "bfloat16", "reduced"), (0.1, 0.0), one_in=3)],
 )
 def test_a_correct_step_agrees(ranks, precision, dropout):
     first, *others = ranks(3).run(readme, precision, dropout)

@@ -25,6 +25,7 @@ from fshard.passes.taps import purposes_in
 from fshard.runtime.calls.recovery import is_recoverable
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import all_or_none
+from fshard.runtime.tensors.values import gather
 
 T = TypeVar("T")
 
@@ -221,7 +222,7 @@ class Journal:
             if leaf is not None:
                 leaves[leaf] = _joined([x.pop(when) for x in ranks if when in x]).permute(dims).contiguous()
         try:
-            callback.fn(*callback.unflatten(leaves))
+            callback.fn(*gather(callback.unflatten(leaves)))  # which rebuilds quantized weights
         except Exception as error:
             error.add_note(f"It comes from the debug callback at {callback.source}.")
             raise

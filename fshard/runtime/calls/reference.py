@@ -24,7 +24,7 @@ from fshard.manual.ops import constrain
 from fshard.passes.options import Options
 from fshard.runtime.calls.reads import PlannedBatch
 from fshard.runtime.tensors.values import gather, local_held, spec_held
-from fshard.trees import flatten
+from fshard.trees import flatten, flatten_parts, is_packed
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Runner = Callable[[Arguments], Any]
@@ -32,12 +32,19 @@ Runner = Callable[[Arguments], Any]
 _MARKERS = (SELECTED, SETTLE, SPREAD, constrain)
 
 
+def tensors_of(tree: object) -> list[Tensor]:
+    """Returns a tree's tensors as a trace numbers them."""
+    return [x for x in flatten_parts(tree)[0] if isinstance(x, Tensor)]
+
+
 def copied(tree: Any, change: Callable[[Tensor], Tensor] = torch.clone) -> Any:
     """Returns the tree with new containers, and a new tensor for each distinct one."""
     leaves, structure = flatten(tree)
     copies: dict[int, Tensor] = {}
     for x in leaves:
-        if isinstance(x, Tensor) and id(x) not in copies:
+        if is_packed(x):  # a frozen weight, which only a sharded step could take
+            copies[id(x)] = x.clone() if any(map(spec_held, tensors_of(x))) else x
+        elif isinstance(x, Tensor) and id(x) not in copies:
             copies[id(x)] = change(x.detach()).requires_grad_(x.requires_grad)
             if hooks := x.requires_grad and hooks_of(x):
                 hooks.register(copies[id(x)])
@@ -88,7 +95,7 @@ class Interpreter:
     """Runs a step's trace op by op, with no rule, rewrite or loop. It draws what the sharded step does."""
 
     def __init__(self, options: Options, arguments: Arguments, device: torch.device, seed: int) -> None:
-        items, structure = flatten(arguments)
+        items, structure = flatten_parts(arguments)
         signature = Signature.of(items, structure, options, device.type)
         batch = PlannedBatch(options, [items[position] for position in signature.positions])
         with reading(batch), noting_closures() as closures:
@@ -99,7 +106,7 @@ class Interpreter:
 
     def __call__(self, arguments: Arguments) -> Any:
         traced, trace = self._traced, self._traced.trace
-        items = flatten(arguments)[0]
+        items = flatten_parts(arguments)[0]
         objects = locate(arguments, traced.edited)
         tensors = [items[position] for position in traced.signature.positions]
         tensors += [captured.read() for captured in trace.captured]

@@ -36,7 +36,7 @@ from fshard.runtime.ranks.calibrate import calibrated
 from fshard.runtime.ranks.comm import Communicator, communicator
 from fshard.runtime.ranks.mesh import mesh_device, mesh_shape
 from fshard.runtime.ranks.signals import counted_on, uninterrupted
-from fshard.trees import flatten
+from fshard.trees import flatten_parts
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -152,7 +152,7 @@ class Sharded(Generic[P, R]):
         """
         _refuse_nesting()
         with outside_inference_mode():
-            scheduled = self._traces.scheduled(*flatten((args, kwargs)), planning=True)
+            scheduled = self._traces.scheduled(*flatten_parts((args, kwargs)), planning=True)
         if chosen := self._traces.chosen(scheduled):
             plan = replace(
                 plan_of(scheduled, self._device, chosen.hardware), policy=chosen.policy, search=chosen.search

@@ -37,12 +37,13 @@ from fshard.runtime.calls.reference import (
     copied,
     python_state_kept,
     same_generators,
+    tensors_of,
 )
 from fshard.runtime.calls.shard_map import on_whole_values
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import all_or_none
 from fshard.runtime.tensors.values import gather, is_donated
-from fshard.trees import flatten
+from fshard.trees import flatten, flatten_parts
 
 _WHAT = "verify()"
 _PAIRS = 3  # of runs with opposite disturbances, at most
@@ -70,7 +71,7 @@ def verify(
     """Returns the report for a step, whose calls are a `prepare` and then a `run`."""
     with muted():
         with same_generators(comm.device), noting_closures() as closures:
-            if any(isinstance(x, Tensor) and is_donated(x) for x in flatten(arguments)[0]):
+            if any(map(is_donated, tensors_of(arguments))):
                 prepare(arguments)  # which names it
             own = copied(arguments)
             prepared = prepare(own)
@@ -97,8 +98,8 @@ class _Verifier:
         leaves, structure = flatten(arguments)
         wholes = dict(zip(map(id, leaves), gather(leaves), strict=True))
         for x in leaves:
-            if isinstance(x, Tensor) and wholes[id(x)] is not x:
-                wholes[id(x)].requires_grad_(x.requires_grad)
+            if isinstance(x, Tensor) and x.requires_grad and wholes[id(x)] is not x:
+                wholes[id(x)].requires_grad_()
         self._whole: Arguments = structure.unflatten([wholes[id(x)] for x in leaves])
 
     def report(self, sharded: Outcome, seed: int) -> Report:
@@ -183,8 +184,8 @@ class _Verifier:
         self, runner: Runner, arguments: Arguments, kept: AbstractContextManager[None], before: object = ()
     ) -> Outcome:
         """Runs the step. Returns, whole and by path, its results and what it has changed in place."""
-        traced, tensors = self._scheduled.traced, [x for x in flatten(before)[0] if isinstance(x, Tensor)]
-        given = [x for x in flatten(arguments)[0] if isinstance(x, Tensor)]
+        traced, tensors = self._scheduled.traced, tensors_of(before)
+        given = tensors_of(arguments)
         try:
             with same_generators(self._comm.device), kept:
                 result = runner(arguments)
@@ -192,7 +193,7 @@ class _Verifier:
         finally:
             self._closed.restore()
         outcome, successors = Outcome(), iter(self._scheduled.assignment.successors)
-        leaves, structure = flatten(gather(result))
+        leaves, structure = flatten_parts(gather(result))
         for path, leaf in zip(structure.paths(), leaves, strict=True):
             i = next(successors, None) if isinstance(leaf, Tensor) else None
             old = tensors[i] if i is not None and i < len(tensors) else None
@@ -204,7 +205,7 @@ class _Verifier:
                 x, tensors[i] if tensors else None
             )
         if traced.edited:  # its containers have other leaves now
-            leaves, structure = flatten(arguments)
+            leaves, structure = flatten_parts(arguments)
             known = set(map(id, given))
             for path, leaf in zip(structure.paths(), leaves, strict=True):
                 if id(leaf) not in known:
