@@ -120,7 +120,8 @@ class _Verifier:
             if pair == _PAIRS or (pair and all(each.excess <= 1 or each.detail for each in differences)):
                 break
             for sign in (1, -1):
-                generator = torch.Generator(self._comm.device).manual_seed(pair)
+                generator = torch.Generator(self._comm.device)
+                generator.manual_seed(pair)
                 change = partial(disturbed, size=sign * self._precision.disturbance, generator=generator)
                 with suppress(Exception):  # the step may check its data, which are now a little off
                     other = self._whole_outcome(way, runner, change)
