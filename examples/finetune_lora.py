@@ -2,8 +2,10 @@
 
     python examples/finetune_lora.py
     python examples/finetune_lora.py --quick        # the first two layers, for two steps
+    python examples/finetune_lora.py --qlora        # on a 4-bit base, which needs bitsandbytes
 
 The model is built on the meta device, and each rank reads only its own share of the weights.
+With --qlora, each rank loads and quantizes the model, and then keeps only its share of the packed bytes.
 It needs transformers and peft, and downloads the model on first use.
 """
 
@@ -15,12 +17,18 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.func import functional_call, grad_and_value
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    DataCollatorForSeq2Seq,
+)
 
 import fshard
 from fshard import optim
@@ -59,12 +67,26 @@ def batches(data: Dataset[Row], tokenizer: Any, rows: int, mesh: DeviceMesh) -> 
         yield fshard.from_local(own, mesh, pad=fills)
 
 
-def finetune(folder: str, steps: int, rows: int, layers: int | None) -> None:
+def in_4_bits(folder: str, config: Any) -> Any:
+    four_bit = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    base = AutoModelForCausalLM.from_pretrained(folder, config=config, quantization_config=four_bit)
+    return prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)
+
+
+def finetune(folder: str, steps: int, rows: int, layers: int | None, qlora: bool) -> None:
     torch.manual_seed(0)
     config = AutoConfig.from_pretrained(folder, use_cache=False)
     config.num_hidden_layers = layers or config.num_hidden_layers
-    with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if qlora:
+        base = in_4_bits(folder, config)
+    else:
+        with torch.device("meta"):
+            base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"]))
     optimizer = optim.adamw(1e-3)
 
@@ -81,7 +103,8 @@ def finetune(folder: str, steps: int, rows: int, layers: int | None) -> None:
 
     mesh = fshard.make_mesh(dp=-1)
     policy = fshard.ModuleWrapPolicy({type(base.model.layers[0])})
-    params = fshard.distribute(model, mesh, policy, weights=folder, strict=layers is None)
+    weights = None if qlora else folder
+    params = fshard.distribute(model, mesh, policy, weights=weights, strict=layers is None, release=qlora)
     adapters, frozen = fshard.partition(params, lambda path, p: p.requires_grad)
     state = optimizer.init(adapters)
     step = fshard.shard(train_step, mesh, policy, params_argnums=(0, 1), donate_argnums=(0, 2))
@@ -116,10 +139,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="by default 8, or 2 with --quick")
     parser.add_argument("--rows", type=int, default=1, help="on each rank; most CPUs are slow in bfloat16")
     parser.add_argument("--quick", action="store_true", help="keep only the first two layers")
+    parser.add_argument("--qlora", action="store_true", help="quantize the base to 4 bits")
     options = parser.parse_args()
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
     steps, layers = (2, 2) if options.quick else (8, None)
-    fshard.launch(finetune, options.ranks, folder, options.steps or steps, options.rows, layers)
+    fshard.launch(
+        finetune, options.ranks, folder, options.steps or steps, options.rows, layers, options.qlora
+    )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
 
+from fshard.compat.tensors import innermost
+
 _transforms: Any = eager_transforms
 
 
@@ -39,6 +41,8 @@ def apply_transformable(function: Any, args: tuple[Any, ...], is_constant: Calla
     What it keeps for its backward pass gets no gradient there, so it must keep nothing but constants.
     """
     varying = [i for i, x in enumerate(args) if isinstance(x, Tensor) and not is_constant(x)]
+    # The passes run below the transforms, where a wrapper that one of those has made is of no use.
+    bare = [innermost(x) if isinstance(x, Tensor) else x for x in args]
     # An inner transform can't tell which gradients an outer one needs. Those that nothing reads are dropped.
     context = _Context(tuple(i in varying for i in range(len(args))))
 
@@ -48,7 +52,7 @@ def apply_transformable(function: Any, args: tuple[Any, ...], is_constant: Calla
         @staticmethod
         def forward(*tensors: Tensor) -> Any:
             given = dict(zip(varying, tensors, strict=True))
-            return function.forward(context, *(given.get(i, x) for i, x in enumerate(args)))
+            return function.forward(context, *(given.get(i, x) for i, x in enumerate(bare)))
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -33,8 +33,8 @@ from fshard.runtime.tensors.buffers import zeroed_buffer
 from fshard.runtime.tensors.flat_shard import TensorSpec, make_spec
 from fshard.runtime.tensors.relayout import relayout
 from fshard.runtime.tensors.values import local_held, local_in, spec_held, wrap, wrap_member
-from fshard.trees import flatten_parts, refuse_opaque
-from fshard.trees.packed import wrappers_of
+from fshard.trees import flatten_parts, four_bit, refuse_opaque
+from fshard.trees.packed import rebuilt, wrappers_of
 
 T = TypeVar("T")
 _Path = str | os.PathLike[str]
@@ -62,6 +62,7 @@ def distribute(
     init: Callable[[nn.Module], object] | None = None,
     seed: int = 0,
     strict: bool = True,
+    release: bool = False,
 ) -> dict[str, Tensor]: ...
 @overload
 def distribute(
@@ -84,6 +85,7 @@ def distribute(
     init: Callable[[nn.Module], object] | None = None,
     seed: int = 0,
     strict: bool = True,
+    release: bool = False,
 ) -> Any:
     """Returns parameters in new memory, laid out as `shard` wants them under the same policy.
 
@@ -99,6 +101,8 @@ def distribute(
             `model.apply`. By default, the model's own initialisation.
         seed: Decides the values that `init` draws, which are the same on every mesh and policy.
         strict: Whether missing and extra weights are errors. The rows of added tokens count as missing.
+        release: Leaves the module's own parameters on the meta device, which frees a model that was loaded
+            whole. Its buffers, and the ties between its parameters, stay.
 
     >>> import fshard
     >>> model, mesh = nn.LayerNorm(2, device="meta"), fshard.make_mesh("cpu", dp=-1)
@@ -111,6 +115,10 @@ def distribute(
     with all_or_none(comm.control, _WHAT):
         if init is not None and (model is None or not callable(init)):
             raise ArgumentError("distribute's init is a function of one module, and needs the model itself.")
+        if release and model is None:
+            raise ArgumentError(
+                "distribute's release frees a module's parameters, and needs the model itself."
+            )
         files = _paths_in(weights)
         if files and model is not None:
             untie_as_stored(files, model)
@@ -169,6 +177,8 @@ def distribute(
         for buffer in targets[len(leaves) :]:
             assign(model, buffer.leaf.names, buffer.local.view(buffer.spec.shape))
         remember(model)
+        if release:
+            _release(model)
     for i, result in zip(paths, results, strict=True):
         share_hooks(result, items[i])
         items[i] = result
@@ -221,6 +231,24 @@ def _buffers(model: nn.Module) -> list[ModelLeaf]:
         names.setdefault(x, []).append(name)
     saved = model.state_dict(keep_vars=True).keys() if names else ()
     return [ModelLeaf(tuple(each), x, any(name in saved for name in each)) for x, each in names.items()]
+
+
+def _release(model: nn.Module) -> None:
+    """Puts a parameter on the meta device in the place of each of the model's."""
+    shells = {id(x): _without_data(x) for x in model.parameters()}
+    for module in model.modules():
+        for name, x in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, shells[id(x)])
+            four_bit.note_weight(module, shells[id(x)])
+
+
+def _without_data(x: Tensor) -> Tensor:
+    items, structure = flatten_parts(x)
+    metas = [
+        torch.empty(p.shape, dtype=p.dtype, device="meta") if isinstance(p, Tensor) else p for p in items
+    ]
+    shell: Tensor = rebuilt(structure.unflatten(metas))
+    return shell if isinstance(shell, nn.Parameter) else nn.Parameter(shell, x.requires_grad)
 
 
 def _describe(target: _Destination, from_file: bool) -> str:

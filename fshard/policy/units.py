@@ -62,13 +62,19 @@ def existing_names(
     nodes: set[tuple[int | str, str]] = set()
     for index in indices:
         leaf = leaves[index]
-        for name in (leaf.path, *modules.aliases.get(index, ())):
+        for name in _names(leaf, modules.aliases.get(index, ())):
             path = name
             while (leaf.arg, path) not in nodes:
                 nodes.add((leaf.arg, path))
                 path = path.rpartition(".")[0]
     types = {modules.types[node] for node in nodes if node in modules.types}
     return {"", *(path for _, path in nodes)}, types
+
+
+def _names(leaf: Leaf, aliases: Sequence[str]) -> tuple[str, ...]:
+    """Returns the paths by which a policy knows a leaf. A part goes by those of its weight."""
+    ending = leaf.path.removeprefix(leaf.part_of.path) if leaf.part_of else ""
+    return tuple(name.removesuffix(ending) for name in (leaf.path, *aliases))
 
 
 class _PolicyWalk:
@@ -129,11 +135,9 @@ class _PolicyWalk:
 
     def _visit_leaf(self, index: int, parts: Parts) -> bool:
         """Asks about a leaf, and returns whether it becomes a unit of its own."""
-        leaf, numel = self.leaves[index], self.sizes[index]
-        weight, aliases = leaf.part_of or leaf, self.aliases.get(index, ())
-        if leaf.part_of:  # the policy knows only of the weight, and its answer holds for each part
-            numel, ending = math.prod(weight.shape), leaf.path.removeprefix(weight.path)
-            aliases = tuple(alias.removesuffix(ending) for alias in aliases)
+        leaf = self.leaves[index]
+        weight = leaf.part_of or leaf  # the answer for a quantized weight holds for each part
+        aliases, numel = _names(leaf, self.aliases.get(index, ()))[1:], math.prod(weight.shape)
         decision = self._ask(Node(weight.path, None, numel, numel, weight.shape, aliases))
         if isinstance(decision, Place) and leaf.part_of:
             shapes = [self.leaves[part].shape for part in self.parts[leaf.arg, leaf.part_of]]

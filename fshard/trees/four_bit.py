@@ -7,7 +7,7 @@ imported here: no such weight exists until the user has imported it.
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -92,3 +92,9 @@ def put_together(
 def real_weight(data: Tensor, options: dict[str, Any]) -> Tensor:
     weight: Tensor = weight_type()(data, **options)
     return weight
+
+
+def note_weight(layer: Any, weight: Any) -> None:
+    """Tells a layer of its new weight, if that is a 4-bit one: the layer holds on to the scales too."""
+    if is_weight_type(cast(Any, type(weight))):
+        layer.quant_state, weight.module = weight.quant_state, layer

@@ -12,7 +12,7 @@ from support import mesh
 pytest.importorskip("peft")
 
 
-def run_quick():
+def run_quick(*flags):
     """The example's own command line, on ranks where a step that repacks its parameters fails."""
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:
         patch.syspath_prepend(Path(__file__).parents[2] / "examples")
@@ -21,7 +21,7 @@ def run_quick():
         patch.setattr(entry, "packed_buffer", packed_state_only(entry.packed_buffer))
         patch.setattr(finetune_lora.fshard, "launch", lambda fn, nprocs, *args: fn(*args))
         patch.setattr(finetune_lora.fshard, "make_mesh", mesh)
-        patch.setattr(sys, "argv", ["finetune_lora.py", "--quick"])
+        patch.setattr(sys, "argv", ["finetune_lora.py", "--quick", *flags])
         finetune_lora.main()
     return out.getvalue()
 
@@ -35,6 +35,7 @@ def packed_state_only(pack):
 
 
 @pytest.mark.slow
-def test_it_learns_and_both_steps_use_the_parameters_where_they_are(ranks):
-    before, after = re.search(r"held-out loss (\S+) -> (\S+)", ranks(2).run(run_quick)[0]).groups()
+@pytest.mark.parametrize("flags", [(), ("--qlora",)], ids=["lora", "qlora"])
+def test_it_learns_and_both_steps_use_the_parameters_where_they_are(ranks, flags):
+    before, after = re.search(r"held-out loss (\S+) -> (\S+)", ranks(2).run(run_quick, *flags)[0]).groups()
     assert float(after) < float(before)

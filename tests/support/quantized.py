@@ -34,8 +34,10 @@ def load_4bit(model, folder, options):
     """As people do it: through `from_pretrained`, and PEFT's preparation."""
     import peft
     import transformers
+    from safetensors.torch import save_file
 
-    model.save_pretrained(folder)
+    model.config.save_pretrained(folder)  # the model's own method writes only on rank 0
+    save_file(model.state_dict(), f"{folder}/model.safetensors")
     options = {f"bnb_4bit_{name}": value for name, value in options.items()}
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)

@@ -191,6 +191,12 @@ class Explorer:
             leaf.path for leaf, role in zip(traced.signature.leaves, plain.roles, strict=True) if role == ""
         ]
         self._layers = dict.fromkeys((layer for layer in layers_among(paths) if layer not in paths), Wrap())
+        # A quantized weight is placed as a whole, by way of its part of the same shape if it has one.
+        self._wholes = {
+            leaf.path: leaf.part_of.path if leaf.shape == leaf.part_of.shape else None
+            for leaf in traced.signature.leaves
+            if leaf.part_of
+        }
         self.unplaced = self._propagated({}, frozenset())
         self._seen: list[Mapping[str, Place]] = [{}]
 
@@ -243,7 +249,8 @@ class Explorer:
         dims = best_dims(classes, axis, self._prices, cost, rent, self._clock)
         places = dict(base.places)
         for slot, dim in dims.items():
-            path = survey.weights[slot].path
+            if (path := self._wholes.get(own := survey.weights[slot].path, own)) is None:
+                continue
             places[path] = Place(**places.get(path, Place()).axes | {mesh.names[axis]: Shard(dim)})
         return places
 
