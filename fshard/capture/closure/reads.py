@@ -102,6 +102,9 @@ class Reads:
         self._iterators: dict[Record, object] = {}  # with the position that each had
         self._ran: set[types.CodeType] = set()
         self._idle: dict[types.CodeType, list[Callable[[], None]]] = defaultdict(list)  # for when it runs
+        # Reads of data by code that has not run. They count, unless that code is only a debug callback's.
+        self._doubted: dict[types.CodeType, list[Callable[[], None]]] = defaultdict(list)
+        self.callbacks: set[types.CodeType] = set()
         self._imports: set[str] = set()
         # By caller and call, the containers that are its arguments, and whether they were seen to arrive.
         self.calls: dict[str, dict[Call, dict[Record, bool]]] = {}
@@ -112,6 +115,11 @@ class Reads:
         with self._watch.watching():
             self.see("os.environ", os.environ)
             yield
+            while unrun := [code for code in self._doubted if code not in self.callbacks]:
+                with Unheard():
+                    for action in [action for code in unrun for action in self._doubted.pop(code)]:
+                        action()
+                    self._drain()
             while unseen := [
                 x
                 for calls in self.calls.values()
@@ -132,7 +140,7 @@ class Reads:
         """Notes what a function that is about to run uses."""
         code = frame.f_code
         self._ran.add(code)
-        for action in self._idle.pop(code, ()):
+        for action in (*self._idle.pop(code, ()), *self._doubted.pop(code, ())):
             action()
         if frame.f_back and (calls := self.calls.get(frame.f_back.f_code.co_qualname)):
             for call in [call for call in calls if call.is_made_by(frame.f_back)]:
@@ -407,6 +415,13 @@ class Reads:
         elif isinstance(item, types.BuiltinMethodType):
             if not isinstance(item.__self__, types.ModuleType):
                 self._work.append((item.__self__, record.name, Use((Step(True, item.__name__),))))
+        elif kind is partial and isinstance(func := item.func, types.FunctionType):
+            self._work.append((func, record.name, WHOLE))
+            bound = [(part, record.name, WHOLE) for part in (item.args, item.keywords)]
+            if _is_theirs(func.__code__, func.__globals__):
+                self._unless_callback(func.__code__, partial(self._work.extend, bound))
+            else:
+                self._work.extend(bound)
         elif kind in PARTS:
             for part in PARTS[kind]:
                 self._work.append((getattr(item, part), "self" if part == "__self__" else record.name, WHOLE))
@@ -443,11 +458,26 @@ class Reads:
             if vars(function).keys() - {"__wrapped__"} and (table := self.records.table_of(record)):
                 self._guard_by_name(table)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            for use in [WHOLE] if is_library(code.co_filename) else uses_of_variable(code, name):
-                self._follow(self.records.of(cell, name), Probe(SLOT, "cell_contents"), use)
+            holder, probe = self.records.of(cell, name), Probe(SLOT, "cell_contents")
+            value = self.records.before(holder, probe)
+            if is_library(code.co_filename) or "locals" in code.co_names:
+                self._follow(holder, probe, WHOLE)
+            elif isinstance(value, ATOMS) or is_plain(type(value)):
+                for nested in nested_in(code):
+                    for use in uses_in(nested).variables[Kind.CELL].get(name, ()):
+                        self._unless_callback(nested, partial(self._follow, holder, probe, use))
+            else:
+                for use in uses_of_variable(code, name):
+                    self._follow(holder, probe, use)
         if self._presume_calls:
             for nested in nested_in(code):
                 self._enter(nested, function.__globals__)
+
+    def _unless_callback(self, code: types.CodeType, action: Callable[[], None]) -> None:
+        if code in self._ran or self._presume_calls:
+            action()
+        else:
+            self._doubted[code].append(action)
 
     def _once_run(self, function: types.FunctionType, action: Callable[[], None]) -> None:
         if function.__code__ in self._ran or self._presume_calls:
