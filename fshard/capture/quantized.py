@@ -6,7 +6,9 @@ made once, and has no effect outside a trace.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, TypeVar
 
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 # Products with a constant weight, whose backward passes keep nothing else. They have no `setup_context`.
 _PRODUCTS = {"bitsandbytes": "MatMul4Bit", "torchao": "LinearNF4"}
+_as_traced = ContextVar("as_traced", default=False)
 
 
 def traceable(tree: T) -> T:
@@ -47,6 +50,16 @@ def prepare_quantized(is_tracing: Callable[[], bool]) -> None:
         for function in torch.autograd.Function.__subclasses__():
             if _PRODUCTS.get(function.__module__.partition(".")[0]) == function.__name__:
                 _allow_transforms(function, is_tracing)
+
+
+@contextmanager
+def layers_as_traced() -> Iterator[None]:
+    """Has 4-bit layers that run eagerly leave their parameters as they are, as they do in a trace."""
+    token = _as_traced.set(True)
+    try:
+        yield
+    finally:
+        _as_traced.reset(token)
 
 
 @cache
@@ -94,7 +107,7 @@ def _keep_layers_unchanged(kind: Any, is_tracing: Callable[[], bool]) -> None:
 
     @wraps(forward)
     def unchanging(self: Any, x: Tensor) -> Any:
-        return forward(_Layer(self, x.dtype) if is_tracing() else self, x)
+        return forward(_Layer(self, x.dtype) if is_tracing() or _as_traced.get() else self, x)
 
     kind.forward = unchanging
 
