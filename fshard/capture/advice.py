@@ -17,7 +17,7 @@ Frames = Sequence[FrameType]
 
 READS_DATA = (
     "Branch with torch.where(condition, a, b), keep numbers as 0-d tensors, or return the tensor and read "
-    "it outside the step."
+    "it outside the step. To look at a value, use fshard.debug.print or fshard.debug.callback."
 )
 PLAIN_OPS = "Use plain ops: torch.where to branch, a Python loop to repeat."
 STATIC_SHAPES = (

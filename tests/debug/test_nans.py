@@ -147,6 +147,12 @@ def test_what_torch_masks_itself_is_no_alarm():
     torch.testing.assert_close(fshard.gather(result), grad_and_value(loss)(params, x))
 
 
+def test_auto_plans_a_step_with_probes():
+    pytest.importorskip("scipy")
+    step = fshard.shard(grad(rooted), fshard.abstract_mesh(dp=2), fshard.auto(), check_nans=True)
+    assert step.plan(layers(2), rows(4)).search
+
+
 SIZES = {"vocab_size": 32, "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
 MODELS = {
     "LlamaForCausalLM": SIZES | {"intermediate_size": 16},

@@ -136,6 +136,25 @@ def test_writes_buffers_and_python_state_are_compared_and_put_back():
 
 
 @on_ranks(2)
+def test_a_closed_over_optimizer_keeps_its_weights_and_gradients():
+    w = nn.Parameter(torch.ones(8, dtype=torch.float64))
+    optimizer = torch.optim.SGD([w], 0.1)
+
+    def fn(p, x):
+        (x @ w).square().sum().backward()
+        optimizer.step()
+
+    step = sharded(fn)
+    report = step.verify({}, rows(4))
+    assert report and [x.path for x in report.differences if x.path != "result"] == ["closed-over w"]
+    assert w.grad is None and w.tolist() == [1] * 8
+    step({}, rows(4))
+    before = w.detach().clone(), w.grad.clone()
+    assert step.verify({}, rows(4))
+    torch.testing.assert_close((w.detach(), w.grad), before, rtol=0, atol=0)
+
+
+@on_ranks(2)
 def test_a_pipeline_with_dropout_agrees():
     fn = training(lambda p, x: loss(p, torch.dropout(x, 0.5, True)), 4, optim.adamw(1e-2))
     torch.manual_seed(dist.get_rank())

@@ -90,6 +90,8 @@ class Classes:
         self.makers[value], self._weights[value] = (self._parameter(slot), 0), slot
 
     def _visit_placed(self, op: Op, choice: Choice) -> None:
+        if not op.results:  # a check or a tap takes its operand as it lies
+            return
         if not self._renamed.keys().isdisjoint(op.inputs):
             op = op.with_inputs(self._renamed.get(value, value) for value in op.inputs)
         self.times.update(dict.fromkeys(op.results, self._times(op, of_result=True)))

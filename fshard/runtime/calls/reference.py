@@ -1,7 +1,7 @@
 """Runs a step on one device, for `verify`, and puts back what it changes beyond its arguments."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fshard.capture.call import Traced, locate, replay, trace_call
+from fshard.capture.closure.reach import Reach
 from fshard.capture.closure.watcher import ClosureWatcher
 from fshard.capture.loops import noting_closures
 from fshard.capture.reads import reading
@@ -51,26 +52,41 @@ def copied(tree: Any, change: Callable[[Tensor], Tensor] = torch.clone) -> Any:
     return structure.unflatten([copies.get(id(x), x) for x in leaves])
 
 
+def gradients_near(fn: Callable[..., Any]) -> list[tuple[Tensor, Tensor | None]]:
+    """Returns the `.grad` of each tensor that a step can reach. Even to prepare a call may replace one."""
+    reach = Reach(presume_calls=True)
+    reach.walk("", fn)
+    return _gradients(reach.seen.values())
+
+
+def _gradients(items: Iterable[object]) -> list[tuple[Tensor, Tensor | None]]:
+    return [(x, x.grad) for x in items if isinstance(x, Tensor) and x.requires_grad and x.is_leaf]
+
+
 class ClosedOver:
     """The tensors that a traced call closes over, as they are before it runs."""
 
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: Traced, gradients: Sequence[tuple[Tensor, Tensor | None]]) -> None:
         trace, first = traced.trace, len(traced.signature.leaves)
-        self.written = [trace.captured[i - first] for i in trace.written if i >= first]
         tensors: list[Any] = [captured.read() for captured in trace.captured]
-        self._saved = [
-            (tensors[i - first], local_held(tensors[i - first]).clone()) for i in trace.written if i >= first
-        ]
-        self._gradients = [(x, x.grad) for x in tensors if x.requires_grad and x.is_leaf]
+        written = [(trace.captured[i - first], tensors[i - first]) for i in trace.written if i >= first]
+        self.written = [captured for captured, x in written if captured.read() is x]  # not a new `.grad`
         self.is_sharded = any(map(spec_held, tensors))
+        self._saved = [(x, local_held(x).clone()) for _, x in written]
+        self._gradients = [*_gradients(tensors), *gradients]
+        self._restore_gradients()
 
     def restore(self) -> None:
         with torch.no_grad():
             for x, saved in self._saved:
                 local = local_held(x)
                 (local if local.shape == saved.shape else x.resize_(saved.shape)).copy_(saved)
+        self._restore_gradients()
+
+    def _restore_gradients(self) -> None:
         for x, gradient in self._gradients:
-            x.grad = gradient
+            if x.grad is not gradient:
+                x.grad = gradient
 
 
 @contextmanager

@@ -174,12 +174,14 @@ class Sharded(Generic[P, R]):
         >>> bool(step.verify({"w": torch.eye(2)}, torch.ones(4, 2)))
         True
         """
-        comm = self._communicator()
+        comm, latest = self._communicator(), self._latest
+        self._latest = None  # its results are not the job's
         try:
             with outside_inference_mode():
                 prepare, run = functools.partial(self._prepare, comm), functools.partial(self._run, comm)
                 return verify(self._options, comm, (args, kwargs), prepare, run)
         finally:
+            self._latest = latest
             self._dispatcher.notice.stop()
 
     @uninterrupted()

@@ -35,6 +35,7 @@ from fshard.runtime.calls.reference import (
     Interpreter,
     Runner,
     copied,
+    gradients_near,
     python_state_kept,
     same_generators,
     tensors_of,
@@ -69,6 +70,7 @@ def verify(
     run: Callable[[Prepared, Arguments], Any],
 ) -> Report:
     """Returns the report for a step, whose calls are a `prepare` and then a `run`."""
+    gradients = gradients_near(options.fn)
     with muted():
         with same_generators(comm.device), noting_closures() as closures:
             if any(map(is_donated, tensors_of(arguments))):
@@ -83,16 +85,21 @@ def verify(
                     "next() outside the step."
                 )
             closure.undo()
-        verifier = _Verifier(options, comm, scheduled, arguments)
+        verifier = _Verifier(options, comm, scheduled, arguments, ClosedOver(scheduled.traced, gradients))
         return verifier.report(verifier.outcome(partial(run, prepared), own, nullcontext()), prepared.seed)
 
 
 class _Verifier:
     def __init__(
-        self, options: Options, comm: Communicator, scheduled: Scheduled, arguments: Arguments
+        self,
+        options: Options,
+        comm: Communicator,
+        scheduled: Scheduled,
+        arguments: Arguments,
+        closed: ClosedOver,
     ) -> None:
         self._options, self._comm, self._scheduled = options, comm, scheduled
-        self._closed, self._precision = ClosedOver(scheduled.traced), _precision(scheduled, comm.device)
+        self._closed, self._precision = closed, _precision(scheduled, comm.device)
         self._ops = scheduled.traced.trace.graph.ops
         self._maps = any(op.target in (ops.enter, ops.leave) for op in self._ops)
         leaves, structure = flatten(arguments)
