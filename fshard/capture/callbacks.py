@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fshard.capture.closure.holders import ATOMS
-from fshard.capture.closure.uses import Fate, Use, uses_of_variable
+from fshard.capture.closure.uses import Fate, Use, nested_in, uses_of_variable
 from fshard.capture.closure.watcher import ClosureWatcher
 from fshard.capture.functions import PLACEHOLDER
 from fshard.capture.loops import Loops
@@ -21,6 +21,7 @@ from fshard.compat.fakes import is_fake
 from fshard.compat.frames import Unwatched
 from fshard.compat.tensors import innermost
 from fshard.compat.tracing import no_function_modes
+from fshard.ir.graph import Value
 from fshard.ir.taps import Callback, Reading, Shown, Site, tap_op
 from fshard.trees import flatten_parts, tensors_in
 
@@ -36,12 +37,15 @@ def record_callback(
         leaves, structure = flatten_parts(values)
         closure, origin = loops.closure, recorder.running_origin()
         owners = list(_owners(fn, closure, set()))
+        closure.reads.callbacks.update(_code_of(fn))
         statics = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         _refuse_hidden_tensors([*owners, *statics], closure)
         tensors = [(k, *unwrapped(leaf)) for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         rebound = _guard(owners, closure)
         callback = Callback(fn, statics, len(tensors), structure.unflatten, origin.source, owners, rebound)
-        taps = [(recorder.value_of(x), Shown(callback, k, dims)) for k, x, dims in tensors]
+        taps: list[tuple[Value | None, Shown]] = [
+            (recorder.value_of(x), Shown(callback, k, dims)) for k, x, dims in tensors
+        ]
         for value, shown in taps or [(None, Shown(callback, None))]:
             recorder.builder.ops.append(tap_op(value, None, Site(purpose=shown), Reading(shows=True), origin))
 
@@ -73,6 +77,23 @@ def _owners(item: Any, closure: ClosureWatcher, seen: set[int]) -> Iterator[obje
                         _refuse_if_copy(contents, closure)
     for part in parts:
         yield from _owners(part, closure, seen)
+
+
+def _code_of(fn: object) -> Iterator[types.CodeType]:
+    """Yields a function's code, and that of the functions that it closes over. None of it runs in a trace."""
+    pending: list[Any] = [fn]
+    seen = set[int]()
+    for item in pending:
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, types.FunctionType):
+            yield from nested_in(item.__code__)
+            for cell in item.__closure__ or ():
+                with suppress(ValueError):  # the variable is not set yet
+                    pending.append(cell.cell_contents)
+        elif isinstance(item, (types.MethodType, functools.partial)):
+            pending.append(item.__func__ if isinstance(item, types.MethodType) else item.func)
 
 
 def _writes(use: Use) -> bool:

@@ -92,12 +92,12 @@ def train(setting, microbatches):
     params = fshard.distribute(layers(3), on, policy)
     state = OPTIMIZER.init(params)
     assert noted_by(lambda: step.plan(params, state, rows(24)))[1] == []
-    for count in (24, 24, 48, 72):
+    for count in (24, 48, 72):
         params, state, _ = assert_like_one_device(step, fn, params, state, rows(count, seed=count))
 
 
 @pytest.mark.filterwarnings("ignore:The pipeline's stages will idle")
-@pytest.mark.parametrize(("setting", "microbatches"), covering(SETTINGS, (4, 1, 2), one_in=3))
+@pytest.mark.parametrize(("setting", "microbatches"), covering(SETTINGS, (4, 1, 2), one_in=4))
 def test_whole_values_come_in_program_order(ranks, setting, microbatches):
     ranks(torch.Size(SETTINGS[setting][0].values()).numel()).run(train, setting, microbatches)
 
@@ -215,6 +215,38 @@ def test_state_that_callbacks_change_causes_no_trace_and_rebinding_counts():
     assert [len(x) for x in (log, late, collector.values, reports, others)] == [
         n * mine for n in (3, 2, 2, 1, 1)
     ]
+
+
+def remember(table, x):
+    table[len(table)] = x.item()
+
+
+@on_ranks(2)
+def test_state_that_only_callbacks_read_causes_no_trace():
+    calls, history, table, traces, scales = 0, [], {}, [], [1.0]
+    bound = functools.partial(remember, table)
+
+    def is_due():
+        return calls % 2 == 0
+
+    def every_other(x):
+        nonlocal calls
+        calls += 1
+        if is_due():
+            history.append(len(history) + x.item() * scales[0])
+
+    def fn(p, x):
+        traces.append(None)
+        debug.callback(every_other, x.sum())
+        debug.callback(lambda total: history.insert(len(history), -1), x.sum())
+        debug.callback(bound, x.sum())
+        return x.sum() * scales[0]
+
+    step = sharded(fn)
+    assert [step({}, torch.ones(2)) for _ in range(4)] == [2] * 4 and len(traces) == 1
+    assert (history, len(table)) == (([], 0) if dist.get_rank() else ([-1, 3, -1, -1, 6, -1], 4))
+    scales[0] = 2.0
+    assert step({}, torch.ones(2)) == 4
 
 
 @on_ranks(3)

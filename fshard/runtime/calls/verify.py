@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fshard.capture.loops import noting_closures
+from fshard.capture.quantized import layers_as_traced
 from fshard.errors import FshardError, MeshError, TraceError
 from fshard.ir.builder import draws
 from fshard.ir.random import UNIFORM
@@ -195,7 +196,7 @@ class _Verifier:
         traced, tensors = self._scheduled.traced, tensors_of(before)
         given = tensors_of(arguments)
         try:
-            with same_generators(self._comm.device), kept:
+            with same_generators(self._comm.device), kept, layers_as_traced():
                 result = runner(arguments)
                 closed = copied(gather([captured.read() for captured in self._closed.written]))
         finally:
