@@ -17,6 +17,7 @@ from fshard.ir.cut import is_one_range
 from fshard.ir.graph import Op, Value, leaves_of, map_call, substitute
 from fshard.ir.random import POSITIONS
 from fshard.kernels import IOTA
+from fshard.passes.lower.flat_dims import along_dims
 from fshard.passes.lower.program import Var
 from fshard.passes.lower.reductions import Reductions
 from fshard.passes.lower.reshards import span_indices
@@ -120,6 +121,8 @@ def lower_op(state: RankState, reductions: Reductions, instr: Instruction, compu
         state.vars[instr.outputs[0]] = inputs[0]
     elif op.target is POSITIONS:
         state.vars[instr.outputs[0]] = positions(state, instr.outputs[0])
+    elif execution is Execution.FLAT_DIMS:
+        state.vars[instr.outputs[0]] = along_dims(state, instr, op, inputs[0])
     elif execution is Execution.FLAT_REDUCE:
         state.vars[instr.outputs[0]] = _flat_reduction(state, op, inputs[0])
     else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fshard.compat.ops import Target, is_view, op_name
 from fshard.ir import Layout, MeshShape, Split, spell
-from fshard.ir.graph import Op, Value
+from fshard.ir.graph import Op, Phase, Value
 from fshard.ir.resizing import at_hints
 from fshard.ir.sizes import hint
 from fshard.kernels.experts import ROUTED_OUTER
@@ -32,7 +32,12 @@ def batch_gathers(placed: Placed, assignment: Assignment, mesh: MeshShape) -> tu
     """Returns the first such op of each of the user's lines that has no fallback."""
     layouts, reported = placed.layouts(), {fallback.source for fallback in placed.fallbacks}
     batches = [_Batch(axis, ranks, layouts) for axis, ranks in enumerate(mesh.sizes)]
+    # An optimizer's state that mirrors no parameter, such as Adafactor's, is split as a batch is.
+    state_only = {placed.graph.inputs[i] for i in assignment.successors if i is not None}
+    state_only -= {x for op in placed.graph.ops if op.origin.phase is not Phase.UPDATE for x in op.inputs}
     for value, layout, role in zip(placed.graph.inputs, placed.inputs, assignment.roles, strict=False):
+        if value in state_only:
+            continue
         for batch, state in zip(batches, layout.states, strict=True):
             if role is None and isinstance(state, Split) and hint(value.shape[state.dim]) > 1:
                 batch.rows[value] = hint(value.shape[state.dim])

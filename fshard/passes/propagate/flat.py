@@ -12,8 +12,9 @@ import torch
 
 from fshard.compat.ops import is_view, packet_of
 from fshard.ir import WHOLE, Layout, Pending, Split, States
-from fshard.ir.graph import Graph, Op, Value
+from fshard.ir.graph import Graph, Op, Phase, Value
 from fshard.passes.propagate.choices import Choice, Execution
+from fshard.passes.propagate.factored import EXPAND, expand_choice, sum_choice, sums_some_dims
 from fshard.rules import is_elementwise, own_decomposition
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ class Usage:
                 and all(map(self.bound_for_slot, op.results))
             ):
                 self._viewed.add(op.inputs[0])
-            if reduces_fully(op):
+            if reduces_fully(op) or sums_some_dims(op):
                 continue
             aligned = aligned_inputs(op)
             direct = set(op.inputs).difference(aligned)
@@ -151,8 +152,8 @@ class FlatChooser:
         return pending and value not in self.usage.read_whole and value not in self.usage.statistics
 
     def reduction_layout(self, op: Op) -> Layout | None:
-        """Returns the flat layout in which a full reduction should read its input, if any."""
-        if not reduces_fully(op):
+        """Returns the flat layout in which a reduction should read its input, if any."""
+        if not (reduces_fully(op) or sums_some_dims(op)):
             return None
         (value,) = op.inputs
         if self.layouts[value].slot:
@@ -161,6 +162,8 @@ class FlatChooser:
 
     def reduction(self, op: Op, layout: Layout) -> Choice:
         assert layout.slot is not None
+        if sums_some_dims(op):
+            return sum_choice(op, layout)
         segment, pending = layout.slot.segment, Pending(FULL_REDUCTIONS[op.target])
         states = tuple(
             pending
@@ -169,6 +172,13 @@ class FlatChooser:
             for axis, state in enumerate(layout.states)
         )
         return Choice(Execution.FLAT_REDUCE, (layout,), (Layout(states),))
+
+    def broadcast(self, op: Op) -> Choice | None:
+        """Returns the flat choice for an `expand` of the update that is bound for a slot."""
+        if op.target is not EXPAND or op.origin.phase is not Phase.UPDATE or op.inputs[0].numel <= 1:
+            return None
+        home = self.usage.home.get(op.results[0])
+        return None if home is None or op.results[0] in self.usage.needed_whole else expand_choice(op, home)
 
     def elementwise(self, op: Op, stays_pending: bool) -> Choice | None:
         """Returns a flat choice where that is better. `stays_pending`: a rule can put off the reduction."""

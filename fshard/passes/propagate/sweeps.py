@@ -36,6 +36,7 @@ from fshard.passes.propagate.choices import (
 )
 from fshard.passes.propagate.costs import Operand
 from fshard.passes.propagate.experts import ROUTED, ExpertChooser
+from fshard.passes.propagate.factored import with_explicit_broadcasts
 from fshard.passes.propagate.flat import FULL_REDUCTIONS, FlatChooser, aligned_inputs, analyse
 from fshard.passes.propagate.loops import choose_in_loop
 from fshard.passes.propagate.markers import choose_marked, needs_no_exchange, reduce_replicas, replicas_summed
@@ -53,6 +54,9 @@ def propagate(graph: Graph, assignment: Assignment, mesh: MeshShape, rules: Mapp
     """Returns the graph with a choice for each op. `rules` are the user's own."""
     inputs = (*assignment.inputs, *[Layout.whole(mesh)] * (len(graph.inputs) - len(assignment.inputs)))
     wanted = assignment.outputs
+    graph = with_explicit_broadcasts(
+        graph, {x.shape for x, at in zip(graph.inputs, inputs, strict=True) if at.slot}
+    )
     state = _Forward(graph, inputs, wanted, assignment, RuleChooser(mesh, rules))
     for op in graph.ops:
         state.visit(op)
@@ -140,6 +144,8 @@ class _Forward:
         if forward := next((self.drawn[value] for value in op.inputs if value in self.drawn), None):
             return self.rules.replaying(op, forward)
         if op.target in ROUTED and (choice := self.experts.choose(op, have, self._by_rule)):
+            return choice
+        if (choice := self.flat.broadcast(op)) is not None:
             return choice
         if (layout := self.flat.reduction_layout(op)) is not None:
             if op.target in FULL_REDUCTIONS:
