@@ -73,7 +73,7 @@ def add_decayed_weights(weight_decay: float, mask: Mask = None) -> Transform[tup
             return updates
         if params is None:
             raise ArgumentError("Weight decay needs the parameters: call update(grads, state, params).")
-        chosen = _choose(mask, params)
+        chosen = choose_masked(mask, params)
         with requiring("update's params must be a tree of tensors like its updates"):
             return map_floats(
                 lambda u, p, on: u.add(p, alpha=weight_decay) if on else u, updates, params, chosen
@@ -106,7 +106,7 @@ def descend(
                 "update takes a gradient for each parameter, but got one tensor as updates. Unlike JAX's "
                 "value_and_grad, torch.func.grad_and_value returns the gradients first, then the loss."
             )
-        rate = _rate_at(lr, state.step)
+        rate = rate_at(lr, state.step)
         updates, state = direction.update(updates, state, params)
         updates, _ = decay.update(updates, (), params)
         return scale(-rate).update(updates, ())[0], state
@@ -130,6 +130,11 @@ def scale_by_learning_rate(lr: LearningRate) -> Transform[StepState]:
     return descend(Transform(lambda params: StepState(zero_count(params)), count), lr)
 
 
+def rate_at(lr: LearningRate, step: Tensor) -> float | Tensor:
+    """Returns the rate after so many steps."""
+    return _rate_at(lr, step)
+
+
 def _rate_at(lr: LearningRate, step: Tensor) -> float | Tensor:
     """Returns the rate. `capture`'s advice recognises a schedule by this function's name in the stack."""
     return lr if isinstance(lr, int | float | Tensor) else lr(step)
@@ -145,7 +150,7 @@ def require_rate(lr: object) -> None:
         )
 
 
-def _choose(mask: Mask, params: object) -> Any:
+def choose_masked(mask: Mask, params: object) -> Any:
     leaves, structure = flatten(params)
     if not callable(mask):
         with requiring("mask must be a function, or a tree of booleans like the params"):

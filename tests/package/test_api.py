@@ -66,6 +66,11 @@ sgd(lr=0.001, momentum=0.0, dampening=0.0, weight_decay=0.0, nesterov=False, *, 
 adamw(lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, *, mask=None)
 muon(lr=0.001, weight_decay=0.1, momentum=0.95, nesterov=True, ns_coefficients=(3.4445, -4.775, 2.0315), \
 eps=1e-07, ns_steps=5, adjust_lr_fn=None, *, mask=None)
+adafactor(lr=0.01, beta2_decay=-0.8, eps=(None, 0.001), d=1.0, weight_decay=0.0, *, mask=None)
+from_torch(cls, **options)
+apply_if_finite(transform)
+loss_scale(transform, init_scale=65536.0, growth_factor=2.0, backoff_factor=0.5, growth_interval=2000)
+all_finite(tree)
 Transform(init, update)
 apply_updates(params, updates)
 chain(*transforms)
@@ -107,7 +112,15 @@ TYPES = {
 }
 OTHERS = {
     fshard: {*ERRORS, *PLACEMENTS, *TYPES, "FshardError", "FshardWarning", "optim"},
-    fshard.optim: {"AdamState", "MomentumState", "StepState", "Schedule"},
+    fshard.optim: {
+        "AdamState",
+        "MomentumState",
+        "StepState",
+        "Schedule",
+        "AdafactorState",
+        "TorchState",
+        "LossScaleState",
+    },
 }
 PINNED = {fshard: SIGNATURES, fshard.optim: OPTIM_SIGNATURES}
 

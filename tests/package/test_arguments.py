@@ -144,6 +144,13 @@ def cases(folder):
         "vacant": ({"info": info, "chosen": []}, None),
         **{name: ({"op": MM}, None) for name in ("rule_for", "own_decomposition", "is_elementwise")},
         **{name: ({}, train) for name in ("adamw", "muon", "scale_by_adam", "scale_by_muon")},
+        "adafactor": ({"weight_decay": 0.1}, train),
+        "from_torch": ({"cls": torch.optim.SGD}, train),
+        **{name: ({"transform": adam}, train) for name in ("apply_if_finite", "loss_scale")},
+        "all_finite": ({"tree": params()}, None),
+        "AdafactorState": (optim.adafactor().init(params())._asdict(), None),
+        "TorchState": ({"step": torch.tensor(0), "state": {}}, None),
+        "LossScaleState": (optim.loss_scale(adam).init(params())._asdict(), None),
         "sgd": ({"momentum": 0.9}, train),
         "trace": ({"momentum": 0.9}, train),
         "Transform": (record(adam), train),
@@ -193,7 +200,7 @@ def cases(folder):
         ),
     }
     methods["a schedule"] = flat, {"count": torch.tensor(0)}
-    for name in ("adamw", "sgd", "muon"):
+    for name in ("adamw", "sgd", "muon", "adafactor"):
         for label, each in ((name, public[name]()), (f"a chain of {name}", optim.chain(public[name]()))):
             methods[f"{label}.init"] = each.init, {"params": params()}
             methods[f"{label}.update"] = (
