@@ -22,8 +22,9 @@ from typing import Any, NoReturn, TypeVar, TypeVarTuple
 import torch
 import torch.distributed as dist
 
-from fshard.errors import ArgumentError, MeshError
+from fshard.errors import ArgumentError, FshardError, MeshError
 from fshard.errors.arguments import checks_arguments
+from fshard.runtime.ranks.interactive import Call, dumps, print_into, relayed_output, without_missing_script
 from fshard.runtime.ranks.world import (
     DEFAULT_TIMEOUT,
     UNFINISHED,
@@ -48,8 +49,9 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
     Each rank starts with a process group that listens on loopback only, and with one thread unless
     `OMP_NUM_THREADS` is set. If a rank fails, the rest are ended and its error is raised here.
     Ctrl-C and SIGTERM are passed on to the ranks, and take effect here once those have ended.
-    `fn` must be defined at the top level of a file, and a script must call `launch` under
-    `if __name__ == "__main__":`. Under torchrun, `fn` runs in place and the list holds its one result.
+    `fn` may be a lambda, a closure or a notebook's function: each rank then gets a copy of the variables
+    that it uses. A script must call `launch` under `if __name__ == "__main__":`, since each rank imports it.
+    Under torchrun, `fn` runs in place and the list holds its one result.
 
     >>> launch(torch.distributed.get_rank, 2)  # doctest: +SKIP
     [0, 1]
@@ -64,7 +66,7 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
         if not dist.is_initialized():
             start_world(None, DEFAULT_TIMEOUT)
         return [fn(*args)]
-    call = _pickle_call(fn, args)
+    call = pickle.dumps(Call.of(fn, args))
     context = multiprocessing.get_context("spawn")
     children: list[Child] = []
     receipts: list[socket.socket] = []  # each rank writes the number of every signal that it handles
@@ -75,13 +77,14 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="fshard-", ignore_cleanup_errors=True)
         )
+        output = stack.enter_context(relayed_output())
         stack.callback(kill, children)
         for rank in range(nprocs):
             (ours, theirs), (receipt, wakeup) = context.Pipe(), socket.socketpair()
             receipts.append(stack.enter_context(receipt))
-            with theirs, wakeup:
+            with theirs, wakeup, without_missing_script():
                 process = context.Process(
-                    target=_run_rank, args=(rank, nprocs, folder, theirs, wakeup, ctrl_c)
+                    target=_run_rank, args=(rank, nprocs, folder, theirs, wakeup, ctrl_c, output)
                 )
                 process.start()
             children.append(Child(process, ours))
@@ -124,12 +127,12 @@ class Failure:
         when, pickles = time.monotonic(), []
         for version in (error, (type(error), str(error))):
             with suppress(Exception):
-                pickles.append(pickle.dumps(version))
+                pickles.append(dumps(version))
         trace = "".join(traceback.format_exception(error))
         return Failure(rank, when, f"{type(error).__name__}: {error}", trace, tuple(pickles))
 
     def error(self) -> BaseException:
-        """Returns the error again, of its own class where that can be imported here."""
+        """Returns the error again, of its own class where that can be unpickled here."""
         error = self._revive()
         error.__cause__ = RankTracebackError(f"on rank {self.rank}:\n{self.trace}")
         return error
@@ -293,25 +296,21 @@ def _stop(
             print(note, file=sys.stderr, flush=True)
 
 
-def _pickle_call(fn: object, args: tuple[object, ...]) -> bytes:
-    remedy = "Define it at the top level of a file, and pass only arguments that can be pickled."
-    main = getattr(sys.modules["__main__"], "__file__", "<stdin>")
-    if getattr(fn, "__module__", None) == "__main__" and main == "<stdin>":
-        raise MeshError(f"New ranks can't import {fn!r} from an interactive session. {remedy}")
-    try:
-        return pickle.dumps((fn, args))
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise MeshError(f"launch can't send {fn!r} to the ranks: {error}. {remedy}") from error
-
-
 def _run_rank(
-    rank: int, nprocs: int, folder: str, parent: Connection, wakeup: socket.socket, ctrl_c: bool
+    rank: int,
+    nprocs: int,
+    folder: str,
+    parent: Connection,
+    wakeup: socket.socket,
+    ctrl_c: bool,
+    output: dict[str, socket.socket],
 ) -> None:
     """Runs the whole life of a rank: receives one call, makes it, and reports."""
     try:
+        print_into(output)
         call = parent.recv_bytes()
         join_ranks(rank, nprocs, folder)
-        fn, args = pickle.loads(call)
+        fn, args = pickle.loads(call).load()
         wakeup.setblocking(False)
         signal.set_wakeup_fd(wakeup.detach(), warn_on_full_buffer=False)
         try:
@@ -321,7 +320,7 @@ def _run_rank(
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         for finish in UNFINISHED:
             finish()
-        report(parent, Success(pickle.dumps(result)))
+        report(parent, _success(rank, result))
     except BaseException as error:
         for finish in () if isinstance(error, Exception) else UNFINISHED:
             with suppress(Exception):  # it has been logged
@@ -332,6 +331,17 @@ def _run_rank(
     else:
         # A slower rank may still be connecting to this one. One that waits for more must get an error.
         parent.poll(_LINGER_SECONDS)
+
+
+def _success(rank: int, result: object) -> Success:
+    try:
+        return Success(dumps(result))
+    except FshardError:
+        raise
+    except Exception as error:  # an object may refuse with any error
+        raise MeshError(
+            f"Rank {rank}'s result can't be pickled, so launch can't return it: {error}."
+        ) from error
 
 
 def join_ranks(rank: int, nprocs: int, folder: str, device: str | None = None) -> None:

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -102,7 +103,10 @@ def test_each_rank_gets_a_signal_once_and_has_time_to_save(send, stop, tmp_path)
 
 
 def test_calls_that_cannot_start():
-    with pytest.raises(MeshError, match="top level of a file"):
-        launch(lambda: None, 2)
+    lock = threading.Lock()
+    with pytest.raises(MeshError, match=r"<lambda>'s variable 'lock' \(of type lock\).*can't be pickled"):
+        launch(lambda: not lock.locked(), 2)
+    with pytest.raises(MeshError, match=r"args\[1\] \(of type lock\)"):
+        launch(print, 2, 0, lock)
     with pytest.raises(MeshError, match="positive number"):
         launch(os.getpid, 0)
