@@ -84,7 +84,12 @@ def test_float16_training_follows_gradscaler():
         updates, state = transform.update(grad(lambda p: loss(p, x) * state.scale)(params), state, params)
         return optim.apply_updates(params, updates), state
 
-    options = {"init_scale": 2.0**24, "growth_factor": 2.0**16, "backoff_factor": 2.0**-16, "growth_interval": 3}
+    options = {
+        "init_scale": 2.0**24,
+        "growth_factor": 2.0**16,
+        "backoff_factor": 2.0**-16,
+        "growth_interval": 3,
+    }
     transform = optim.loss_scale(optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(0.05, 0.9)), **options)
     expected = {"up": torch.randn(5, 7), "down": torch.randn(7, 5)}
     params = fshard.distribute(expected, mesh(dp=3), lambda node: None)
