@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fshard.capture.recording import is_tracing
@@ -111,9 +111,12 @@ class _Source:
             require_rate(lr)
             self._options["lr"] = 1.0  # as under a LambdaLR
         self._recorded: dict[object, Any] = {}
-        if isinstance(cls, Optimizer):
+        if isinstance(cls, Optimizer | nn.Module) or (
+            isinstance(cls, type) and not issubclass(cls, Optimizer)
+        ):
+            found = self.name if isinstance(cls, type) else f"an instance of {self.name}"
             raise ArgumentError(
-                f"from_torch's cls is a class, such as torch.optim.{self.name}, not an instance."
+                f"from_torch's cls must be a class of optimizers, such as torch.optim.Adam, not {found}."
             )
         with self._explaining(""), as_if_eager():
             sample = self._make([torch.zeros(2, 2, device="cpu", requires_grad=True)])
@@ -128,7 +131,8 @@ class _Source:
     def rate(self, step: Tensor) -> Tensor | None:
         if self._schedule is None:
             return None
-        return torch.as_tensor(rate_at(self._schedule, step), dtype=torch.float64).to(step.device).reshape(())
+        rate = torch.as_tensor(rate_at(self._schedule, step), dtype=torch.float64, device=step.device)
+        return rate.reshape(())
 
     def formulas(self, leaves: Sequence[Any], paths: Sequence[Path]) -> Iterator[tuple[list[int], Formula]]:
         """Yields the floating-point leaves in the groups that must be stepped together, with their step."""
