@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from fshard.capture.origins import refuse
+from fshard.compat.subclasses import apply_transformable, pass_unwrapped
 from fshard.compat.tensors import make_wrapper
 from fshard.compat.tracing import active_transforms
-from fshard.compat.transforms import apply_transformable, pass_unwrapped
 from fshard.ir.graph import find, map_call
 from fshard.trees import four_bit
 from fshard.trees.packed import FROZEN, is_packed, rebuilt

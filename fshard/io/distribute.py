@@ -34,7 +34,7 @@ from fshard.runtime.tensors.flat_shard import TensorSpec, make_spec
 from fshard.runtime.tensors.relayout import relayout
 from fshard.runtime.tensors.values import local_held, local_in, spec_held, wrap, wrap_member
 from fshard.trees import flatten_parts, four_bit, refuse_opaque
-from fshard.trees.packed import rebuilt, wrappers_of
+from fshard.trees.packed import is_packed, rebuilt, wrappers_of
 
 T = TypeVar("T")
 _Path = str | os.PathLike[str]
@@ -243,11 +243,12 @@ def _release(model: nn.Module) -> None:
 
 
 def _without_data(x: Tensor) -> Tensor:
+    def emptied(part: Tensor) -> Tensor:
+        is_read = is_packed(x) and not part.ndim  # by bitsandbytes, for the model's `state_dict`
+        return part.clone() if is_read else torch.empty(part.shape, dtype=part.dtype, device="meta")
+
     items, structure = flatten_parts(x)
-    metas = [
-        torch.empty(p.shape, dtype=p.dtype, device="meta") if isinstance(p, Tensor) else p for p in items
-    ]
-    shell: Tensor = rebuilt(structure.unflatten(metas))
+    shell: Tensor = rebuilt(structure.unflatten([emptied(p) if isinstance(p, Tensor) else p for p in items]))
     return shell if isinstance(shell, nn.Parameter) else nn.Parameter(shell, x.requires_grad)
 
 

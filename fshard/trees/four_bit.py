@@ -32,11 +32,15 @@ def is_weight_type(kind: type) -> bool:
     return any(issubclass(kind, getattr(layers(), name, ())) for name in ("Params4bit", "Int8Params"))
 
 
+def is_weight(x: object) -> bool:
+    return is_weight_type(cast(Any, type(x)))
+
+
 def problem_with(x: Any) -> str | None:
     """Returns why a weight of this library can't be taken apart, if it can't."""
-    if not is_weight_type(type(x)):
+    if not is_weight(x):
         return None
-    if not isinstance(x, weight_type()):
+    if not hasattr(x, "quant_state"):
         return (
             "its layer takes over as it runs, which can't be traced. Use load_in_4bit=True, or torchao's "
             "Int8WeightOnlyConfig."
@@ -96,5 +100,5 @@ def real_weight(data: Tensor, options: dict[str, Any]) -> Tensor:
 
 def note_weight(layer: Any, weight: Any) -> None:
     """Tells a layer of its new weight, if that is a 4-bit one: the layer holds on to the scales too."""
-    if is_weight_type(cast(Any, type(weight))):
+    if is_weight(weight):
         layer.quant_state, weight.module = weight.quant_state, layer

@@ -14,9 +14,9 @@ from typing import Any, NoReturn, TypeVar, cast
 import optree
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from fshard.compat.tensors import AsyncCollectiveTensor, make_wrapper, no_torch_function
+from fshard.compat.subclasses import is_torchs_wrapper
+from fshard.compat.tensors import make_wrapper, no_torch_function
 from fshard.errors import ArgumentError, FshardError
 from fshard.trees import four_bit
 from fshard.trees.containers import NAMESPACE
@@ -103,21 +103,23 @@ class _Opened:
     parts: Sequence[Any]
 
 
+def _flatten(node: Any) -> tuple[list[Any], Packing, tuple[str, ...]]:
+    return [*node.parts, node.packing.text], node.packing, (*node.packing.names, FORMAT)
+
+
+def _unflatten(packing: Any, children: Iterable[Any]) -> Any:
+    return PackedTensor.of(packing, list(children)[:-1])
+
+
 optree.register_pytree_node(
-    cast(Any, _Opened),
-    lambda node: ([*node.parts, node.packing.text], node.packing, (*node.packing.names, FORMAT)),
-    lambda packing, children: PackedTensor.of(cast(Any, packing), cast(Any, list(children)[:-1])),
-    path_entry_type=optree.PyTreeEntry,
-    namespace=NAMESPACE,
+    cast(Any, _Opened), _flatten, _unflatten, path_entry_type=optree.PyTreeEntry, namespace=NAMESPACE
 )
 
 
 @cache
 def is_packed_type(kind: type) -> bool:
     """Returns whether its instances are tensors that wrap others, and that fshard takes apart."""
-    if not issubclass(kind, Tensor) or issubclass(kind, (DTensor, AsyncCollectiveTensor)):
-        return False
-    if kind.__module__.startswith("torch.nested."):
+    if not issubclass(kind, Tensor) or is_torchs_wrapper(kind):
         return False
     return kind is PackedTensor or hasattr(kind, "__tensor_flatten__") or four_bit.is_weight_type(kind)
 
@@ -143,7 +145,7 @@ def _opened(x: Any, path: Callable[[], Path] = tuple) -> _Opened:
 
 
 def _taken_apart(x: Any) -> tuple[Packing, list[Tensor]]:
-    if four_bit.is_weight_type(type(x)):
+    if four_bit.is_weight(x):
         named, context = four_bit.take_apart(x)
         kind, shape, dtype = four_bit.weight_type(), tuple(x.quant_state.shape), x.quant_state.dtype
         return Packing(kind, tuple(named), shape, (), dtype, context), list(named.values())

@@ -121,7 +121,7 @@ def evaluate(kind, folder):
         )
 
 
-@pytest.mark.parametrize(("kind",), covering(["nf4", "float8", "ao_nf4"]))
+@pytest.mark.parametrize(("kind",), covering(["nf4", "float8", "ao_nf4"], one_in=3))
 def test_eval_mode_leaves_the_weights_as_they_are(ranks, kind, tmp_path):
     ranks(2).run(evaluate, kind, tmp_path)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fshard.capture.closure.holders import (
@@ -40,6 +41,7 @@ MAX_SEARCHED = 200_000  # objects, or items of one container
 _OPAQUE = (
     *("logging.", "threading.", "queue.", "asyncio.", "concurrent.", "multiprocessing.", "tqdm."),
     "unittest.mock.",
+    f"{type(torch.ops.aten.mm.default).__module__}.",  # an op fills its own caches as it is dispatched
     *("torch.utils.data.dataloader.", "fshard.runtime.ranks.", "fshard.runtime.calls.sharded."),
 )
 

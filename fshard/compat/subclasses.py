@@ -1,4 +1,4 @@
-"""Changes how `torch.func` treats a tensor subclass, and an `autograd.Function` that it would refuse."""
+"""Tensor subclasses: which are torch's own, and how others and their functions pass `torch.func`."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,10 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
 
 from fshard.compat.tensors import innermost
 
 _transforms: Any = eager_transforms
+
+
+def is_torchs_wrapper(kind: type) -> bool:
+    """Returns whether it is one of torch's own subclasses that wrap a tensor which is sharded or ragged."""
+    return issubclass(kind, (DTensor, AsyncCollectiveTensor)) or kind.__module__.startswith("torch.nested.")
 
 
 @cache
@@ -63,4 +70,5 @@ def apply_transformable(function: Any, args: tuple[Any, ...], is_constant: Calla
             results = function.backward(context, *grads)
             return tuple(results[i] for i in varying)
 
-    return Restated.apply(*(args[i] for i in varying))
+    apply: Callable[..., Any] = Restated.apply
+    return apply(*(args[i] for i in varying))
