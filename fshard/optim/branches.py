@@ -25,6 +25,7 @@ from fshard.errors import TraceError
 from fshard.ir.builder import twin
 from fshard.ir.graph import Value, find_in_call, map_call
 
+T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 CPU = torch.device("cpu")
@@ -164,7 +165,7 @@ class Brancher(TorchFunctionMode):
         result = FORMS[func](self.recorder, func, *args, **kwargs) if func in FORMS else NotImplemented
         return func(*args, **kwargs) if result is NotImplemented else result
 
-    def _as_number(self, x: Any) -> Any:
+    def _as_number(self, x: T) -> T:
         if isinstance(x, Tensor) and x.ndim == 0 and x.dtype == torch.float64:
             self._numbers[id(x)] = x
         return x

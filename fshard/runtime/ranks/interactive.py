@@ -92,7 +92,8 @@ def _variables(fn: Any) -> dict[str, object]:
     """Returns the globals and cells that a function mentions, by a description of each."""
     if not hasattr(fn, "__code__"):
         return {}
-    found, codes = {}, [fn.__code__]
+    found: dict[str, object] = {}
+    codes = [fn.__code__]
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, type(code))]
         found |= {name: fn.__globals__[name] for name in code.co_names if name in fn.__globals__}
