@@ -6,7 +6,7 @@ made once, and has no effect outside a trace.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
@@ -20,12 +20,13 @@ from fshard.compat.subclasses import apply_transformable, pass_unwrapped
 from fshard.compat.tensors import make_wrapper
 from fshard.compat.tracing import active_transforms
 from fshard.ir.graph import find, map_call
+from fshard.ir.trace import Leaf
 from fshard.trees import four_bit
 from fshard.trees.packed import FROZEN, is_packed, rebuilt
 
 T = TypeVar("T")
 
-# Products with a constant weight, whose backward passes keep nothing else. They have no `setup_context`.
+# Products with a constant weight, their second argument. Their backward passes keep nothing else.
 _PRODUCTS = {"bitsandbytes": "MatMul4Bit", "torchao": "LinearNF4"}
 _as_traced = ContextVar("as_traced", default=False)
 
@@ -41,15 +42,16 @@ def refuse_gradient(tensors: object) -> None:
         raise refuse("The step differentiates with respect to a quantized weight", FROZEN)
 
 
-def prepare_quantized(is_tracing: Callable[[], bool]) -> None:
-    """Gets ready those of the libraries that the user has imported."""
+def prepare_quantized(leaves: Sequence[Leaf], is_tracing: Callable[[], bool]) -> None:
+    """Gets ready those of the libraries that the user has imported, for a step with these leaves."""
+    if _PRODUCTS.keys().isdisjoint(sys.modules) and not any(leaf.part_of for leaf in leaves):
+        return
     _keep_wrappers(is_tracing)
     if four_bit.layers() is not None:
         _keep_layers_unchanged(four_bit.layers().Linear4bit, is_tracing)
-    if not _PRODUCTS.keys().isdisjoint(sys.modules):
-        for function in torch.autograd.Function.__subclasses__():
-            if _PRODUCTS.get(function.__module__.partition(".")[0]) == function.__name__:
-                _allow_transforms(function, is_tracing)
+    for function in torch.autograd.Function.__subclasses__():
+        if _PRODUCTS.get(function.__module__.partition(".")[0]) == function.__name__:
+            _allow_transforms(function, is_tracing)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def trace(
     key for the step's results that are not tensors, and `paths` the path of each that is.
     """
     prepare_libraries()
-    prepare_quantized(is_tracing)
+    prepare_quantized(leaves, is_tracing)
     run = Recording(fn, leaves, device, roots, statics)
     try:
         return _trace(run, paths)

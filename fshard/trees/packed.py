@@ -193,7 +193,9 @@ def wrappers_of(items: Sequence[Any], structure: Structure) -> list[tuple[Path, 
     """Returns, for each item that `flatten_parts` gave, the path and shape of the wrapper that it lies in."""
     if all(kind is not _Opened for _, kind, _ in structure.containers()):
         return [None] * len(items)
-    leaves, outer = flatten(tree := structure.unflatten(items))
+    # An item that is no tensor may be a container that `is_leaf` kept whole.
+    tree = structure.unflatten([item if isinstance(item, Tensor) else None for item in items])
+    leaves, outer = flatten(tree)
     found = zip(outer.paths(), leaves, strict=True)
     return for_each_part([(path, x.packing.shape) if is_packed(x) else None for path, x in found], tree)
 

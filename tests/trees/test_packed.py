@@ -160,6 +160,8 @@ def files_that_do_not_fit(folder):
     params = fshard.distribute(model, world, BY_LAYER)
     assert split(params)[1].keys() == params_of(model).keys()
     assert copy.deepcopy(params)["0.weight"].shape == (64, 64)
+    fshard.save(folder / "state", {"params": params, "losses": [2.0, 1.0]})
+    assert fshard.load(folder / "state", like={"params": params, "losses": []})["losses"] == [2.0, 1.0]
     fshard.save(folder / "run", params)
     with pytest.raises(
         fshard.CheckpointError, match=r"0.weight is .*nf4.* in the checkpoint.*fp4.* in `like`"
