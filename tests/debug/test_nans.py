@@ -147,6 +147,32 @@ def test_what_torch_masks_itself_is_no_alarm():
     torch.testing.assert_close(fshard.gather(result), grad_and_value(loss)(params, x))
 
 
+@on_ranks(3)
+def test_inside_shard_map_on_one_rank():
+    def body(x):
+        return fshard.psum((x - fshard.axis_index("dp")).sqrt().sum(), "dp")
+
+    mapped = fshard.shard_map(body, mesh(dp=3), fshard.Place(dp=fshard.Shard(0)), fshard.Place())
+    step = checked(grad(lambda p, x: mapped(x * p["w"])))
+    assert fshard.gather(step({"w": torch.ones(1)}, torch.full((3,), 3.0)))["w"].isfinite()
+    with pytest.raises(fshard.FshardError, match="aten.sqrt made a NaN in the forward pass"):
+        step({"w": torch.ones(1)}, torch.full((3,), 1.5))
+
+
+def test_probes_keep_no_activation_that_remat_would_free():
+    def peak(remat):
+        policy = fshard.path_policy({f"layer{k}": fshard.Wrap(remat=remat) for k in range(6)})
+        step = fshard.shard(grad(deep), fshard.abstract_mesh(dp=2), policy, check_nans=True)
+        return step.plan(layers(6), rows(512)).peak_bytes
+
+    def deep(params, x):
+        for each in params.values():
+            x = layer(each, layer(each, layer(each, x)))
+        return x.square().mean()
+
+    assert peak(True) < 0.6 * peak(False)
+
+
 def test_auto_plans_a_step_with_probes():
     pytest.importorskip("scipy")
     step = fshard.shard(grad(rooted), fshard.abstract_mesh(dp=2), fshard.auto(), check_nans=True)
