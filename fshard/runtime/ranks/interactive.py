@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -30,51 +30,32 @@ def dumps(value: object) -> bytes:
     return data
 
 
-@dataclass(frozen=True)
-class Call:
-    """A function and its arguments, pickled for new ranks.
+def call_by_name(fn: Callable[..., object], args: tuple[object, ...]) -> bytes | None:
+    """Pickles a call for ranks that import what it names, or returns None if they can't."""
+    with suppress(Exception):
+        return pickle.dumps((fn, args, {})) if _main_is_importable() else None
+    return None
 
-    A rank imports a script again, and should use its own copy of what the script defines. But only the rank
-    can tell whether it has one: it lacks what is defined under `if __name__ == "__main__":`.
-    """
 
-    by_name: bytes | None
-    by_value: bytes | str  # or why that failed
-    sources: dict[str, Any]  # the lines of a notebook's cells, for tracebacks and errors
+def call_by_value(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
+    """Pickles a call with its code, and with the lines of a notebook's cells, which errors show."""
+    cells = {name: entry for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)}
+    try:
+        data: bytes = cloudpickle.dumps((fn, args, cells))
+    except Exception as error:  # an object may refuse with any error
+        parts = {f"args[{index}]": arg for index, arg in enumerate(args)} | {"fn": fn}
+        raise MeshError(
+            f"launch can't send {_blame(parts)} to the ranks, since it can't be pickled: {error}. "
+            "Make it inside the function, so that each rank has its own."
+        ) from error
+    return data
 
-    @staticmethod
-    def of(fn: Callable[..., object], args: tuple[object, ...]) -> "Call":
-        by_name = None
-        if _main_is_importable():
-            with suppress(Exception):
-                by_name = pickle.dumps((fn, args))
-        if by_name is not None and b"__main__" not in by_name:
-            return Call(by_name, "The ranks can't import what launch was given.", {})
-        by_value: bytes | str
-        try:
-            by_value = cloudpickle.dumps((fn, args))
-        except Exception as error:  # an object may refuse with any error
-            parts = {f"args[{index}]": arg for index, arg in enumerate(args)} | {"fn": fn}
-            by_value = (
-                f"launch can't send {_blame(parts)} to the ranks, since it can't be pickled: {error}. "
-                "Make it inside the function, so that each rank has its own."
-            )
-            if by_name is None:
-                raise MeshError(by_value) from error
-        cells = {name: entry for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)}
-        return Call(by_name, by_value, cells)
 
-    def load(self) -> Any:
-        """Returns the function and its arguments."""
-        linecache.cache.update(self.sources)
-        if self.by_name is not None:
-            try:
-                return pickle.loads(self.by_name)
-            except AttributeError as error:
-                if isinstance(self.by_value, str):
-                    raise MeshError(self.by_value) from error
-        assert isinstance(self.by_value, bytes)
-        return pickle.loads(self.by_value)
+def load_call(data: bytes) -> Callable[[], object]:
+    """Returns a call that has been pickled in either way."""
+    fn, args, cells = pickle.loads(data)
+    linecache.cache.update(cells)
+    return partial(fn, *args)
 
 
 def _blame(parts: dict[str, object], depth: int = 0) -> str:

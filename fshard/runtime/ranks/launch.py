@@ -24,7 +24,15 @@ import torch.distributed as dist
 
 from fshard.errors import ArgumentError, FshardError, MeshError
 from fshard.errors.arguments import checks_arguments
-from fshard.runtime.ranks.interactive import Call, dumps, print_into, relayed_output, without_missing_script
+from fshard.runtime.ranks.interactive import (
+    call_by_name,
+    call_by_value,
+    dumps,
+    load_call,
+    print_into,
+    relayed_output,
+    without_missing_script,
+)
 from fshard.runtime.ranks.world import (
     DEFAULT_TIMEOUT,
     UNFINISHED,
@@ -66,7 +74,7 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
         if not dist.is_initialized():
             start_world(None, DEFAULT_TIMEOUT)
         return [fn(*args)]
-    call = pickle.dumps(Call.of(fn, args))
+    call = call_by_name(fn, args) or call_by_value(fn, args)
     context = multiprocessing.get_context("spawn")
     children: list[Child] = []
     receipts: list[socket.socket] = []  # each rank writes the number of every signal that it handles
@@ -88,8 +96,11 @@ def launch(fn: Callable[[*Args], R], nprocs: int, *args: *Args) -> list[R]:
                 )
                 process.start()
             children.append(Child(process, ours))
+        broadcast(children, call)
+        # Only a rank can tell that it lacks a name, such as one defined under `if __name__ == "__main__":`.
+        replacement = b"" if all(collect(children)) else call_by_value(fn, args)
         try:
-            broadcast(children, call)
+            broadcast(children, replacement)
             results = collect(children, outcomes=outcomes)
         except (KeyboardInterrupt, _Terminated) as stop:
             number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
@@ -308,14 +319,14 @@ def _run_rank(
     """Runs the whole life of a rank: receives one call, makes it, and reports."""
     try:
         print_into(output)
-        call = parent.recv_bytes()
+        data = parent.recv_bytes()
         join_ranks(rank, nprocs, folder)
-        fn, args = pickle.loads(call).load()
+        call = _agree_on_call(parent, data)
         wakeup.setblocking(False)
         signal.set_wakeup_fd(wakeup.detach(), warn_on_full_buffer=False)
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler if ctrl_c else signal.SIG_IGN)
-            result = fn(*args)
+            result = call()
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         for finish in UNFINISHED:
@@ -331,6 +342,16 @@ def _run_rank(
     else:
         # A slower rank may still be connecting to this one. One that waits for more must get an error.
         parent.poll(_LINGER_SECONDS)
+
+
+def _agree_on_call(parent: Connection, data: bytes) -> Callable[[], object]:
+    """Tells the parent whether this rank has all that the call names. If any hasn't, it gets the code."""
+    call = None
+    with suppress(AttributeError):
+        call = load_call(data)
+    report(parent, Success(pickle.dumps(call is not None)))
+    replacement = parent.recv_bytes()
+    return load_call(replacement) if replacement or call is None else call
 
 
 def _success(rank: int, result: object) -> Success:
