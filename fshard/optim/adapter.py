@@ -155,7 +155,7 @@ class _Source:
             if sum(len(kinds[j].shape) == len(kind.shape) for j in samples[kind.dtype]) < 2:
                 samples[kind.dtype].append(i)
         alone = {i: once(record, [i]) for i in kinds}
-        if all(len(each) == 1 or once(treats_alone, each) for each in samples.values()):
+        if all(once(treats_alone, each * 2 if len(each) == 1 else each) for each in samples.values()):
             yield from (([i], formula) for i, formula in alone.items())
         else:
             yield list(kinds), once(record, list(kinds))

@@ -78,6 +78,13 @@ def test_initial_state(case, key, value):
     assert found["ids"] is None and found["none"] is None
 
 
+def test_leaves_of_different_dtypes_share_a_global_norm():
+    params = {"a": torch.zeros(1), "b": torch.zeros(1).double()}
+    grads, transform = {"a": params["a"] + 3, "b": params["b"] + 4}, ours("Anchored")
+    updates, _ = transform.update(grads, transform.init(params), params)
+    assert_close(updates, {name: -0.05 * grad / 5 for name, grad in grads.items()})
+
+
 def test_adafactors_mask_picks_what_decays():
     params, grads = draw(0, torch.float64, SHAPES), draw(1, torch.float64, SHAPES)
     masked, decayed, plain = (
