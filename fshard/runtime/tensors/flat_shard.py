@@ -20,7 +20,9 @@ from fshard.ir import Layout, Run, Shape, spell
 from fshard.ir.graph import find, find_in_call, map_arguments, map_call
 from fshard.rules import is_elementwise
 from fshard.runtime.ranks.comm import Communicator
+from fshard.runtime.tensors.corrections import agree_to_move, replicated
 from fshard.runtime.tensors.donated import mark_donated, refuse_donated
+from fshard.runtime.tensors.norms import pending_norm
 from fshard.runtime.tensors.relayout import relayout
 
 aten = torch.ops.aten
@@ -39,6 +41,7 @@ _SAME_POSITIONS = {
     aten.zero_,
     aten.zeros_like,
 }
+_ON_LISTS = ("_foreach_", "_fused_adam_.", "_fused_adamw_.", "_fused_adagrad_.", "_fused_sgd_.")
 _FOREACH_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
 
 
@@ -73,8 +76,8 @@ VIEWED: weakref.WeakKeyDictionary[UntypedStorage, Run] = weakref.WeakKeyDictiona
 class FlatShard(Tensor):
     """A tensor with the global shape, holding this rank's range of a unit's flat buffer.
 
-    Elementwise ops and `zeros_like` work on it. Nothing on it communicates: an op that would have to
-    raises, and `fshard.gather` gives the whole value.
+    Elementwise ops and `zeros_like` work on it, and its norm is a pending `DTensor`. An op that would need
+    the other ranks' ranges raises, and `fshard.gather` gives the whole value.
     """
 
     spec: TensorSpec
@@ -193,7 +196,12 @@ class FlatShard(Tensor):
         first = find_in_call(args, kwargs, FlatShard)[0]
         if str(op) == "aten._has_compatible_shallow_copy_type.default":
             return False
-        if op.__name__.startswith("_foreach_"):
+        if (
+            op is aten.linalg_vector_norm.default
+            and (norm := _norm(schema_of(op).bind(args, kwargs))) is not None
+        ):
+            return norm
+        if op.__name__.startswith(_ON_LISTS):
             return _foreach(op, args, kwargs, first)
         if not (op.overloadpacket in _SAME_POSITIONS or is_elementwise(op) or torch.Tag.pointwise in op.tags):
             parts = op.decompose(*args, **kwargs)  # inference mode hands composite ops over whole
@@ -243,7 +251,10 @@ def _localizer(first: FlatShard, op: str) -> Callable[[Tensor], Tensor]:
             if x.spec.layout != spec.layout:
                 _refuse(f"{op} with a FlatShard of another layout", x)
             return x.to_local()
-        return x if x.ndim == 0 and not isinstance(x, DTensor) else _range_of(x, first, op)
+        if isinstance(x, DTensor) and x.ndim == 0:  # such as a factor made of norms
+            agree_to_move(x.device_mesh, x.placements, replicated(x))
+            return x.full_tensor()
+        return x if x.ndim == 0 else _range_of(x, first, op)
 
     return localize
 
@@ -262,6 +273,14 @@ def _range_of(x: Tensor, shard: FlatShard, op: str) -> Tensor:
 def _like(first: FlatShard, local: Tensor) -> FlatShard:
     spec = first.spec
     return FlatShard.of(make_spec(spec.shape, local.dtype, spec.layout, spec.comm), local)
+
+
+def _norm(named: dict[str, Any]) -> Tensor | None:
+    """Returns the result of `vector_norm`, if that is of the whole tensor and the ranks' norms give it."""
+    x: FlatShard = named["self"]
+    if named["dim"] is not None or named["keepdim"] or not named["ord"] > 0:
+        return None
+    return pending_norm(x.to_local(), x.spec.layout, x.spec.comm, named["ord"], named["dtype"])
 
 
 def _foreach(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shard: FlatShard) -> list[Tensor] | None:
