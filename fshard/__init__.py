@@ -9,7 +9,7 @@ _check_version(_torch.__version__)
 
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from fshard import optim
+from fshard import debug, optim
 from fshard.errors import (
     ArgumentError,
     CheckpointError,
@@ -106,6 +106,7 @@ __all__ = [
     "check_rule",
     "combine",
     "constrain",
+    "debug",
     "distribute",
     "einsum_rule",
     "from_local",

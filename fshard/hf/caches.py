@@ -7,6 +7,8 @@ its own code, and so a recurrent state needs nothing here. The layers that appen
 
 import functools
 import inspect
+import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +19,12 @@ from torch import Tensor, nn
 from fshard.errors import ArgumentError
 
 BUFFERS = ("key_buffer", "value_buffer")
-"""The attributes that hold a layer's keys and values, whose positions lie along the last dimension but one."""
+"""The attributes that hold a layer's keys and values. Positions lie along the last dimension but one."""
 
 COUNTS = ("keys_held", "values_held", "cumulative_length")
 """The attributes of an `Appending` layer that grow with each token."""
 
-_LEAST_ROOM = 128  # positions. Past that a buffer grows by an eighth, so each is copied about eight times
+_LEAST_ROOM = 128  # positions. A long buffer grows by an eighth, so each is copied about eight times
 
 Resize = Callable[[Tensor, int, int, int], Tensor]
 """Given a buffer, returns one that starts with its positions `start` to `stop`, and has a new capacity."""
@@ -84,11 +86,16 @@ class Appending:
         held = self.keys_held
         if held and held + tokens >= self.key_buffer.shape[-2]:
             kept = min(held, self.sliding_window - 1) if self.is_sliding else held
-            capacity = kept + tokens + max(kept // 8, _LEAST_ROOM)
+            capacity = _next_prime(kept + tokens + max(kept // 8, _LEAST_ROOM))
             for buffer, count in zip(BUFFERS, COUNTS, strict=False):
                 vars(self).update(
                     {buffer: resize(getattr(self, buffer), held - kept, held, capacity), count: kept}
                 )
+
+
+def _next_prime(n: int) -> int:
+    """A capacity is prime: one that the length divided would make two strides equal, and need a new trace."""
+    return next(k for k in itertools.count(n) if all(k % d for d in range(2, math.isqrt(k) + 1)))
 
 
 @functools.cache

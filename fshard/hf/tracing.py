@@ -18,7 +18,7 @@ _INPUT_HOOK = (
 )
 _GENERATE = (
     "generate() decides from the data when to stop, so it can't be traced. Call it outside the step, "
-    "after model.load_state_dict(fshard.gather(params))."
+    "through fshard.hf_generate(model, mesh, policy)."
 )
 
 

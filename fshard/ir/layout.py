@@ -23,6 +23,7 @@ from fshard.ir.mesh import (
     local_shape,
 )
 from fshard.ir.segment import Segment
+from fshard.ir.sizes import is_symbolic
 
 MoveKind = Literal["slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather", "mask"]
 
@@ -109,7 +110,7 @@ def spell_dtype(dtype: torch.dtype) -> str:
 
 
 def _unusual_sizes(cut: Cut) -> str:
-    if not cut.contiguous or cut == Cut.even(cut.length, cut.ranks):
+    if not cut.contiguous or is_symbolic(cut.length) or cut == Cut.even(cut.length, cut.ranks):
         return ""
     sizes = cut.sizes if cut.ranks <= 4 else (*cut.sizes[:2], "...", cut.sizes[-1])
     return f"({','.join(map(str, sizes))})"

@@ -208,6 +208,12 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Ten
         return *attention.forward(query, key, value), *_no_seeds(query)
     dropout, causal, scale, kernels = options[:4]
     kernel, bias = _settled(attn_bias, kernels)
+    (rows, heads, queries, _), groups = query.shape, key.shape[1]
+    if queries == 1 and heads > groups and not (dropout or causal) and (bias is None or bias.shape[1] == 1):
+        # A decode step. As the queries of one head, a group reads its keys once, and no kernel copies them.
+        stacked = query.unflatten(1, (groups, -1)).squeeze(3)
+        out, sums, *seeds = run_attention(kernel, stacked, key, value, bias, dropout, causal, scale)
+        return out.reshape(rows, heads, 1, out.shape[3]), sums.reshape(rows, heads, 1), *seeds
     return run_attention(kernel, query, key, value, bias, dropout, causal, scale)
 
 

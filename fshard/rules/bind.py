@@ -55,23 +55,22 @@ class CheckedStrategy:
 
 @checks_arguments()
 def options(
-    info: OpInfo, rule: Rule, ranks: int, cuts: Sequence[Sequence[Split]], *, contiguous: bool
+    info: OpInfo, rule: Rule, ranks: int, cuts: Sequence[Sequence[Split]], *, contiguous: bool, fresh: bool = True,,
 ) -> list[Option]:
     """Returns the ways to run the op on an axis of `ranks` ranks, all-replicated first.
 
     `cuts` has the splits on hand for each input, then optionally those wanted for each output. An
-    index with one value is never cut afresh, since that would share no work.
+    index with one value is never cut afresh, since that would share no work. Without `fresh`, none is.
     """
     found = [Option((WHOLE,) * len(info.inputs), (WHOLE,) * len(results(info)))]
     for checked in checked_strategies(info, rule):
-        even = Cut.even(checked.size or 0, ranks)
         if checked.size is None:
-            found.append(checked.bind(even))
+            found.append(checked.bind(Cut.even(0, ranks)))
             continue
         any_cut = not contiguous and checked.strategy.handler is None
         known = [cut for cut in dict.fromkeys(checked.cuts(cuts)) if any_cut or cut.contiguous]
         found += [checked.bind(cut) for cut in known]
-        if checked.size > 1 and even not in known:
+        if fresh and checked.size > 1 and (even := Cut.even(checked.size, ranks)) not in known:
             found.append(checked.bind(even, fresh=True))
     return list(dict.fromkeys(found))
 

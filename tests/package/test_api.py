@@ -13,7 +13,7 @@ import fshard
 
 SIGNATURES = """
 shard(fn, mesh, policy, *, params_argnums=0, donate_argnums=(), data_axes=None, in_specs=None, \
-out_specs=None, rules=None, compile=False, check_ranks=True, schedule='1f1b')
+out_specs=None, rules=None, compile=False, check_ranks=True, schedule='1f1b', check_nans=False)
 Node(path, type, numel, unwrapped_numel, shape, aliases=())
 Wrap(strategy='full_shard', over=None, layout='flat', remat=False, reduce_dtype=None, stage=None)
 Stage(axis, index)
@@ -26,13 +26,15 @@ or_policy(*policies)
 and_policy(*policies)
 hf_tp_policy(model, axis='tp')
 hf_ep_policy(model, axis='ep')
+hf_generate(model, mesh, policy, *, data_axes=None, rules=None)
 routed_linear(x, weight, index)
 auto(memory=None, hardware=None, *, time_limit=60)
 calibrate(mesh)
 make_mesh(device=None, timeout=None, **axes)
 abstract_mesh(device='cpu', **axes)
 launch(fn, nprocs, *args)
-distribute(model_or_tree, mesh, policy, *, data_axes=None, weights=None, init=None, seed=0, strict=True)
+distribute(model_or_tree, mesh, policy, *, data_axes=None, weights=None, init=None, seed=0, strict=True, \
+release=False)
 from_local(tree, mesh, axes=None, *, pad=None, multiple=1)
 gather(tree)
 to_local(tree)
@@ -111,7 +113,8 @@ TYPES = {
     "Sharded",
 }
 OTHERS = {
-    fshard: {*ERRORS, *PLACEMENTS, *TYPES, "FshardError", "FshardWarning", "optim"},
+    fshard: {*ERRORS, *PLACEMENTS, *TYPES, "FshardError", "FshardWarning", "debug", "optim"},
+    fshard.debug: set(),
     fshard.optim: {
         "AdamState",
         "MomentumState",
@@ -122,7 +125,8 @@ OTHERS = {
         "LossScaleState",
     },
 }
-PINNED = {fshard: SIGNATURES, fshard.optim: OPTIM_SIGNATURES}
+DEBUG_SIGNATURES = ["print(text, /, **values)", "callback(fn, /, *values)"]
+PINNED = {fshard: SIGNATURES, fshard.optim: OPTIM_SIGNATURES, fshard.debug: DEBUG_SIGNATURES}
 
 
 def spelled(module, name):

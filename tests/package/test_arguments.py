@@ -79,6 +79,8 @@ def cases(folder):
     cpu, adam, flat = fshard.Hardware.cpu(), optim.adamw(), optim.constant_schedule(0.1)
     whole = rules.Option((), ())
     planned = nn.ModuleDict({"up": nn.Linear(2, 2)})
+    talker = nn.Linear(2, 2)
+    talker.generate = lambda: talker(torch.ones(2, 2))
     planned.tp_plan = {"up": "colwise"}
     experts = nn.ParameterDict({"down_proj": torch.ones(2, 2, 2)})
     experts.is_transposed = experts.has_bias = False
@@ -116,6 +118,7 @@ def cases(folder):
         "or_policy": ({"policies": policy}, None),
         "and_policy": ({"policies": policy}, None),
         "hf_tp_policy": ({"model": planned}, ask),
+        "hf_generate": ({"model": talker, "mesh": mesh, "policy": policy}, lambda generate: generate({})),
         "hf_ep_policy": ({"model": experts}, ask),
         "routed_linear": (
             {"x": torch.ones(1, 2), "weight": torch.ones(1, 2, 2), "index": torch.tensor([0])},
@@ -256,6 +259,7 @@ def is_right_kind(case, name, value):
     return (isinstance(value, torch.Tensor) and name in arrays) or (case, name, type(value)) in {
         ("launch", "nprocs", int),
         ("hf_tp_policy", "model", nn.Linear),
+        ("hf_generate", "model", nn.Linear),
         ("Plan.save", "path", str),
         ("Transform", "init", type(None)),  # these may go unused
         ("Hardware", "within_node", type(None)),

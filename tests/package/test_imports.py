@@ -16,7 +16,8 @@ TREES = {path.relative_to(ROOT): ast.parse(path.read_bytes()) for path in (ROOT 
 # Each may import only those before it.
 ORDER = [
     *("errors", "compat", "trees", "ir", "capture", "manual", "optim", "kernels", "rules", "policy", "hf"),
-    *("passes", "planner", "runtime", "runtime.ranks", "runtime.tensors", "runtime.calls", "io", "debug", "__init__"),
+    *("passes", "planner", "runtime", "runtime.ranks", "runtime.tensors", "runtime.calls"),
+    *("runtime.generation", "io", "debug", "__init__"),
 ]
 
 

@@ -117,7 +117,7 @@ def test_llava(llava):
     result = check(fn, params, batch)
     with pytest.raises(RuntimeError, match="Image features and image tokens do not match"):
         run(result, params, batch | {"input_ids": batch["input_ids"].clamp(max=14)})
-    with pytest.raises(fshard.TraceError, match=r"load_state_dict\(fshard\.gather"):
+    with pytest.raises(fshard.TraceError, match=r"fshard\.hf_generate"):
         traced(lambda ids: model.generate(ids, max_new_tokens=2), batch["input_ids"])
     model.enable_input_require_grads()
     with pytest.raises(fshard.TraceError, match=r"Remove it with model\.disable_input_require_grads"):

@@ -7,7 +7,7 @@ from fshard.compat.ops import Target, is_view, op_name
 from fshard.ir import Layout, MeshShape, Split, spell
 from fshard.ir.graph import Op, Phase, Value
 from fshard.ir.resizing import at_hints
-from fshard.ir.sizes import hint
+from fshard.ir.sizes import hint, is_symbolic
 from fshard.kernels.experts import ROUTED_OUTER
 from fshard.kernels.flex import FLEX_OPS
 from fshard.passes.propagate.choices import Choice, Execution, Placed
@@ -103,4 +103,9 @@ def _moves_rows(op: Op, x: Value, state: Split, result: Value) -> bool:
     """Returns whether a pending result only has the examples in new places, as indexing gives them."""
     if op.target in FAMILIES["matmul"] or state.dim == len(x.shape) - 1:
         return False
-    return len(result.shape) > 1 and result.shape[-1] == x.shape[-1] and 2 * result.nbytes > x.nbytes
+    return len(result.shape) > 1 and _are_same(result.shape[-1], x.shape[-1]) and 2 * result.nbytes > x.nbytes
+
+
+def _are_same(a: int, b: int) -> bool:
+    """A length that happens to equal a width must not be pinned for the sake of a warning."""
+    return a is b if is_symbolic(a) or is_symbolic(b) else a == b

@@ -9,7 +9,7 @@ from fshard.compat.ops import Target, op_name
 from fshard.ir import WHOLE, Layout, MeshShape, Split, State
 from fshard.ir.graph import Graph, Op, Value
 from fshard.kernels.flex import FLEX_OPS
-from fshard.passes.propagate.costs import Operand, rank
+from fshard.passes.propagate.costs import Operand, cost_of, rank
 from fshard.rules import OpInfo, Option, Rule, Spec, compatible, describe, options, rule_for
 
 
@@ -118,20 +118,39 @@ class RuleChooser:
         choice = self._cache.get(key)
         if choice is None:
             chosen = [whole_option(op)] * self.mesh.ndim
-            for axis, ranks in enumerate(self.mesh.sizes):
+            for axis in range(self.mesh.ndim):
                 if any(operand.state is not WHOLE for operand in operands[axis]):
-                    cuts = [
-                        _splits([operand.state, *sorted(operand.moved, key=repr)])
-                        for operand in operands[axis]
-                    ]
                     aims = goals[axis] if goals else ()
-                    found = self._options(op, axis, [*cuts, *(_splits([aim]) for aim in aims)])
-                    ranked = rank(found, operands[axis], reductions[axis], ranks, aims)
-                    if op.target in FLEX_OPS and isinstance(lead := operands[axis][0].state, Split):
-                        ranked = [o for o in ranked if o.inputs[0] == lead] + ranked
-                    chosen[axis] = next(o for o in ranked if self._feasible(op, chosen, axis, o))
+                    chosen[axis] = self._cheapest(op, chosen, axis, operands[axis], reductions[axis], aims)
             choice = self._cache[key] = choice_of(chosen)
         return choice
+
+    def _cheapest(
+        self,
+        op: Op,
+        chosen: Sequence[Option],
+        axis: int,
+        operands: Sequence[Operand],
+        reductions: Sequence[int],
+        aims: Sequence[Split | None],
+    ) -> Option:
+        """Returns the best option on one axis. It cuts a dimension afresh only if that could win.
+
+        Even to consider a cut of a symbolic size makes it a condition how many ranks get a piece.
+        """
+        cuts = [_splits([operand.state, *sorted(operand.moved, key=repr)]) for operand in operands]
+        cuts += (_splits([aim]) for aim in aims)
+        prices = operands, reductions, self.mesh.sizes[axis], aims
+        for fresh in (False, True):
+            ranked = rank(self._options(op, axis, cuts, fresh), *prices)
+            if op.target in FLEX_OPS and isinstance(lead := operands[0].state, Split):
+                ranked = [o for o in ranked if o.inputs[0] == lead] + ranked
+            best = next(o for o in ranked if self._feasible(op, chosen, axis, o))
+            cost = cost_of(best, *prices)
+            is_free = cost is not None and not (cost.traffic or cost.has_handler)
+            if is_free or not any(isinstance(operand.state, Split) for operand in operands):
+                break
+        return best
 
     def producing(self, op: Op, choice: Choice, axis: int, wanted: tuple[State | None, ...]) -> Choice | None:
         """Returns `choice`, changed on `axis` to make its results as `wanted` from slices of the inputs."""
@@ -140,7 +159,7 @@ class RuleChooser:
             cuts = [_splits([state]) for state in (*(None for _ in op.inputs), *wanted)]
             fitting = (
                 option
-                for option in self._options(op, axis, cuts)
+                for option in self._options(op, axis, cuts, fresh=not any(cuts))
                 if (option.handler is None or set(option.inputs) <= {WHOLE})  # so nothing to exchange
                 and all(want in (None, state) for want, state in zip(wanted, option.outputs, strict=True))
                 and all(state is WHOLE or isinstance(state, Split) for state in option.inputs)
@@ -154,15 +173,15 @@ class RuleChooser:
         """Runs a fused attention's backward op on the pieces for which `forward` drew its dropout mask."""
         chosen = []
         for axis, state in enumerate(forward.outputs[0].states):
-            found = self._options(op, axis, [_splits([state])])
+            found = self._options(op, axis, [_splits([state])], fresh=False)
             chosen.append(next(option for option in found if option.inputs[0] == state))
         return choice_of(chosen)
 
-    def _options(self, op: Op, axis: int, cuts: Sequence[Sequence[Split]]) -> list[Option]:
+    def _options(self, op: Op, axis: int, cuts: Sequence[Sequence[Split]], fresh: bool) -> list[Option]:
         rule = self.rule(op)
         if rule is None:
             return [whole_option(op)]
-        return options(info_of(op), rule, self.mesh.sizes[axis], cuts, contiguous=False)
+        return options(info_of(op), rule, self.mesh.sizes[axis], cuts, contiguous=False, fresh=fresh)
 
     def _feasible(self, op: Op, chosen: Sequence[Option], axis: int, option: Option) -> bool:
         """Returns whether `option` on `axis` goes together with those chosen for the other axes."""

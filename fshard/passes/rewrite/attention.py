@@ -167,7 +167,7 @@ class AttentionRewriter:
             return builder.call(aten.expand.default, x, [*x.shape[:2], rows or x.shape[2], columns])
 
         planes = [(1, 1, *x.shape)[-2:] for x in mask.flags]
-        at_once = op.arguments["dropout_p"] or any(1 not in plane for plane in planes)
+        at_once = op.arguments["dropout_p"] or queries == 1 or any(1 not in plane for plane in planes)
         comparisons = [*mask.comparisons, *(mask.distances if at_once else ())]
         for flag, (rows, _) in zip(() if at_once else mask.flags, planes, strict=False):
             true = builder.full(Value((), torch.bool, flag.device), True)

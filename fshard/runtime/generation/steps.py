@@ -66,6 +66,7 @@ class ModuleSteps:
             kwargs |= omitted_mask(module, kwargs, cache)
             for layer in appending_layers(cache):
                 layer.make_room(tokens, resized)
+        kwargs = dict(sorted(kwargs.items()))  # their order would tell one call from another
         counts: dict[tuple[str, int], _SizeOf] = {}
 
         def count(kind: str, n: int) -> _SizeOf:
