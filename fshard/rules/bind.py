@@ -55,7 +55,13 @@ class CheckedStrategy:
 
 @checks_arguments()
 def options(
-    info: OpInfo, rule: Rule, ranks: int, cuts: Sequence[Sequence[Split]], *, contiguous: bool, fresh: bool = True,,
+    info: OpInfo,
+    rule: Rule,
+    ranks: int,
+    cuts: Sequence[Sequence[Split]],
+    *,
+    contiguous: bool,
+    fresh: bool = True,
 ) -> list[Option]:
     """Returns the ways to run the op on an axis of `ranks` ranks, all-replicated first.
 
