@@ -97,7 +97,7 @@ def train(setting, microbatches):
 
 
 @pytest.mark.filterwarnings("ignore:The pipeline's stages will idle")
-@pytest.mark.parametrize(("setting", "microbatches"), covering(SETTINGS, (4, 1, 2), one_in=4))
+@pytest.mark.parametrize(("setting", "microbatches"), covering(SETTINGS, (4, 2, 1), one_in=3))
 def test_whole_values_come_in_program_order(ranks, setting, microbatches):
     ranks(torch.Size(SETTINGS[setting][0].values()).numel()).run(train, setting, microbatches)
 
