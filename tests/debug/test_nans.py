@@ -155,7 +155,7 @@ def test_inside_shard_map_on_one_rank():
     mapped = fshard.shard_map(body, mesh(dp=3), fshard.Place(dp=fshard.Shard(0)), fshard.Place())
     step = checked(grad(lambda p, x: mapped(x * p["w"])))
     assert fshard.gather(step({"w": torch.ones(1)}, torch.full((3,), 3.0)))["w"].isfinite()
-    with pytest.raises(fshard.FshardError, match="aten.sqrt made a NaN in the forward pass"):
+    with pytest.raises(fshard.FshardError, match="sqrt made a NaN in the forward pass"):
         step({"w": torch.ones(1)}, torch.full((3,), 1.5))
 
 
