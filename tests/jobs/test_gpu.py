@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import tempfile
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -391,7 +392,66 @@ def drifting_rate(device):
     step({}, same)
 
 
+def generation(device):
+    """A processor ends each loop, since null kernels would never say that it is over."""
+    mesh, policy = fshard.make_mesh(device, dp=-1), fshard.size_policy(10_000)
+    sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config).to(mesh_device(mesh), torch.bfloat16).eval()
+    tokens, mask = torch.randint(3, 64, (8, 5)), torch.arange(5) >= torch.arange(8)[:, None] % 3
+    prompts = moved({"input_ids": tokens, "attention_mask": mask.long()}, mesh)
+
+    def scores_of(generate):
+        seen = []
+
+        def note(tokens, scores):
+            seen.append(scores)
+            if len(seen) == 4:
+                raise EOFError
+            return torch.arange(64.0, device=scores.device).expand_as(scores)
+
+        with pytest.raises(EOFError):
+            generate(**prompts, logits_processor=[note], max_new_tokens=8, pad_token_id=0)
+        return seen
+
+    sharded = partial(fshard.hf_generate(model, mesh, policy), fshard.distribute(model, mesh, policy))
+    torch.testing.assert_close(scores_of(sharded), scores_of(model.generate), rtol=0, atol=2e-2)
+
+
+def tools(device):
+    """Each optimizer's update never makes the host wait. The debugging tools may."""
+    mesh, seen = fshard.make_mesh(device, dp=-1), []
+    torch.manual_seed(0)
+    whole, x = moved({"w": torch.randn(8, 6)}, mesh), torch.randn(8, 8).to(mesh_device(mesh))
+    both = optim.chain(optim.adafactor(), optim.from_torch(torch.optim.RAdam))
+    optimizer = optim.loss_scale(both, init_scale=1.0)
+
+    def train(params, state, x):
+        updates, state = optimizer.update(grad(lambda p: (x @ p["w"]).square().mean())(params), state, params)
+        return optim.apply_updates(params, updates), state
+
+    step, params = (
+        fshard.shard(train, mesh, lambda node: None),
+        fshard.distribute(whole, mesh, lambda node: None),
+    )
+    got, expected = (params, optimizer.init(params)), (whole, optimizer.init(whole))
+    for index in range(3):
+        expected = train(*expected, x)
+        with no_syncs(device) if index == 2 else contextlib.nullcontext():
+            got = step(*got, x)
+    torch.testing.assert_close(fshard.gather(got[0]), expected[0])
+
+    def shown(params, x):
+        fshard.debug.callback(seen.append, x @ params["w"])
+        return x.sum()
+
+    fshard.shard(shown, mesh, lambda node: None, check_nans=True)(params, x)
+    torch.testing.assert_close(seen, [(x @ whole["w"]).cpu()] * (mesh.get_rank() == 0))
+
+
 CHECKS = [
+    *(generation, tools),
     *(cases, llama, attention_masks, checkpoint, recurrent, draws_on_the_host, drifting_rate),
     *(fused_kernels, dropout_as_on_the_cpu, language_model, fused_norm_backward),
     *(split_sequence, split_sequence_with_each_kernel, packed_rows, mixture_of_experts, flex, pipeline),

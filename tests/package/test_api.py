@@ -143,7 +143,8 @@ def test_names_and_signatures(module):
 
 
 def test_the_api_page_has_every_name():
-    page = (Path(__file__).parents[2] / "docs/api.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    page = "".join((docs / name).read_text(encoding="utf-8") for name in ("api.md", "optimizers.md"))
     documented = set(re.findall(r"^(\w+)\(", page, re.MULTILINE)) | set(re.findall(r"`(\w+)[`(]", page))
     assert not {*fshard.__all__, *fshard.optim.__all__} - documented
 

@@ -27,7 +27,8 @@ loss_of = lambda params, batch: functional_call(model, params, batch)
 meta_params = dict(Llama(config).to("meta").named_parameters())
 """,
 }
-NEEDS = dict.fromkeys(("context.md", "experts.md", "models.md"), "transformers") | {"planning.md": "scipy"}
+NEEDS = dict.fromkeys(("context.md", "experts.md", "generation.md", "models.md"), "transformers")
+NEEDS |= {"planning.md": "scipy", "migrating.md": "accelerate", "quantized.md": "bitsandbytes"}
 
 
 def read(page):

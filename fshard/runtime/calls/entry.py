@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
 from fshard.compat.hooks import share_hooks
@@ -37,7 +38,7 @@ from fshard.runtime.calls.generators import drawing_alike
 from fshard.runtime.calls.recovery import Reshards
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.tensors.buffers import BufferFinder, BufferSplitter, as_buffer, packed_buffer, pieces_of
-from fshard.runtime.tensors.donated import has_other_readers
+from fshard.runtime.tensors.donated import has_other_readers, is_noted, note_views
 from fshard.runtime.tensors.flat_shard import FlatBuffer, FlatShard, TensorSpec, make_spec
 from fshard.runtime.tensors.values import (
     is_donated,
@@ -170,6 +171,8 @@ class Entry:
 
         for position, output in zip(self._computed, outputs, strict=False):
             results[position] = output
+            if self.inputs.writable and type(output) is Tensor:
+                note_views(output, [output])
         finals = zip(self._trace.written, outputs[len(self._computed) :], strict=True)
         return results, {i: _Write(x, local_in(x, self._spec_of(tensors[i]))) for i, x in finals}
 
@@ -303,10 +306,16 @@ class _Packer:
     def _lent(self, tensors: Sequence[Tensor]) -> list[int]:
         """Returns the loose inputs whose own memory the program may get. These are the same on all ranks.
 
-        A small one that is not donated is copied instead, so that a call that fails leaves it as it was.
+        A small one that is not donated is copied instead, so that a call that fails leaves it as it was. So
+        is a plain tensor of the user's own making, unless the step itself writes to it.
         """
-        donated = self._donation.inputs
-        return [i for i in self.writable if self.laid_out[i] and (i in donated or tensors[i].nbytes > _SMALL)]
+
+        def may_lend(x: Tensor, i: int) -> bool:
+            if i in self._donation.unwritten:
+                return isinstance(x, DTensor) or is_noted(x)
+            return i in self._donation.inputs or x.nbytes > _SMALL
+
+        return [i for i in self.writable if self.laid_out[i] and may_lend(tensors[i], i)]
 
     def _is_free(self, piece: Tensor, i: int) -> bool:
         """Returns whether the program can write to the piece. An alias may see only the step's own writes."""

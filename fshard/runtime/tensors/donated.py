@@ -95,6 +95,12 @@ def note_views(buffer: Tensor, views: Iterable[Tensor]) -> None:
             del known[key]
 
 
+def is_noted(x: Tensor) -> bool:
+    """Returns whether `note_views` was given this very tensor."""
+    ref = _VIEWS.get(x.untyped_storage(), {}).get(id(x))
+    return ref is not None and ref() is x
+
+
 def has_other_readers(buffer: Tensor, pieces: Sequence[Tensor], buffers: int) -> bool:
     """Returns whether writing over `buffer` might change a tensor in use, other than its `pieces`.
 

@@ -82,7 +82,8 @@ def _keeps_its_memory():
             rest = torch.randn(4, 2, 1, 8), torch.tensor([at])
             (cache, got), (whole, expected) = step({}, cache, *rest), fn({}, whole, *rest)
             torch.testing.assert_close(fshard.gather((cache, got)), (whole, expected))
-            assert pointer(cache) == start, write.__name__
+            assert pointer(cache) == start or not at, write.__name__  # a user's own tensor is copied once
+            start = pointer(cache)
         plan = step.plan({}, cache, *rest)
         assert not plan.collectives and plan.peak_bytes < 1.5 * whole[: -(-4 // mesh(dp=-1).size())].nbytes
 
@@ -100,6 +101,12 @@ def _spares_what_others_hold():
     assert torch.equal(alias, piece)
     with pytest.raises(fshard.FshardError, match="donated"):
         fshard.gather(cache)
+
+    own = before.clone()
+    sharded(stepping(functionally), donate_argnums=1, in_specs=dict.fromkeys((1, 2, 3), WHOLE))(
+        {}, own, *rest
+    )
+    assert torch.equal(own, before)
 
     kept = by_rows(before)
     sharded(stepping(functionally))({}, kept, *rest)
