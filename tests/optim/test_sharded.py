@@ -55,6 +55,7 @@ def sharded(transform, on, patterns, traces):
 
 def start(transform, params, setup, traces):
     _, axes, patterns = SETUPS[setup]
+    patterns = {key: x for key, x in patterns.items() if key != "*.bias" or "0.bias" in params}
     params = fshard.distribute(params, mesh(**axes), fshard.path_policy(patterns))
     return sharded(transform, mesh(**axes), patterns, traces), params, transform.init(params)
 
