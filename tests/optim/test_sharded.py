@@ -86,7 +86,7 @@ def largest_difference(case, setup, dtype=torch.float64):
     ],
 )
 def test_twenty_steps_follow_torch(ranks, case, setup):
-    tolerance = 2e-3 if case == "Muon" else 1e-9  # which iterates in bfloat16
+    tolerance = 1e-2 if (case, setup) == ("Muon", "2d") else 1e-9  # its split products round in bfloat16
     assert max(ranks(SETUPS[setup][0]).run(largest_difference, case, setup)) < tolerance
 
 
