@@ -134,7 +134,7 @@ def append_in_place(cache: Any) -> None:
     concatenating = DynamicLayer.update, DynamicSlidingWindowLayer.update
     for k, layer in enumerate(layers := _own_layers(cache)):
         if getattr(type(layer), "update", None) in concatenating and getattr(layer.keys, "ndim", 0) > 1:
-            layers[k] = object.__new__(_appending(type(layer)))
+            layers[k] = object.__new__(_appending(layer.__class__))
             for name, value in vars(layer).items():
                 setattr(layers[k], name, value)
 
@@ -170,7 +170,7 @@ def described(item: Any, count: Callable[[str, int], object] = lambda kind, n: n
     """
     if type(item) is list:
         return [described(part, count) for part in item]
-    if not _is_part_of_cache(type(item)):
+    if not _is_part_of_cache(item.__class__):
         return item
     attributes = {name: described(part, count) for name, part in vars(item).items()}
     for name in COUNTS if isinstance(item, Appending) else ():

@@ -398,7 +398,7 @@ def generation(device):
     sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config).to(mesh_device(mesh), torch.bfloat16).eval()
+    model = transformers.LlamaForCausalLM(config).bfloat16().to(mesh_device(mesh)).eval()
     tokens, mask = torch.randint(3, 64, (8, 5)), torch.arange(5) >= torch.arange(8)[:, None] % 3
     prompts = moved({"input_ids": tokens, "attention_mask": mask.long()}, mesh)
 
@@ -431,10 +431,8 @@ def tools(device):
         updates, state = optimizer.update(grad(lambda p: (x @ p["w"]).square().mean())(params), state, params)
         return optim.apply_updates(params, updates), state
 
-    step, params = (
-        fshard.shard(train, mesh, lambda node: None),
-        fshard.distribute(whole, mesh, lambda node: None),
-    )
+    step = fshard.shard(train, mesh, lambda node: None)
+    params = fshard.distribute(whole, mesh, lambda node: None)
     got, expected = (params, optimizer.init(params)), (whole, optimizer.init(whole))
     for index in range(3):
         expected = train(*expected, x)

@@ -116,7 +116,7 @@ def _generate(
 
 def _by_name(model: nn.Module, params: Params) -> dict[str, Tensor]:
     """Returns the weights in one dict. A wrong name would leave the model on its own, stale weight."""
-    parts = params if isinstance(params, (tuple, list)) else [params]
+    parts: Sequence[Any] = params if isinstance(params, (tuple, list)) else [params]
     named = all(isinstance(part, Mapping) for part in parts)
     if not (named and all(isinstance(x, Tensor) for part in parts for x in part.values())):
         raise ArgumentError(

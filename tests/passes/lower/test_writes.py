@@ -102,10 +102,8 @@ def _spares_what_others_hold():
     with pytest.raises(fshard.FshardError, match="donated"):
         fshard.gather(cache)
 
-    own = before.clone()
-    sharded(stepping(functionally), donate_argnums=1, in_specs=dict.fromkeys((1, 2, 3), WHOLE))(
-        {}, own, *rest
-    )
+    own, whole = before.clone(), dict.fromkeys((1, 2, 3), WHOLE)
+    sharded(stepping(functionally), donate_argnums=1, in_specs=whole)({}, own, *rest)
     assert torch.equal(own, before)
 
     kept = by_rows(before)
