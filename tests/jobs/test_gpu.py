@@ -415,7 +415,7 @@ def generation(device):
             generate(**prompts, logits_processor=[note], max_new_tokens=8, pad_token_id=0)
         return seen
 
-    sharded = partial(fshard.hf_generate(model, mesh, policy), fshard.distribute(model, mesh, policy))
+    sharded = partial(fshard.hf_generate(model, mesh, policy), dict(model.named_parameters()))
     torch.testing.assert_close(scores_of(sharded), scores_of(model.generate), rtol=0, atol=2e-2)
 
 
