@@ -23,7 +23,7 @@ from fshard.compat.tensors import innermost
 from fshard.compat.tracing import no_function_modes
 from fshard.ir.graph import Value
 from fshard.ir.taps import Callback, Reading, Shown, Site, tap_op
-from fshard.trees import flatten_parts, tensors_in
+from fshard.trees import flatten_parts, one_level, tensors_in
 
 _MUTABLE = (list, dict, set)
 _AS_VALUE = "Pass each tensor as a value, as in debug.callback(fn, x) or debug.print('{x}', x=x)."
@@ -62,7 +62,7 @@ def _owners(item: Any, closure: ClosureWatcher, seen: set[int]) -> Iterator[obje
     parts: list[Any] = []
     if isinstance(item, (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)):
         parts = [item.__self__]
-        if isinstance(item.__self__, _MUTABLE) and id(item) not in closure.reach.seen:
+        if _is_container(item.__self__) and id(item) not in closure.reach.seen:
             _refuse_if_copy(item.__self__, closure)
     elif isinstance(item, functools.partial):
         parts = [item.func, *item.args, *item.keywords.values()]
@@ -73,8 +73,10 @@ def _owners(item: Any, closure: ClosureWatcher, seen: set[int]) -> Iterator[obje
                 if not any(snapshot.owner is cell for snapshot in closure.reach.snapshots):
                     parts.append(contents := cell.cell_contents)
                     uses = uses_of_variable(item.__code__, name)
-                    if isinstance(contents, _MUTABLE) and any(map(_writes, uses)):
+                    if _is_container(contents) and any(map(_writes, uses)):
                         _refuse_if_copy(contents, closure)
+    elif callable(item) and _is_container(item):
+        _refuse_if_copy(item, closure)
     for part in parts:
         yield from _owners(part, closure, seen)
 
@@ -96,6 +98,11 @@ def _code_of(fn: object) -> Iterator[types.CodeType]:
             pending.append(item.__func__ if isinstance(item, types.MethodType) else item.func)
 
 
+def _is_container(item: object) -> bool:
+    """Returns whether it is mutable, and of a kind of which a step gets a copy, such as a dataclass."""
+    return isinstance(item, _MUTABLE) or (not isinstance(item, tuple) and one_level(item) is not None)
+
+
 def _writes(use: Use) -> bool:
     return use.only_writes or (use.fate is Fate.UPDATED and bool(use.path))
 
@@ -104,9 +111,10 @@ def _refuse_if_copy(container: Any, closure: ClosureWatcher) -> None:
     closure.reach.search([container])
     if id(container) not in closure.older_objects():
         raise refuse(
-            f"A callback writes to a {type(container).__name__} that the step made or took as an argument, "
-            "and so to a copy that nothing will read",
-            "Close over one that was made before the step, or pass the callback itself as the argument.",
+            f"A callback may write to a {type(container).__name__} that the step made or took as an "
+            "argument, and so to a copy that nothing will read",
+            "Close over one that was made before the step, or pass its method as the argument, such as "
+            "`seen.append`.",
         )
 
 

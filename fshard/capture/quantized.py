@@ -64,21 +64,25 @@ def layers_as_traced() -> Iterator[None]:
         _as_traced.reset(token)
 
 
+def _holds(condition: Callable[[], bool]) -> bool:
+    """Keeps the condition from `torch.compile`, whose graph it would break."""
+    return not torch.compiler.is_dynamo_compiling() and condition()
+
+
 @cache
 def _keep_wrappers(is_tracing: Callable[[], bool]) -> None:
-    pass_unwrapped(lambda x: is_packed(x) and is_tracing())
+    pass_unwrapped(lambda x: _holds(is_tracing) and is_packed(x))
 
 
 @cache
 def _allow_transforms(function: Any, is_tracing: Callable[[], bool]) -> None:
-    apply = function.apply
-
-    def applied(*args: Any) -> Any:
-        if is_tracing() and active_transforms():
+    def applied(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _holds(is_tracing) and cls is function and not kwargs and active_transforms():
             return apply_transformable(function, args, lambda x: x is args[1])
-        return apply(*args)
+        inherited: Any = super(function, cls)
+        return inherited.apply(*args, **kwargs)
 
-    function.apply = staticmethod(applied)
+    function.apply = classmethod(applied)
 
 
 class _Layer:
@@ -109,7 +113,8 @@ def _keep_layers_unchanged(kind: Any, is_tracing: Callable[[], bool]) -> None:
 
     @wraps(forward)
     def unchanging(self: Any, x: Tensor) -> Any:
-        return forward(_Layer(self, x.dtype) if is_tracing() or _as_traced.get() else self, x)
+        is_traced = _holds(lambda: is_tracing() or _as_traced.get())
+        return forward(_Layer(self, x.dtype) if is_traced else self, x)
 
     kind.forward = unchanging
 

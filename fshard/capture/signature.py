@@ -2,7 +2,7 @@
 
 import enum
 import types
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,15 +53,33 @@ def snapshot(value: object, depth: int = 6) -> Hashable:
         return kind, tuple(snapshot(item, depth - 1) for item in value.items())
     if depth and isinstance(value, (list, tuple)):
         return kind, tuple(snapshot(item, depth - 1) for item in value)
-    slots = [
-        name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if hasattr(value, name)
-    ]
-    state = {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
+    state = _state_of(value)
     if depth and state and not callable(value):
         return kind, snapshot(state, depth - 1)
     if depth and state:  # a callable object also has behaviour that its attributes may not show
         return kind, _hashable(value), snapshot(state, depth - 1)
     return kind, _hashable(value)
+
+
+def compared_by_contents(value: object, depth: int = 6) -> Iterator[object]:
+    """Yields the mutable objects in a value whose contents are part of its snapshot."""
+    if not depth or is_immutable(value) or isinstance(value, (Tensor, types.MethodType)):
+        return
+    parts: Collection[object]
+    if isinstance(value, (Mapping, list, tuple, set)):
+        parts = list(value.values() if isinstance(value, Mapping) else value)
+    elif not (parts := _state_of(value).values()) and (callable(value) or not hasattr(value, "__dict__")):
+        return
+    if not isinstance(value, tuple):
+        yield value
+    for part in parts:
+        yield from compared_by_contents(part, depth - 1)
+
+
+def _state_of(value: object) -> dict[str, Any]:
+    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
+    own: dict[str, Any] = getattr(value, "__dict__", {})
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | own
 
 
 def _hashable(value: object) -> Hashable:

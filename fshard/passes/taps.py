@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from fshard.capture.selections import SELECTED
+from fshard.capture.signature import compared_by_contents
 from fshard.errors import TraceError
 from fshard.ir import WHOLE, Layout, Pending
 from fshard.ir.builder import twin
@@ -45,13 +46,16 @@ def with_taps_listed(trace: Trace, arguments: Sequence[object]) -> Trace:
     if not purposes:
         return trace
     callbacks = dict.fromkeys(x.callback for x in purposes if isinstance(x, Shown))
-    plain = {id(item) for item in arguments if not callable(item)}
+    by_contents = {id(x) for item in arguments for x in compared_by_contents(item)}
     for callback in callbacks:
-        if owner := next((x for x in callback.owners if id(x) in plain and hasattr(x, "__dict__")), None):
-            raise TraceError(
-                f"The callback at {callback.source} is bound to a {type(owner).__name__} among the step's "
-                "arguments, which a later call can't tell from an equal one. Pass the callback itself."
-            )
+        for owner in callback.owners:
+            if id(owner) in by_contents:
+                raise TraceError(
+                    f"The callback at {callback.source} is, or is bound to, a {type(owner).__name__} among "
+                    "the step's arguments. Calls and ranks compare that by its contents, which a callback "
+                    "changes on rank 0 alone. Close over it, or pass one of its methods as the argument, "
+                    "such as `logger.__call__`."
+                )
     guarded = trace.change
 
     def change() -> Change | None:

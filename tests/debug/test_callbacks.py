@@ -1,6 +1,7 @@
 """A step's callbacks see on rank 0 what they would see on one device, in the same order."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 from collections import Counter
@@ -317,6 +318,50 @@ def test_print_formats_inside_and_outside_a_step():
 def test_mistakes_are_refused_as_the_step_is_traced(fn, message):
     with pytest.raises(fshard.FshardError, match=message):
         fshard.shard(fn, fshard.abstract_mesh(dp=2), lambda node: None).plan({}, torch.ones(2), [])
+
+
+class Logger:
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, x):
+        self.seen.append(x)
+
+
+@dataclasses.dataclass
+class LoggerTree:
+    seen: list = dataclasses.field(default_factory=list)
+
+    __call__ = Logger.__call__
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [(Logger, "by its contents"), (LoggerTree, "to a copy")]
+)
+def test_an_argument_that_a_callback_would_change_is_refused(kind, message):
+    for pick in (lambda log: log, lambda log: log.__call__, lambda log: log.seen.append):
+
+        def fn(p, x, log, pick=pick):
+            debug.callback(pick(log), x)
+
+        step = fshard.shard(fn, fshard.abstract_mesh(dp=2), lambda node: None)
+        with pytest.raises(fshard.TraceError, match=message):
+            step.plan({}, torch.ones(2), kind())
+
+
+@on_ranks(2)
+def test_a_method_as_an_argument_gets_values_of_any_dtype():
+    one, other, closed = Logger(), Logger(), LoggerTree()
+
+    def fn(p, x, log):
+        debug.callback(log, x.to(torch.float8_e4m3fn))
+        debug.callback(closed, x.sum())
+
+    step = sharded(fn)
+    for k, log in enumerate([one, other, one]):
+        step({}, torch.full((2,), float(k)), log.__call__)
+    seen = [[x.tolist() for x in log.seen] for log in (one, other, closed)]
+    assert seen == ([[[0, 0], [2, 2]], [[1, 1]], [0, 2, 4]] if dist.get_rank() == 0 else [[], [], []])
 
 
 @pytest.mark.slow

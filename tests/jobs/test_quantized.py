@@ -126,8 +126,8 @@ def test_eval_mode_leaves_the_weights_as_they_are(ranks, kind, tmp_path):
     ranks(2).run(evaluate, kind, tmp_path)
 
 
-def tensor_parallel(folder):
-    model, world = own_model("float8", folder, layers=1), mesh(dp=2, tp=2)
+def tensor_parallel(kind, folder):
+    model, world = own_model(kind, folder, layers=1), mesh(dp=2, tp=2)
     policy = fshard.or_policy(fshard.hf_tp_policy(model), policy_of(model))
     adapters, frozen = split(fshard.distribute(model, world, policy))
     _, optimizer, train_step = steps_of(model)
@@ -138,5 +138,6 @@ def tensor_parallel(folder):
     torch.testing.assert_close((fshard.gather(adapters), [loss]), on_one_device(model, 1), atol=2e-5, rtol=0)
 
 
-def test_weights_with_a_scale_for_each_row_can_be_tensor_parallel(ranks, tmp_path):
-    ranks(4).run(tensor_parallel, tmp_path)
+@pytest.mark.parametrize(("kind",), covering(["float8", "int8"], one_in=2))
+def test_weights_with_a_scale_for_each_row_can_be_tensor_parallel(ranks, kind, tmp_path):
+    ranks(4).run(tensor_parallel, kind, tmp_path)

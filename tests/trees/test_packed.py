@@ -147,6 +147,28 @@ def test_a_cast_of_all_parameters_leaves_the_packed_bytes_and_the_step_can_retur
     assert fshard.gather(params)["0.weight"].quant_state == model[0].weight.quant_state
 
 
+@on_ranks(2)
+def test_verify_in_eval_mode_leaves_the_weights_as_they_are():
+    model = stack("nf4", layers=1).eval()
+    step = fshard.shard(lambda p, x: functional_call(model, p, (x,)), mesh(dp=-1), BY_LAYER)
+    before = model[0].weight.data.clone()
+    report = step.verify(params_of(model), torch.linspace(-1, 1, 3 * 64).view(3, 64))
+    assert report, report
+    assert not report.notes  # one device ran it eagerly
+    assert torch.equal(model[0].weight.data, before)
+
+
+def test_a_trace_leaves_the_library_as_it_was_for_subclasses_and_the_compiler():
+    model, x = stack("nf4", layers=1), torch.ones(2, 64)
+    plan_of(model, BY_LAYER)
+
+    class Doubled(bnb.autograd._functions.MatMul4Bit):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+    assert torch.equal(Doubled.apply(x), x * 2)
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+
+
 @on_ranks(3)
 def test_any_tensor_with_the_protocol_works_even_inside_another():
     pair = TwoTensor(torch.arange(8.0).view(2, 4), -torch.arange(8.0).view(2, 4))

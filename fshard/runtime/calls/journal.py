@@ -60,7 +60,8 @@ class _When(NamedTuple):
 class _Piece(NamedTuple):
     """What one rank holds of a value."""
 
-    data: Tensor
+    data: Tensor  # as bytes, since pickle can't load a tensor of a newer dtype, such as float8
+    dtype: torch.dtype
     shape: Shape  # of the whole
     spans: tuple[Spans, ...]
     start: int | None  # of `data` in the flattened `spans`, if it is only a range of them
@@ -124,8 +125,9 @@ class Journal:
             if coords[axis] and axis not in parting and not isinstance(state, Split):
                 return None
         start = layout.slot.segment.piece(layout.slot.index, coords)[0] if layout.slot else None
-        data = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
-        return _Piece(data, shape, layout.spans(shape, coords), start)
+        data = torch.empty(x.nbytes, dtype=torch.uint8, device="cpu")
+        data.view(x.dtype).view(x.shape).copy_(x)
+        return _Piece(data, x.dtype, shape, layout.spans(shape, coords), start)
 
     def close(self) -> None:
         """Pools the ranks' journals, and raises on all if one has a NaN."""
@@ -235,14 +237,14 @@ class Journal:
 
 def _joined(pieces: Sequence[_Piece]) -> Tensor:
     """Returns the whole value."""
-    shape, dtype = pieces[0].shape, pieces[0].data.dtype
+    shape, dtype = pieces[0].shape, pieces[0].dtype
     if len(pieces) == 1:
-        return pieces[0].data.view(shape)
+        return pieces[0].data.view(dtype).view(shape)
     whole, by_spans = torch.empty(shape, dtype=dtype, device="cpu"), operator.attrgetter("spans")
     for spans, group in itertools.groupby(sorted(pieces, key=by_spans), by_spans):
         ranges = sorted(group, key=lambda piece: piece.start or 0)
         lengths = [[stop - start for start, stop in each] for each in spans]
-        local = torch.cat([piece.data.view(-1) for piece in ranges]).view([*map(sum, lengths)])
+        local = torch.cat([piece.data for piece in ranges]).view(dtype).view([*map(sum, lengths)])
         offsets = [itertools.accumulate(each, initial=0) for each in lengths]
         for block in itertools.product(*map(zip, spans, offsets)):
             source = tuple(slice(offset, offset + stop - start) for (start, stop), offset in block)
