@@ -1,7 +1,7 @@
 """Makes a transformation of a `torch.optim` class."""
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -149,12 +149,16 @@ class _Source:
             result: T = recorded[key]
             return result
 
-        # By dtype, since torch's Adafactor takes every parameter's epsilon from the first one's.
-        samples: defaultdict[torch.dtype, list[int]] = defaultdict(list)
-        for i, kind in kinds.items():
-            if sum(len(kinds[j].shape) == len(kind.shape) for j in samples[kind.dtype]) < 2:
-                samples[kind.dtype].append(i)
         alone = {i: once(record, [i]) for i in kinds}
+        # Two leaves for each way in which the class treats one. They are tried by dtype, since torch's
+        # Adafactor takes every parameter's epsilon from the first one's.
+        samples: defaultdict[torch.dtype, list[int]] = defaultdict(list)
+        ways: Counter[object] = Counter()
+        for i, kind in kinds.items():
+            way = kind.dtype, len(kind.shape), *(op.target for op in alone[i].ops)
+            ways[way] += 1
+            if ways[way] <= 2:
+                samples[kind.dtype].append(i)
         if all(once(treats_alone, each * 2 if len(each) == 1 else each) for each in samples.values()):
             yield from (([i], formula) for i, formula in alone.items())
         else:

@@ -4,12 +4,14 @@
 separate runs, and `where` picks between the results. So the graph holds for every value.
 """
 
+import inspect
 import math
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +66,7 @@ class Brancher(TorchFunctionMode):
         self._numbers: dict[int, Tensor] = {}  # by id, the tensors that stand for Python floats
         self._answers: dict[Value, bool] = {}
         self._default, self._branches = True, 0
+        self._refusal: TraceError | None = None
         self._merged: dict[tuple[Value, Value, Value], Value] = {}
 
     def number(self, x: Tensor | float) -> Tensor:
@@ -132,10 +135,18 @@ class Brancher(TorchFunctionMode):
             self,
         ):
             results = run()
+        if self._refusal:  # the class caught it, and went a way that it wouldn't on real tensors
+            raise self._refusal
         return results, list(self._answers)[len(given) :]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._handle(func, args, kwargs or {})
+        except TraceError as error:
+            self._refusal = error
+            raise
+
+    def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is Tensor.item:
             return self.number(args[0])
         if func in (Tensor.__bool__, Tensor.is_nonzero):
@@ -157,7 +168,10 @@ class Brancher(TorchFunctionMode):
                 func = _out_of_place(func)
             if not others:
                 result = self._call(func, args, kwargs)
-                return result if _MAKES_A_TENSOR.search(func.__name__) else self._as_number(result)
+                if _MAKES_A_TENSOR.search(func.__name__):
+                    return result
+                # Python's booleans add up as integers, which torch's don't.
+                return self._decide(result) if _is_flag(result) else self._as_number(result)
             args, kwargs = map_call(args, kwargs, Tensor, partial(self._beside, others[0]))
         return self._call(func, args, kwargs)
 
@@ -187,19 +201,33 @@ class Brancher(TorchFunctionMode):
 
 @contextmanager
 def _math_on_tensors() -> Iterator[None]:
-    """Lets `math`'s functions take the tensors. They would ask for a float, which none can give."""
+    """Lets `math`'s functions take the tensors. They would ask for a float, which none can give.
+
+    Other threads find the functions as they were, and so does a module that is imported meanwhile.
+    """
+    thread = threading.get_ident()
+
+    class Math(ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            found = super().__getattribute__(name)
+            if name not in _MATH or threading.get_ident() != thread:
+                return found
+            frame = inspect.currentframe()
+            importing = frame and frame.f_back and frame.f_back.f_code.co_name == "<module>"
+            return found if importing else partial(_call_math, name, found)
+
     with _MATH_LOCK:
-        originals = {name: getattr(math, name) for name in _MATH}
-        vars(math).update({name: partial(_call_math, name, fn) for name, fn in originals.items()})
+        before = type(math)
         try:
+            math.__class__ = Math
             yield
         finally:
-            vars(math).update(originals)
+            math.__class__ = before
 
 
 def _call_math(name: str, original: Callable[..., float], *args: Any) -> Any:
     numbers: list[Any] = [x.item() if isinstance(x, Tensor) else x for x in args]
-    if not any(isinstance(x, Tensor) for x in numbers):  # as on any other thread
+    if not any(isinstance(x, Tensor) for x in numbers):
         return original(*args)
     if len(numbers) == 2:
         x, y = numbers

@@ -20,7 +20,7 @@ from fshard.ir.builder import downstream, live_ops, twin
 from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Value, leaves_of, map_call
 from fshard.optim.branches import CPU, Brancher
-from fshard.trees import flatten
+from fshard.optim.strays import holdings
 
 aten = torch.ops.aten
 
@@ -98,6 +98,10 @@ def record(make: Make, kinds: Sequence[Kind], scheduled: bool) -> Formula:
     after = brancher.all_paths(partial(steps.run, everything, state))
     if after.keys() != first.keys() or any(after[entry].shape != x.shape for entry, x in state.items()):
         raise TraceError("The entries of its state, or their shapes, differ from step to step.")
+    if brancher.all_paths(partial(steps.run, everything, state)) != after:
+        raise TraceError(
+            "Two steps from one state differ, so it draws random numbers or keeps state of its own elsewhere."
+        )
     varying = downstream(builder.ops, [*steps.params, *steps.grads])
     if not (
         initial.keys() == state.keys()
@@ -179,11 +183,12 @@ class _Steps:
             optimizer.state[p] = _State(brancher, partial(self._note, position) if state is None else _ignore)
             for key, item in entries.items():
                 optimizer.state[p][key] = item
-        settings = self._settings(optimizer)
+        held = holdings(optimizer, recorder.value_of)
         optimizer.step()
-        now = self._settings(optimizer)
-        if changed := [name for name in settings | now if not _same(settings.get(name), now.get(name))]:
+        now = holdings(optimizer, recorder.value_of)
+        if changed := [name for name in held | now if held.get(name) != now.get(name)]:
             raise TraceError(f"Its step changes {changed[0]}, but only state[parameter] is kept.")
+        self._require_own_memory(optimizer, list(params.values()))
         results = {Entry(position): recorder.value_of(p) for position, p in params.items()}
         for position, p in params.items():
             for key, item in optimizer.state[p].items():
@@ -205,13 +210,16 @@ class _Steps:
             self._numbers.add(entry)
         return item
 
-    def _settings(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Returns all that an optimizer holds besides its parameters and their state, by path."""
-        groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-        others = {key: item for key, item in optimizer.state.items() if not isinstance(key, Tensor)}
-        leaves, structure = flatten(vars(optimizer) | {"param_groups": groups, "state": others})
-        values = (self.brancher.recorder.value_of(x) if isinstance(x, Tensor) else x for x in leaves)
-        return dict(zip(map(".".join, structure.paths()), values, strict=True))
+    def _require_own_memory(self, optimizer: Optimizer, params: Sequence[Tensor]) -> None:
+        """Refuses views among the state and the parameters, since the next step gets separate tensors."""
+        storages = [p.untyped_storage() for p in params]
+        for key, item in (entry for p in params for entry in optimizer.state[p].items()):
+            if isinstance(item, Tensor) and not self.brancher.is_number(item):
+                if item.untyped_storage() in storages:
+                    raise TraceError(
+                        f"Its state[{key!r}] shares memory with a parameter or another entry. Keep a clone."
+                    )
+                storages.append(item.untyped_storage())
 
     def needed(self, results: Iterable[Value]) -> tuple[list[Op], dict[Value, Tensor]]:
         """Returns the ops that lead to the results, and the contents of the constants that those read."""
@@ -231,7 +239,3 @@ class _Steps:
 
 def _ignore(key: str, item: object) -> None:
     pass
-
-
-def _same(a: object, b: object) -> bool:
-    return a is b or (isinstance(a, int | float | str) and a == b)

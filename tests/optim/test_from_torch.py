@@ -1,6 +1,10 @@
 """`from_torch` and `adafactor` on plain tensors. `test_sharded.py` has them under `shard`."""
 
+import contextlib
 import math
+import random
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -129,6 +133,25 @@ def count_in_the_group(optimizer, p):
     optimizer.param_groups[0]["k"] = optimizer.param_groups[0].get("k", 0) + 1
 
 
+class Delegating(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        self.inner = torch.optim.Adam(params)
+
+    def step(self):
+        self.inner.step()
+
+
+def keep_a_view(optimizer, p):
+    state = optimizer.state[p]
+    state["flat"] = state.setdefault("sum", torch.zeros_like(p)).view(-1)
+
+
+def swallow_the_refusal(optimizer, p):
+    with contextlib.suppress(Exception):
+        p.div_(float(p.norm()))
+
+
 def halve_until_small(optimizer, p):
     while p.norm() > 1:
         p.mul_(0.5)
@@ -145,6 +168,11 @@ def halve_until_small(optimizer, p):
         (lambda params: params, {}, "must make a torch.optim.Optimizer"),
         (list, {}, "must be a class of optimizers"),
         (stepping(count_in_the_group), {}, "changes param_groups.0.k"),
+        (Delegating, {}, "changes inner.state"),
+        (stepping(lambda _, p: setattr(p, "last", p.grad)), {}, "changes a parameter's last"),
+        (stepping(keep_a_view), {}, r"state\['flat'\] shares memory"),
+        (stepping(swallow_the_refusal), {}, "needs a tensor's value in Python"),
+        (stepping(lambda _, p: p.add_(random.random())), {}, "Two steps from one state differ"),
         (stepping(halve_until_small), {}, "more than 64 branches"),
         (stepping(lambda _, p: p.add_(torch.randn_like(p))), {}, "draws random numbers"),
         (
@@ -159,7 +187,35 @@ def test_refusals_say_why(cls, options, reason):
     sqrt = math.sqrt
     with pytest.raises(ArgumentError, match=reason):
         optim.from_torch(cls, **options).init({"w": torch.ones(2, 3), "b": torch.ones(3)})
-    assert math.sqrt is sqrt
+    assert math.sqrt is sqrt and type(math) is types.ModuleType
+
+
+def test_other_threads_keep_maths_own_functions():
+    sqrt, seen = math.sqrt, []
+    with ThreadPoolExecutor(1) as pool:
+        cls = stepping(lambda _, p: seen.append(pool.submit(lambda: math.sqrt).result()))
+        optim.from_torch(cls).init([torch.ones(1)])
+    assert set(seen) == {sqrt}
+
+
+def add_up_comparisons(optimizer, p):
+    size = p.grad.sum().item()
+    optimizer.state[p] = {"size": size}
+    p.sub_((size > 1) + (size > 2))
+
+
+def share_among_the_large(optimizer, p):
+    if p.numel() > 1:
+        p.sub_(sum(x.grad.sum() for x in optimizer.param_groups[0]["params"] if x.numel() > 1))
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"), [(add_up_comparisons, [0, 0, -1, -2]), (share_among_the_large, [0, 0, -5, -5])]
+)
+def test_a_class_keeps_its_meaning(body, expected):
+    transform, params = optim.from_torch(stepping(body)), [torch.ones(size) for size in (1, 1, 2, 3)]
+    updates, _ = transform.update(params, transform.init(params), params)
+    assert [x[0] for x in updates] == expected
 
 
 @pytest.mark.parametrize("case", ["Adafactor", "adafactor"])
