@@ -1,6 +1,7 @@
 """Each optimizer under `shard`, beside its torch.optim twin on one device."""
 
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +61,8 @@ def start(transform, params, setup, traces):
     return sharded(transform, mesh(**axes), patterns, traces), params, transform.init(params)
 
 
+# Muon rounds to bfloat16, in which split products would differ by enough to hide a fault.
+@mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone())
 def largest_difference(case, setup, dtype=torch.float64):
     """Trains for 20 steps. Checks that one trace serves, and that no rank holds all of a matrix's state."""
     (expected, batches), traces = problem(case, dtype), []
@@ -80,14 +83,14 @@ def largest_difference(case, setup, dtype=torch.float64):
     ("case", "setup"),
     [
         *((case, "flat") for case in CASES),
-        *covering(CASES, ["2d"], one_in=6),
+        *covering([case for case in CASES if case != "Muon"], ["2d"], one_in=6),
+        ("Muon", "2d"),
         *(("adafactor", setup) for setup in ("2d", "rows", "hybrid", "alone")),
         *covering(["Rprop", "Adafactor"], ["rows", "hybrid"], one_in=3),
     ],
 )
 def test_twenty_steps_follow_torch(ranks, case, setup):
-    tolerance = 1e-2 if (case, setup) == ("Muon", "2d") else 1e-9  # its split products round in bfloat16
-    assert max(ranks(SETUPS[setup][0]).run(largest_difference, case, setup)) < tolerance
+    assert max(ranks(SETUPS[setup][0]).run(largest_difference, case, setup)) < 1e-9
 
 
 def everything():
@@ -113,6 +116,26 @@ def test_training_goes_on_the_same_on_another_mesh(ranks, tmp_path):
     expected = ranks(3).run(train, "flat", tmp_path, False)[0]
     found = ranks(4).run(train, "2d", tmp_path, True)[0]
     assert_close(tree_leaves(found), tree_leaves(expected), rtol=1e-6, atol=1e-9)
+
+
+@on_ranks(3)
+def test_adafactor_takes_gradients_as_arguments():
+    (expected, batches), traces, transform = problem("Muon"), [], ours("adafactor")
+    policy = fshard.path_policy({"": Wrap()})
+
+    def apply(params, state, grads):
+        traces.append(None)
+        updates, state = transform.update(grads, state, params)
+        return optim.apply_updates(params, updates), state
+
+    step, params = fshard.shard(apply, mesh(dp=3), policy), fshard.distribute(expected, mesh(dp=3), policy)
+    state, (_, step_twin) = transform.init(params), twin("adafactor", expected)
+    for x in batches[:2]:
+        grads = grad(loss)(expected, x)
+        params, state = step(params, state, fshard.distribute(grads, mesh(dp=3), policy))
+        step_twin(grads)
+    assert_close(fshard.gather(params), expected, rtol=1e-12, atol=1e-12)
+    assert len(traces) == 1
 
 
 RATE = {"value": 1.0}
