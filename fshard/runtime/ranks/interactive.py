@@ -1,6 +1,7 @@
 """What `launch` needs for code that new ranks can't import, as in a notebook: pickling, and printing."""
 
 import codecs
+import io
 import linecache
 import os
 import pickle
@@ -12,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
+from weakref import WeakValueDictionary
 
 import cloudpickle
 
@@ -21,39 +23,70 @@ _STREAMS = ("stdout", "stderr")
 _POLL_SECONDS = 0.1
 _DEEPEST_BLAME = 8  # functions that call each other
 
+# A class that came back with its code would overwrite the parent's own, whose methods would then read stale
+# copies of their globals. So it comes back as the id that it has in the parent.
+_SENT: "WeakValueDictionary[int, type]" = WeakValueDictionary()  # in the parent
+_RECEIVED: dict[type, int] = {}  # in a rank
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the classes that it pickles with their code, and refers to those that the parent has sent."""
+
+    def __init__(self) -> None:
+        self._file, self._returning = io.BytesIO(), False
+        self.classes: dict[type, int] = {}
+        super().__init__(self._file)
+
+    def reducer_override(self, item: object) -> object:
+        if isinstance(item, type) and item in _RECEIVED and self._returning:
+            return _sent_class, (_RECEIVED[item],)
+        reduced = super().reducer_override(item)
+        if isinstance(item, type) and reduced is not NotImplemented:
+            self.classes[item], _SENT[id(item)] = id(item), item
+        return reduced
+
+    def dumps(self, value: object, *, returning: bool) -> bytes:
+        self._returning = returning
+        self.dump(value)
+        return self._file.getvalue()
+
+
+def _sent_class(key: int) -> type:
+    return _SENT[key]
+
 
 def dumps(value: object) -> bytes:
-    """Pickles classes and functions by name where that works, and otherwise with their code."""
+    """Pickles classes and functions for the parent: by name where that works, or else with their code."""
     with suppress(Exception):
         return pickle.dumps(value)
-    data: bytes = cloudpickle.dumps(value)
-    return data
+    return _Pickler().dumps(value, returning=True)
 
 
 def call_by_name(fn: Callable[..., object], args: tuple[object, ...]) -> bytes | None:
     """Pickles a call for ranks that import what it names, or returns None if they can't."""
     with suppress(Exception):
-        return pickle.dumps((fn, args, {})) if _main_is_importable() else None
+        return pickle.dumps((fn, args, {}, {})) if _main_is_importable() else None
     return None
 
 
 def call_by_value(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
     """Pickles a call with its code, and with the lines of a notebook's cells, which errors show."""
     cells = {name: entry for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)}
+    pickler = _Pickler()
     try:
-        data: bytes = cloudpickle.dumps((fn, args, cells))
+        return pickler.dumps((fn, args, cells, pickler.classes), returning=False)
     except Exception as error:  # an object may refuse with any error
         parts = {f"args[{index}]": arg for index, arg in enumerate(args)} | {"fn": fn}
         raise MeshError(
             f"launch can't send {_blame(parts)} to the ranks, since it can't be pickled: {error}. "
             "Make it inside the function, so that each rank has its own."
         ) from error
-    return data
 
 
 def load_call(data: bytes) -> Callable[[], object]:
     """Returns a call that has been pickled in either way."""
-    fn, args, cells = pickle.loads(data)
+    fn, args, cells, classes = pickle.loads(data)
+    _RECEIVED.update(classes)
     linecache.cache.update(cells)
     return partial(fn, *args)
 

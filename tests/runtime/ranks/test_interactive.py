@@ -19,6 +19,9 @@ import dataclasses, fshard
 class Point:
     x: int
 
+    def moved(self):
+        return self.x + offset
+
 class Far(Exception):
     pass
 
@@ -29,7 +32,8 @@ offset = 2
 try:
     fshard.launch(lambda point: check(point), 1, Point(1))
 except Far as error:
-    print(error.args == (Point(3),), __file__)
+    offset = 10  # the class must still read this variable, and not a copy from the rank
+    print(error.args == (Point(3),), Point(1).moved(), __file__)
 """
 
 SCRIPT = """
@@ -95,7 +99,7 @@ def python(*args, **options):
 
 
 def test_classes_from_stdin_go_to_the_ranks_and_come_back_as_themselves():
-    assert python("-", input=FROM_STDIN) == "True <stdin>\n"
+    assert python("-", input=FROM_STDIN) == "True 11 <stdin>\n"
 
 
 def test_a_rank_uses_its_own_copy_of_a_script_where_it_has_one(tmp_path):
