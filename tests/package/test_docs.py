@@ -76,6 +76,8 @@ def test_the_code_runs(ranks, page, tmp_path):
     if page.name in NEEDS and find_spec(NEEDS[page.name]) is None:
         pytest.skip(f"needs {NEEDS[page.name]}")
     first, second = ranks(2).run(run, page, tmp_path)
+    if NEEDS.get(page.name) == "accelerate":  # it leaves settings in its modules and the environment
+        ranks(2).close()
     assert not first & second, "one rank can empty such a file while the other reads it"
 
 
