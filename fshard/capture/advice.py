@@ -3,6 +3,7 @@
 What is particular to a third-party library lives elsewhere, and is handed in through `register_library`.
 """
 
+import itertools
 import re
 import sys
 import traceback
@@ -112,7 +113,9 @@ def omitted_message() -> object:
 
 
 def _running_frames() -> Frames:
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    """Returns the step's own frames. Its caller may be a library too, as under `hf_generate`."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return list(itertools.takewhile(lambda frame: module_of(frame) != "fshard.capture.tracer", frames))
 
 
 def _first(answers: Iterable[T | None]) -> T | None:

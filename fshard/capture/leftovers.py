@@ -14,6 +14,7 @@ from torch import Tensor
 from fshard.capture.closure.holders import Snapshot
 from fshard.capture.closure.reach import Reach
 from fshard.capture.closure.records import Records, Sort
+from fshard.capture.closure.sizes import pin_if_advancing
 from fshard.capture.inputs import ClosedTensor
 from fshard.capture.recording import Recording
 from fshard.compat.ops import is_op, schema_of
@@ -80,6 +81,7 @@ def record_without_leftovers(run: Recording) -> Settled:
         advances = closure.reads.advances()
         if advances and found.repeats and found.steady and not leftovers:
             advances, records = [], found.steady
+    pin_if_advancing(closure)
     return Settled(records, next(iter([*(x.change for x in advances), *map(Change, closure.drawn())]), None))
 
 
@@ -229,6 +231,7 @@ def _second_run(
     try:
         try:
             _record(second)
+            pin_if_advancing(second.closure)
         except Exception as error:
             failure = error
         yield second, failure

@@ -46,7 +46,7 @@ def _filled(buffer: str, count: str) -> property:
 class Appending:
     """Mixed into a layer whose `update` would concatenate.
 
-    One with a sliding window holds more than that window between two calls of `make_room`. The mask hides it.
+    One with a sliding window holds more than that window between two calls of `make_room`, but shows no more.
     """
 
     key_buffer: Tensor
@@ -57,6 +57,7 @@ class Appending:
     sliding_window: int
     is_sliding: bool
     is_initialized: bool
+    placed_like: Callable[[Tensor, Tensor], Tensor] | None = None  # a step's way to lay one out as a buffer
 
     keys, values = map(_filled, BUFFERS, COUNTS)
 
@@ -65,27 +66,39 @@ class Appending:
         if not self.is_initialized or start == 0:
             return super().update(keys, values, *args, **kwargs)  # type: ignore[misc]
         if stop < self.key_buffer.shape[-2] and keys.dtype == self.key_buffer.dtype:
+            if place := self.placed_like:
+                keys, values = place(keys, self.key_buffer), place(values, self.value_buffer)
             self.key_buffer[..., start:stop, :] = keys
             self.value_buffer[..., start:stop, :] = values
             self.keys_held = self.values_held = stop
         else:
             self.keys, self.values = torch.cat([self.keys, keys], -2), torch.cat([self.values, values], -2)
-        if self.is_sliding:
-            self.cumulative_length += keys.shape[-2]
-        return self.keys, self.values
+        if not self.is_sliding:
+            return self.keys, self.values
+        self.cumulative_length += keys.shape[-2]
+        first = start - self._in_view(start)
+        return self.key_buffer[..., first:stop, :], self.value_buffer[..., first:stop, :]
+
+    def _in_view(self, held: int) -> int:
+        """Returns how many of the positions that it holds the next token attends to."""
+        return min(held, self.sliding_window - 1) if self.is_sliding else held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_appending, type(self).__bases__[1:], vars(self)  # pickle can't find its class by name
 
     def get_seq_length(self) -> int:
         return self.cumulative_length if self.is_sliding else self.keys_held
 
     def get_mask_sizes(self, query: int | Tensor) -> tuple[int, int]:
         length = query.shape[0] if isinstance(query, Tensor) else query  # some versions pass the positions
-        return self.keys_held + length, self.get_seq_length() - self.keys_held
+        seen = self._in_view(self.keys_held)
+        return seen + length, self.get_seq_length() - seen
 
     def make_room(self, tokens: int, resize: Resize) -> None:
         """Makes the buffers long enough for so many more tokens, and one to spare."""
         held = self.keys_held
         if held and held + tokens >= self.key_buffer.shape[-2]:
-            kept = min(held, self.sliding_window - 1) if self.is_sliding else held
+            kept = held if getattr(self, "record_past", False) else self._in_view(held)  # for a later crop
             capacity = _next_prime(kept + tokens + max(kept // 8, _LEAST_ROOM))
             for buffer, count in zip(BUFFERS, COUNTS, strict=False):
                 vars(self).update(
@@ -101,6 +114,10 @@ def _next_prime(n: int) -> int:
 @functools.cache
 def _appending(cls: type) -> type:
     return type(cls.__name__, (Appending, cls), {})
+
+
+def _new_appending(cls: type) -> Any:
+    return object.__new__(_appending(cls))
 
 
 def is_cache(item: object) -> bool:
@@ -134,7 +151,7 @@ def append_in_place(cache: Any) -> None:
     concatenating = DynamicLayer.update, DynamicSlidingWindowLayer.update
     for k, layer in enumerate(layers := _own_layers(cache)):
         if getattr(type(layer), "update", None) in concatenating and getattr(layer.keys, "ndim", 0) > 1:
-            layers[k] = object.__new__(_appending(layer.__class__))
+            layers[k] = _new_appending(layer.__class__)
             for name, value in vars(layer).items():
                 setattr(layers[k], name, value)
 

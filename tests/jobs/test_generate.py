@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 from collections import Counter
 from unittest import mock
 
@@ -130,6 +131,36 @@ def _matches(name):
 @pytest.mark.parametrize("name", [name for (name,) in covering(MODELS)])
 def test_other_models_and_caches(ranks, name):
     ranks(2).run(_matches, name)
+
+
+ROPE = {"factor": 4.0, "rope_theta": 100.0}
+LONG_ROPE = {"original_max_position_embeddings": 4, "short_factor": [1.0] * 2, "long_factor": [3.0] * 2}
+
+
+def _one_head_of_keys():
+    rope = ROPE | LONG_ROPE | {"rope_type": "longrope"}  # as in Phi-3, it makes a table on its first call
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 1, "max_position_embeddings": 16}
+    twins = Twins(build(**sizes, rope_parameters=rope), {"tp": 2})
+    cache = cache_in(twins.check(**prompts(2, 3), max_new_tokens=4, min_new_tokens=4))
+    _, decode = programs(twins.generate)
+    moved = [c.what for call in decode.calls for c in call.collectives if c.unit is None]
+    assert not any("s1" in what or "s2" in what for what in moved), moved  # the length and the capacity
+    assert not cache.layers[0].key_buffer[:, :, 6:].any()
+    assert torch.equal(pickle.loads(pickle.dumps(cache)).layers[0].keys, cache.layers[0].keys)
+
+
+@pytest.mark.filterwarnings("ignore:These ops gather the batch")
+def test_a_cache_that_cant_be_split_by_heads_stays_where_it_is(ranks):
+    ranks(2).run(_one_head_of_keys)
+
+
+def _reads_its_positions():
+    model = build(rope_parameters=ROPE | {"rope_type": "dynamic"}, sliding_window=3)  # its mask has no window
+    Twins(model, {"dp": -1}).check(**prompts(2, 5), max_new_tokens=3, min_new_tokens=3)
+
+
+def test_a_model_may_read_its_batch_and_leave_its_window_to_the_cache(ranks):
+    ranks(1).run(_reads_its_positions)
 
 
 def _follows_its_state():

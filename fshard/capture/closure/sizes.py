@@ -4,7 +4,7 @@ from fshard.capture.closure.holders import Snapshot
 from fshard.capture.closure.reach import Reach
 from fshard.capture.closure.watcher import ClosureWatcher
 from fshard.ir.resizing import UnsizableError, at_hints, reaches_symbolic
-from fshard.ir.sizes import Symbols
+from fshard.ir.sizes import Symbols, current_symbols
 
 
 def settle_sizes(closure: ClosureWatcher, symbols: Symbols) -> None:
@@ -27,7 +27,13 @@ def settle_sizes(closure: ClosureWatcher, symbols: Symbols) -> None:
                     _replace(inner, place, part)
             if reaches_symbolic(_replace(snapshot, key, item), skip=older):
                 raise UnsizableError(f"the step keeps a size in {snapshot.spell(snapshot.name, key)}")
-    if is_read or closure.reads.advances():
+    if is_read:
+        symbols.pin_all()
+
+
+def pin_if_advancing(closure: ClosureWatcher) -> None:
+    """Pins all sizes if the run has left a change to state that it read. An undone one doesn't count."""
+    if (symbols := current_symbols()) and closure.reads.advances():
         symbols.pin_all()
 
 

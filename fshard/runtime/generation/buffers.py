@@ -1,5 +1,6 @@
 """Changes a sharded cache between two steps: makes its buffers longer, and reorders its rows for beams."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -16,22 +17,25 @@ WHAT = "the step generate"
 """What the ranks are in, whenever they check that they are still together."""
 
 
-def _whole_along(spec: TensorSpec, dim: int, shape: Shape) -> TensorSpec:
-    """Returns the spec for this shape that splits all that `spec` does, but for `dim`."""
+def _whole_along(spec: TensorSpec, dims: Container[int], shape: Shape) -> TensorSpec:
+    """Returns the spec for this shape that splits all that `spec` does, but for `dims`."""
     layout, whole = spec.layout, Layout.whole(spec.comm.shape)
     for axis, state in enumerate(layout.states):
-        if isinstance(state, Split) and state.dim == dim:
+        if isinstance(state, Split) and state.dim in dims:
             layout = layout.on(axis, whole.states[axis])
     return make_spec(shape, spec.dtype, layout, spec.comm)
 
 
 def resized(x: Tensor, start: int, stop: int, capacity: int) -> Tensor:
-    """Returns a buffer of `capacity` positions, which begins with those of `x` from `start` to `stop`."""
-    spec, dim = spec_held(x), x.ndim - 2
-    old = local_in(x, _whole_along(spec, dim, spec.shape)) if spec else x
-    new = old.new_empty(*old.shape[:-2], capacity, old.shape[-1])
+    """Returns a buffer of `capacity` positions, which begins with those of `x` from `start` to `stop`.
+
+    No head is split in it, or each token's attention would have to move the whole buffer.
+    """
+    spec, dims = spec_held(x), (x.ndim - 2, x.ndim - 1)
+    old = local_in(x, _whole_along(spec, dims, spec.shape)) if spec else x
+    new = old.new_zeros(*old.shape[:-2], capacity, old.shape[-1])  # the ranks compare a replicated one
     new[..., : stop - start, :] = old[..., start:stop, :]
-    return wrap(new, _whole_along(spec, dim, (*x.shape[:-2], capacity, x.shape[-1]))) if spec else new
+    return wrap(new, _whole_along(spec, dims, (*x.shape[:-2], capacity, x.shape[-1]))) if spec else new
 
 
 def reorder_rows(comm: Communicator, cache: Any, sources: Tensor) -> Any:
@@ -45,7 +49,7 @@ def reorder_rows(comm: Communicator, cache: Any, sources: Tensor) -> Any:
         local, spec = local_held(x), spec_held(x)
         rows = torch.tensor(wanted[start:stop], dtype=torch.int64, device=local.device)
         if crosses and spec:
-            local.copy_(local_in(x, _whole_along(spec, 0, spec.shape))[rows])
+            local.copy_(local_in(x, _whole_along(spec, [0], spec.shape))[rows])
         else:
             local.copy_(local[rows - start])
     return cache

@@ -98,7 +98,7 @@ def _generate(
         return gather(x).to(comm.device) if isinstance(x, Tensor) else x
 
     args, options = [*map(whole, args)], {name: whole(x) for name, x in options.items()}
-    options |= _overrides(model, options, comm.control)
+    options |= _overrides(model, args, options, comm.control)
     loans = _Loans()
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,11 +145,11 @@ def _lend_weights(model: nn.Module, weights: Mapping[str, Tensor], loans: "_Loan
             loans.add(table, key, by_id[id(table[key])])
 
 
-def _overrides(model: Any, options: Mapping[str, Any], control: ControlPlane) -> dict[str, Any]:
+def _overrides(model: Any, args: Any, options: Mapping[str, Any], control: ControlPlane) -> dict[str, Any]:
     """Returns the options to change, which leave the result as it is."""
+    configs = options.get("generation_config"), *args, getattr(model, "generation_config", None)
 
     def setting(name: str) -> Any:
-        configs = options.get("generation_config"), getattr(model, "generation_config", None)
         return options.get(name, next(filter(None, (getattr(each, name, None) for each in configs)), None))
 
     changes: dict[str, Any] = {}

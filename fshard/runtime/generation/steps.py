@@ -3,7 +3,7 @@
 Its caches go in and come out sharded, as the step that filled them left them. Its other results are whole.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from fshard.hf.caches import (
 )
 from fshard.ir import Place
 from fshard.ir.trace import Leaf
+from fshard.manual import constrain
 from fshard.policy import Policy
 from fshard.rules import Rule
 from fshard.runtime.calls.sharded import Sharded, shard
@@ -87,7 +88,7 @@ class ModuleSteps:
         if key not in self._steps:
             places = [_place_of(x) if isinstance(x, Tensor) else None for x in leaves]
             self._steps[key] = shard(
-                WithChangingSizes(_function(self._model, module), _changing_sizes),
+                WithChangingSizes(_function(self._model, module, places), _changing_sizes),
                 self._mesh,
                 self._policy,
                 data_axes=self._data_axes,
@@ -99,7 +100,7 @@ class ModuleSteps:
         return self._steps[key]
 
 
-def _function(model: nn.Module, module: nn.Module) -> Any:
+def _function(model: nn.Module, module: nn.Module, places: Sequence[Place | None]) -> Any:
     """Returns the single-device step. It gives the output, the caches, and where those go in the output."""
 
     def generate(weights: Any, inputs: Any, trees: Any, sizes: Mapping[str, Tensor]) -> Any:
@@ -107,8 +108,14 @@ def _function(model: nn.Module, module: nn.Module) -> Any:
         tokens = _new_tokens(kwargs)
         leaves = [sizes[x].shape[0] - tokens if isinstance(x, _SizeOf) else x for x in leaves]
         caches = {name: restored(tree) for name, tree in structure.unflatten(leaves).items()}
+        layers = [layer for cache in caches.values() for layer in appending_layers(cache)]
+        by_id = dict(zip(map(id, leaves), places, strict=True))
+        for layer in layers:  # or the buffer might be moved to where the new keys are
+            layer.placed_like = lambda x, buffer: constrain(x, by_id.get(id(buffer)))
         # A policy sees the classes of the outermost module that is called, so that must be the whole model.
         output = functional_call(stand_in(model, lambda: module(*args, **kwargs, **caches)), weights)
+        for layer in layers:
+            del layer.placed_like
         cls, slots = type(output), {}
         for key, x in output.items() if isinstance(output, Mapping) else ():
             if is_cache(x):
