@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fshard.capture.closure.holders import ATOMS
@@ -22,8 +23,10 @@ from fshard.compat.frames import Unwatched
 from fshard.compat.tensors import innermost
 from fshard.compat.tracing import no_function_modes
 from fshard.ir.graph import Value
-from fshard.ir.taps import Callback, Reading, Shown, Site, tap_op
+from fshard.ir.sizes import Real, Size, current_symbols
+from fshard.ir.taps import Callback, Reading, Shown, Site, Variables, tap_op
 from fshard.trees import flatten_parts, one_level, tensors_in
+from fshard.trees.opaque import objects_in
 
 _MUTABLE = (list, dict, set)
 _AS_VALUE = "Pass each tensor as a value, as in debug.callback(fn, x) or debug.print('{x}', x=x)."
@@ -40,9 +43,13 @@ def record_callback(
         closure.reads.callbacks.update(_code_of(fn))
         statics = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         _refuse_hidden_tensors([*owners, *statics], closure)
+        if current_symbols():
+            _pin_hidden_sizes([*owners, *(x for x in statics if type(x) not in (Size, Real, torch.Size))])
         tensors = [(k, *unwrapped(leaf)) for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        rebound = _guard(owners, closure)
-        callback = Callback(fn, statics, len(tensors), structure.unflatten, origin.source, owners, rebound)
+        rebound, variables = _guard(owners, closure), Variables(_own_cells(owners, closure))
+        callback = Callback(
+            fn, statics, len(tensors), structure.unflatten, origin.source, owners, rebound, variables
+        )
         taps: list[tuple[Value | None, Shown]] = [
             (recorder.value_of(x), Shown(callback, k, dims)) for k, x, dims in tensors
         ]
@@ -70,7 +77,7 @@ def _owners(item: Any, closure: ClosureWatcher, seen: set[int]) -> Iterator[obje
         parts = [*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()]
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
             with suppress(ValueError):  # the variable is not set yet
-                if not any(snapshot.owner is cell for snapshot in closure.reach.snapshots):
+                if _is_local(cell, closure):
                     parts.append(contents := cell.cell_contents)
                     uses = uses_of_variable(item.__code__, name)
                     if _is_container(contents) and any(map(_writes, uses)):
@@ -79,6 +86,17 @@ def _owners(item: Any, closure: ClosureWatcher, seen: set[int]) -> Iterator[obje
         _refuse_if_copy(item, closure)
     for part in parts:
         yield from _owners(part, closure, seen)
+
+
+def _own_cells(owners: Sequence[object], closure: ClosureWatcher) -> Iterator[types.CellType]:
+    """Yields the step's local variables that the owners close over."""
+    for item in owners:
+        if isinstance(item, types.FunctionType) and id(item) not in closure.reach.seen:
+            yield from (cell for cell in item.__closure__ or () if _is_local(cell, closure))
+
+
+def _is_local(cell: types.CellType, closure: ClosureWatcher) -> bool:
+    return not any(snapshot.owner is cell for snapshot in closure.reach.snapshots)
 
 
 def _code_of(fn: object) -> Iterator[types.CodeType]:
@@ -125,6 +143,15 @@ def _refuse_hidden_tensors(items: Sequence[object], closure: ClosureWatcher) -> 
         is_searched = id(item) not in closure.reach.seen and not callable(item)
         if is_searched and any(is_fake(innermost(x)) for x in tensors_in(item)):
             raise refuse("A callback would get a tensor of the trace, which has no values", _AS_VALUE)
+
+
+def _pin_hidden_sizes(items: Sequence[object]) -> None:
+    """Only a size that is passed as a value can be given each call's number. Any other must stay as it is."""
+    for item in items:
+        for x in objects_in(item, closures=True):
+            for number in (x.start, x.stop, x.step) if type(x) is slice else (x,):
+                if type(number) is Size or type(number) is Real:
+                    number.pinned()
 
 
 def _guard(owners: Sequence[Any], closure: ClosureWatcher) -> Callable[[], str | None]:

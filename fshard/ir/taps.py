@@ -5,9 +5,11 @@ its `Site` and its trip. So it may run at any time in its section: the journal i
 pieces are joined, once the program has ended.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import CellType
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -16,6 +18,38 @@ from fshard.ir.effects import Effect
 from fshard.ir.graph import Op, Origin, Value
 from fshard.ir.layout import Layout
 from fshard.ir.mesh import Shape
+
+_UNSET = object()
+
+
+class Variables:
+    """What a callback's free variables held as it was recorded. The step may rebind one, as a loop does."""
+
+    def __init__(self, cells: Iterable[CellType]) -> None:
+        self._held = [(cell, _contents(cell)) for cell in cells]
+
+    def keep_rebound(self) -> None:
+        """Forgets those that are still the same, once the step has been traced."""
+        self._held = [(cell, x) for cell, x in self._held if _contents(cell) is not x and x is not _UNSET]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        latest = [(cell, _contents(cell)) for cell, _ in self._held]
+        for cell, x in self._held:
+            cell.cell_contents = x
+        try:
+            yield
+        finally:
+            for cell, x in latest:
+                if x is not _UNSET:
+                    cell.cell_contents = x
+
+
+def _contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNSET
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +63,7 @@ class Callback:
     source: str
     owners: Sequence[object]  # the objects that `fn` is bound to
     rebound: Callable[[], str | None]  # names a variable that has since been given another of those
+    variables: Variables
 
 
 class Shown(NamedTuple):

@@ -48,6 +48,7 @@ def with_taps_listed(trace: Trace, arguments: Sequence[object]) -> Trace:
     callbacks = dict.fromkeys(x.callback for x in purposes if isinstance(x, Shown))
     by_contents = {id(x) for item in arguments for x in compared_by_contents(item)}
     for callback in callbacks:
+        callback.variables.keep_rebound()
         for owner in callback.owners:
             if id(owner) in by_contents:
                 raise TraceError(

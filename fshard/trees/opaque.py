@@ -19,11 +19,15 @@ def tensors_in(obj: object, *, closures: bool = False) -> Iterator[Tensor]:
 
     Classes and modules are code, and are not searched. Nor are functions, but for their `closures`.
     """
+    return (x for x in objects_in(obj, closures=closures) if isinstance(x, Tensor))
+
+
+def objects_in(obj: object, *, closures: bool = False) -> Iterator[object]:
+    """Yields all that `tensors_in` looks at, the nearest first."""
     queue, seen = deque([obj]), {id(obj): obj}
     while queue:
-        value = queue.popleft()
+        yield (value := queue.popleft())
         if isinstance(value, Tensor):
-            yield value
             continue
         parts = _enclosed(value) if closures and isinstance(value, FunctionType) else _parts(value)
         for part in islice(parts, max(0, _SEARCH_LIMIT - len(seen))):

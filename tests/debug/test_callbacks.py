@@ -320,6 +320,21 @@ def test_mistakes_are_refused_as_the_step_is_traced(fn, message):
         fshard.shard(fn, fshard.abstract_mesh(dp=2), lambda node: None).plan({}, torch.ones(2), [])
 
 
+@on_ranks(2)
+def test_a_callback_sees_sizes_and_loop_variables_as_one_device_would():
+    seen = []
+
+    def fn(p, x):
+        rows = x.shape[0]
+        for name in "ab":
+            debug.callback(lambda: seen.append((name, rows)))  # noqa: B023
+
+    step = sharded(fn)
+    for n in (4, 5, 7):
+        step({}, torch.ones(n))
+    assert seen == [(name, n) for n in (4, 5, 7) for name in "ab"] * (dist.get_rank() == 0)
+
+
 class Logger:
     def __init__(self):
         self.seen = []
@@ -335,9 +350,7 @@ class LoggerTree:
     __call__ = Logger.__call__
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"), [(Logger, "by its contents"), (LoggerTree, "to a copy")]
-)
+@pytest.mark.parametrize(("kind", "message"), [(Logger, "by its contents"), (LoggerTree, "to a copy")])
 def test_an_argument_that_a_callback_would_change_is_refused(kind, message):
     for pick in (lambda log: log, lambda log: log.__call__, lambda log: log.seen.append):
 

@@ -224,7 +224,8 @@ class Journal:
             if leaf is not None:
                 leaves[leaf] = _joined([x.pop(when) for x in ranks if when in x]).permute(dims).contiguous()
         try:
-            callback.fn(*gather(callback.unflatten(leaves)))  # which rebuilds quantized weights
+            with callback.variables.restored():
+                callback.fn(*gather(callback.unflatten(leaves)))  # which rebuilds quantized weights
         except Exception as error:
             error.add_note(f"It comes from the debug callback at {callback.source}.")
             raise
