@@ -21,6 +21,12 @@ def like_dtensor(local: Tensor, like: DTensor, requires_grad: bool = False) -> D
     return result
 
 
+def metadata_of(x: DTensor) -> tuple[object, object, object]:
+    """Returns the objects that say how `x` is laid out. torch replaces them, and changes only the first."""
+    spec = x._spec
+    return spec, spec.placements, spec.tensor_meta
+
+
 def take_contents(x: DTensor, source: DTensor) -> None:
     """Gives `x` the piece and the placements of `source`."""
     x._local_tensor, x._spec = source._local_tensor, source._spec

@@ -52,7 +52,7 @@ class InputChecks:
 
 
 def _shared_write(tensors: Sequence[Tensor], written: Sequence[int]) -> tuple[int, int] | None:
-    """Returns a written input and another that it overlaps. Sharded ones must be the same pieces."""
+    """Returns a written input and another that it overlaps. Of a strided `DTensor`, one element counts."""
     ranges, targets = MemoryRanges(), set(written)
     specs = [spec_held(x) for x in tensors]
     at_risk = {spec for i in written if (spec := specs[i])}
@@ -64,6 +64,8 @@ def _shared_write(tensors: Sequence[Tensor], written: Sequence[int]) -> tuple[in
             pairs.append((seen[key], i))
         elif spec is None:
             ranges.add(local_held(x), i)
+        elif spec.layout.slot is None and (local := local_held(x)).numel():
+            ranges.add(local if local.is_contiguous() else local.as_strided((1,), (1,)), i)
     both_ways = [pair for a, b in (*pairs, *ranges.overlaps()) for pair in ((a, b), (b, a))]
     return next((pair for pair in both_ways if pair[0] in targets), None)
 

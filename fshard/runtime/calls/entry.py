@@ -246,13 +246,13 @@ class _Packer:
         self.laid_out = [lies_in(held, spec) for held, spec in zip(incoming, self.specs, strict=False)]
         self._bundles = [self._bundle(bundle, bundle in overwrites) for bundle in schedule.input_bundles]
         self._bundle_of = {i: k for k, bundle in enumerate(self._bundles) for i in bundle.inputs}
-        self._loose = _loose(self.specs)
+        self._loose, self._alike = _loose(self.specs), _alike(schedule.inputs)
         self.writable = sorted(schedule.writable)  # the loose inputs that the program may write to
         self._overwrites |= bool(self.writable)
 
     def resized(self, inputs: Sequence[LocalValue], resize: Resize, arguments: Sequence[Tensor]) -> "_Packer":
         new = copy.copy(self)
-        new.specs, new.laid_out = _resized(self.specs, self._loose, inputs, resize), self.laid_out.copy()
+        new.specs, new.laid_out = _resized(self.specs, self._alike, inputs, resize), self.laid_out.copy()
         for i in self._loose:
             if i < len(arguments):
                 new.laid_out[i] = lies_in(spec_held(arguments[i]), new.specs[i])
@@ -394,11 +394,11 @@ class _Outputs:
             if replaced is not None and (dtype.is_floating_point or dtype.is_complex):
                 self._requires_grad[i] = scheduled.traced.signature.leaves[replaced].requires_grad
         self._bundles = [(b.positions, self._splitter(b)) for b in scheduled.schedule.output_bundles]
-        self._loose = _loose(self.specs)
+        self._loose, self._alike = _loose(self.specs), _alike(scheduled.schedule.outputs)
 
     def resized(self, outputs: Sequence[LocalValue], resize: Resize) -> "_Outputs":
         new = copy.copy(self)
-        new.specs = _resized(self.specs, self._loose, outputs, resize)
+        new.specs = _resized(self.specs, self._alike, outputs, resize)
         return new
 
     def position(self, output: int) -> int:
@@ -427,12 +427,23 @@ def _spec(local: LocalValue, comm: Communicator, resize: Resize) -> TensorSpec:
 
 
 def _resized(
-    specs: list[TensorSpec], loose: Sequence[int], values: Sequence[LocalValue], resize: Resize
+    specs: list[TensorSpec], alike: list[list[int]], values: Sequence[LocalValue], resize: Resize
 ) -> list[TensorSpec]:
     new = specs.copy()
-    for i in loose:
-        new[i] = _spec(values[i], specs[i].comm, resize)
+    for group in alike:
+        spec = _spec(values[group[0]], specs[group[0]].comm, resize)
+        for i in group:
+            new[i] = spec
     return new
+
+
+def _alike(values: Sequence[LocalValue]) -> list[list[int]]:
+    """Returns the positions of the loose values, grouped by spec at any size, as a cache's layers are."""
+    groups: dict[object, list[int]] = {}
+    for i, local in enumerate(values):
+        if local.layout.slot is None:
+            groups.setdefault((local.value.shape, local.value.dtype, local.layout), []).append(i)
+    return list(groups.values())
 
 
 def _loose(specs: Sequence[TensorSpec]) -> list[int]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.nn import Parameter
 
-from fshard.compat.dtensors import like_dtensor
+from fshard.compat.dtensors import like_dtensor, metadata_of
 from fshard.compat.tensors import (
     in_transform,
     is_ordinary,
@@ -41,6 +41,10 @@ T = TypeVar("T")
 
 guard_dtensors()
 
+_MOST_SPECS = 4096
+_SPECS: dict[tuple[int, int, int], tuple[TensorSpec, object]] = {}
+"""By the ids of a `DTensor`'s metadata, which each entry keeps alive. Each call asks for it many times."""
+
 
 def spec_held(x: Tensor) -> TensorSpec | None:
     """Returns how `x` is sharded; None for a plain tensor. A `DTensor`'s layout never has a slot."""
@@ -48,8 +52,15 @@ def spec_held(x: Tensor) -> TensorSpec | None:
         return x.spec
     if not isinstance(x, DTensor):
         return None
-    comm, shape = communicator(x.device_mesh), tuple(x.shape)
-    return make_spec(shape, x.dtype, _dtensor_layout(shape, tuple(x.placements), comm.shape), comm)
+    metadata = metadata_of(x)
+    key = id(metadata[0]), id(metadata[1]), id(metadata[2])
+    if (known := _SPECS.get(key)) is None:
+        if len(_SPECS) >= _MOST_SPECS:
+            _SPECS.clear()
+        comm, shape = communicator(x.device_mesh), tuple(x.shape)
+        layout = _dtensor_layout(shape, tuple(x.placements), comm.shape)
+        known = _SPECS[key] = make_spec(shape, x.dtype, layout, comm), metadata
+    return known[0]
 
 
 def local_held(x: Tensor) -> Tensor:
@@ -191,6 +202,8 @@ def local_in(x: Tensor, spec: TensorSpec) -> Tensor:
     held, local, comm = spec_held(x), local_held(x).resolve_conj().resolve_neg(), spec.comm
     if spec.layout.slot and lies_in(held, spec):
         return local.reshape(-1).to(comm.device)
+    if held is spec and local.device == comm.device:
+        return local
     source = Layout.whole(comm.shape)
     if held is not None and (held.comm is comm or held.comm.mesh == comm.mesh):
         source, local = held.layout, local.to(comm.device)

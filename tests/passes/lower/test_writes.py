@@ -115,6 +115,9 @@ def _spares_what_others_hold():
         fshard.gather((kept, both)), (before, before.index_fill(2, rest[1], 5.0) + before)
     )
 
+    with pytest.raises(fshard.TraceError, match="shares memory"):
+        sharded(stepping(by_index))({}, kept, kept[:, :, 1:2], rest[1])
+
     start = pointer(kept)  # not donated, but written to
     assert sharded(stepping(by_index))({}, kept, *rest)[0] is kept and pointer(kept) == start
     torch.testing.assert_close(fshard.gather(kept), before.index_fill(2, rest[1], 1.0))
