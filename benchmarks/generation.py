@@ -5,11 +5,13 @@ capacity  what a write into a cache, and a token's decode, cost with more and mo
 """
 
 import argparse
+import itertools
 import os
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import median
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -33,7 +35,7 @@ TEXTS = (
     "Good morning!",
     "Every row of the batch has a length of its own.",
 )
-CAPACITIES = (256, 4096, 65536)
+CAPACITIES = (128, 1024, 8192)
 
 
 def _model(name: str) -> tuple[Any, set[type]]:
@@ -97,10 +99,10 @@ def speed(name: str, rows: int, tokens: int, repeats: int) -> dict[str, list[flo
 
 
 def capacity(rows: int, tokens: int, repeats: int) -> tuple[dict[str, list[float]], ...]:
-    """Returns the seconds of a step that writes one position, and of a call of `generate`, by capacity."""
+    """Returns the seconds of a step that writes one position, and of each generated token, by capacity."""
     mesh, generate = fshard.make_mesh("cpu", dp=-1), ours("smollm2", "tp")
     options = _prompts("smollm2", rows) | {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    caches = {size: torch.zeros(rows, 4, size, 64) for size in CAPACITIES}
+    caches = {size: torch.zeros(rows, 16, size, 64) for size in CAPACITIES}
 
     def write(params: object, cache: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
         cache[:, :, position] = 1.0
@@ -112,12 +114,19 @@ def capacity(rows: int, tokens: int, repeats: int) -> tuple[dict[str, list[float
         caches[size], total = step({}, caches[size], torch.tensor([3]))
         return total
 
+    gaps: dict[str, list[float]] = {str(size): [] for size in CAPACITIES}
+
     def generated(size: int) -> Tensor:
+        times: list[float] = []
+        clock = SimpleNamespace(put=lambda tokens: times.append(time.perf_counter()), end=lambda: None)
         with mock.patch("fshard.hf.caches._LEAST_ROOM", size):
-            return generate(**options)
+            result = generate(**options, streamer=clock)
+        gaps[str(size)] += [after - before for before, after in itertools.pairwise(times)]
+        return result
 
     writes = _in_turns({str(size): partial(written, size) for size in CAPACITIES}, 20 * repeats)
-    return writes, _in_turns({str(size): partial(generated, size) for size in CAPACITIES}, repeats)
+    _in_turns({str(size): partial(generated, size) for size in CAPACITIES}, repeats)
+    return writes, gaps
 
 
 def main() -> None:
@@ -147,7 +156,7 @@ def main() -> None:
         writes, calls = fshard.launch(capacity, 2, *sizes)[0]
         print("\n| capacity | ms a write | ms a token |\n" + "| --- " * 3 + "|")
         for size in writes:
-            write, token = median(writes[size][1:]), median(calls[size][1:]) / options.tokens
+            write, token = median(writes[size][1:]), median(calls[size])
             print(f"| {size} | {write * 1e3:.2f} | {token * 1e3:.1f} |")
 
 

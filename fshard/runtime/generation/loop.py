@@ -92,7 +92,7 @@ def hf_generate(
 def _generate(
     model: Any, steps: ModuleSteps, comm: Communicator, params: Params, args: Any, options: Any
 ) -> Any:
-    weights = _by_name(model, params)
+    weights = steps.laid_out(_by_name(model, params))
 
     def whole(x: Any) -> Any:
         return gather(x).to(comm.device) if isinstance(x, Tensor) else x

@@ -4,6 +4,7 @@ Its caches go in and come out sharded, as the step that filled them left them. I
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from fshard.hf.caches import (
 from fshard.ir import Place
 from fshard.ir.trace import Leaf
 from fshard.manual import constrain
-from fshard.policy import Policy
+from fshard.policy import Node, Policy, Wrap
 from fshard.rules import Rule
 from fshard.runtime.calls.sharded import Sharded, shard
 from fshard.runtime.calls.sizes import WithChangingSizes
@@ -52,9 +53,16 @@ class ModuleSteps:
         data_axes: str | tuple[str, ...] | None,
         rules: Mapping[Any, Rule] | None,
     ) -> None:
-        self._model, self._mesh, self._policy = model, mesh, policy
+        self._model, self._mesh, self._policy = model, mesh, _with_whole_root(policy)
         self._data_axes, self._rules = data_axes, rules
         self._steps: dict[Hashable, Sharded[..., Any]] = {}
+
+        def generate(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+            functional_call(stand_in(model, lambda: None), weights)  # shows the policy the modules' classes
+            return weights
+
+        self.laid_out = shard(generate, mesh, self._policy, data_axes=data_axes)
+        """Returns the weights as the steps take them. Only the root's are moved, once for all the tokens."""
 
     def call(
         self, weights: Mapping[str, Tensor], module: nn.Module, args: Any, kwargs: Mapping[str, Any]
@@ -98,6 +106,18 @@ class ModuleSteps:
                 rules=self._rules,
             )
         return self._steps[key]
+
+
+def _with_whole_root(policy: Policy) -> Policy:
+    """Returns the policy with the root unit whole. Its tables would be so for most of each step anyway."""
+
+    def decide(node: Node) -> Any:
+        answer = policy(node)
+        if node.path or node.shape is not None:
+            return answer
+        return replace(answer if isinstance(answer, Wrap) else Wrap(), strategy="no_shard", over=None)
+
+    return decide
 
 
 def _function(model: nn.Module, module: nn.Module, places: Sequence[Place | None]) -> Any:
