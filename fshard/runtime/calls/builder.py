@@ -18,8 +18,9 @@ from fshard.passes.pipeline import Scheduled
 from fshard.passes.taps import purposes_in
 from fshard.runtime.calls.agreement import plan_code
 from fshard.runtime.calls.cache import TraceCache
-from fshard.runtime.calls.entry import Entry, Resize
+from fshard.runtime.calls.entry import Entry
 from fshard.runtime.calls.executable import Arena, Executable, SymbolicExecutable
+from fshard.runtime.calls.operands import Resize
 from fshard.runtime.calls.watch import Watched
 from fshard.runtime.ranks.comm import Communicator
 from fshard.runtime.ranks.control import digest
