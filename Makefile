@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test example lint format bench clean
 
+# By default xdist leaves the files with the fewest tests for last. Those are the longest, so a core would idle.
 test: $(VENV)/with-test
-	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 example: $(VENV)/with-examples
 	$(BIN)/python examples/train_llama.py $(ARGS)

@@ -8,7 +8,7 @@ from torch.func import grad_and_value
 
 import fshard
 from fshard import optim
-from support import mesh
+from support import covering, mesh
 from tests.jobs.models.checks import assert_matches, assert_plain_fsdp
 
 pytest.importorskip("transformers")
@@ -32,10 +32,7 @@ def match_both_ways(name, count):
     assert experts.activation_traffic(plan) == experts.dispatches(1), str(plan)
 
 
-@pytest.mark.parametrize(
-    "count", [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)]
-)
-@pytest.mark.parametrize("name", experts.MODELS)
+@pytest.mark.parametrize(("name", "count"), covering(experts.MODELS, [3, 2, 4], one_in=3))
 def test_loss_and_gradients_match_with_only_the_collectives_that_are_due(ranks, name, count):
     ranks(count).run(match_both_ways, name, count)
 
