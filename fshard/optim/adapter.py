@@ -48,6 +48,8 @@ def from_torch(cls: Callable[..., Optimizer], **options: Any) -> Transform[Torch
     {'w': tensor([-0.5000,  0.5000])}
     """
     source = _Source(cls, options)
+    if not is_tracing():
+        source.rehearse()
 
     def init(params: Any) -> TorchState:
         step, (leaves, structure) = zero_count(params), flatten(params)
@@ -127,6 +129,32 @@ class _Source:
                 )
             if isinstance(sample, torch.optim.SparseAdam):
                 raise TypeError("It takes only sparse gradients, and a sharded step's are dense. Use Adam.")
+
+    def rehearse(self) -> None:
+        """Raises if the recorded step and the class itself part ways, over a few steps on a small matrix.
+
+        A class can tell a traced number from a plain one, as by `isinstance`, and no recording shows that.
+        """
+        start = torch.linspace(-1, 1, 6, dtype=torch.float64, device="cpu").view(3, 2)
+        grads = [(start * k + 1).sin() for k in range(1, 4)]
+        rate = None if self._schedule is None else start.new_ones(())
+        try:
+            formula = record(self._make, (Kind((3, 2), start.dtype),), rate is not None)
+            values = {Entry(0): start.clone(), **formula.init([start], rate)}
+            with as_if_eager():
+                param = start.clone().requires_grad_()
+                optimizer = self._make([param])
+                for grad in grads:
+                    values |= formula.step(values, [grad], rate)
+                    param.grad = grad.clone()
+                    optimizer.step()
+        except Exception:  # it may not take such a parameter. `init` says what it has against the real ones
+            return
+        if not torch.allclose(values[Entry(0)] - start, param.detach() - start, rtol=1e-3, equal_nan=True):
+            raise ArgumentError(
+                f"from_torch can't use {self.name}. Traced, it takes other steps than it does itself. It may "
+                "test the type of a number in its state or from item(), which is a 0-d tensor in a trace."
+            )
 
     def rate(self, step: Tensor) -> Tensor | None:
         if self._schedule is None:

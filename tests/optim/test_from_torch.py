@@ -228,3 +228,15 @@ def test_another_optimizers_state_is_refused():
     params = {"w": torch.ones(2)}
     with pytest.raises(ArgumentError, match="state for w doesn't fit"):
         ours("Adam").update(params, ours("Adagrad").init(params), params)
+
+
+def test_a_class_that_can_tell_that_it_is_traced_is_refused():
+    class Typed(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                count = self.state[p]["count"] = self.state[p].get("count", 0) + 1
+                p.sub_(p.grad * (count if isinstance(count, int) else 1))
+
+    with pytest.raises(ArgumentError, match="takes other steps than it does itself"):
+        optim.from_torch(Typed)
