@@ -6,7 +6,7 @@ from torch.func import functional_call, grad
 
 import fshard
 from fshard import Place, Shard, Wrap
-from fshard.runtime.calls import entry
+from fshard.runtime.calls import operands
 from support import mesh
 
 PLACES = {"0.weight": Place(tp=Shard(0)), "2.weight": Place(tp=Shard(1))}
@@ -48,7 +48,7 @@ def check_rank_zero_wins(case):
     gradient = grad(lambda p, x: functional_call(model, p, x).square().mean())
     x = torch.randn(8, 5)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(entry, "packed_buffer", lambda *_: pytest.fail("the step copied its parameters"))
+        patch.setattr(operands, "packed_buffer", lambda *_: pytest.fail("the step copied its parameters"))
         grads = fshard.shard(gradient, mesh(**axes), policy)(params, x)
     torch.testing.assert_close(fshard.gather(grads), gradient(dict(expected.named_parameters()), x))
 

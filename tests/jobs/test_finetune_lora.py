@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fshard.runtime.calls import entry
+from fshard.runtime.calls import operands
 from support import mesh
 
 pytest.importorskip("peft")
@@ -18,7 +18,7 @@ def run_quick(*flags):
         patch.syspath_prepend(Path(__file__).parents[2] / "examples")
         import finetune_lora
 
-        patch.setattr(entry, "packed_buffer", packed_state_only(entry.packed_buffer))
+        patch.setattr(operands, "packed_buffer", packed_state_only(operands.packed_buffer))
         patch.setattr(finetune_lora.fshard, "launch", lambda fn, nprocs, *args: fn(*args))
         patch.setattr(finetune_lora.fshard, "make_mesh", mesh)
         patch.setattr(sys, "argv", ["finetune_lora.py", "--quick", *flags])

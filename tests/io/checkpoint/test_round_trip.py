@@ -16,7 +16,7 @@ import fshard
 from fshard import Replicate, Shard
 from fshard.io.checkpoint.index import Box, range_boxes
 from fshard.io.checkpoint.metadata import read_index
-from fshard.runtime.calls import entry
+from fshard.runtime.calls import operands
 from fshard.runtime.tensors.values import spec_held
 from fshard.trees import tree_leaves
 from support import mesh
@@ -140,7 +140,7 @@ def step_after_load(path, wrap):
     fshard.save(path, {"params": params, "ema": params})
     loaded = fshard.load(path, {"params": params, "ema": params})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(entry, "packed_buffer", packed)
+        patch.setattr(operands, "packed_buffer", packed)
         stepped = step(loaded["params"])
         assert_same(loaded["ema"], {"u": counting((5, 4), 1), "v": counting((3,), 1)})
         assert_same(step(loaded["ema"]), fshard.gather(stepped))
