@@ -101,7 +101,7 @@ def advice_for(error: RuntimeError) -> str | None:
 def remedy_for_read() -> str | None:
     """Returns what to do instead of reading a tensor's data, if the running code is of a well-known kind."""
     frames = _running_frames()
-    if any(module_of(f).startswith("fshard.optim.") and f.f_code.co_name == "_rate_at" for f in frames):
+    if any(module_of(f).startswith("fshard.optim.") and f.f_code.co_name == "rate_at" for f in frames):
         return _SCHEDULE
     return _first(library.remedy_for_read(frames) for library in _libraries)
 

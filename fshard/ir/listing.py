@@ -35,9 +35,7 @@ class Layer(NamedTuple):
     """One of several numbered siblings, such as "blocks.3"."""
 
     path: str
-    owns: tuple[
-        Hashable, ...
-    ] = ()  # its units, their segments, the salts of its random ops, and its taps' sites
+    owns: tuple[Hashable, ...] = ()  # its units, their segments, its random ops' salts and its taps' sites
 
 
 class Renaming:

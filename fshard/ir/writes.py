@@ -25,6 +25,8 @@ _BY_INDEX = (
 IN_PLACE: Mapping[Any, Any] = {aten_op(name): aten_op(name.replace(".", "_.")) for name in _BY_INDEX}
 """The other scatters, each with its form that works in place."""
 
+SCATTERS = frozenset({*REPLACED_VIEWS, *IN_PLACE})
+
 ONE_TO_ONE = frozenset(
     {
         *(aten.view, aten.reshape, aten.squeeze, aten.unsqueeze),
@@ -40,7 +42,7 @@ def scattered_inputs(graph: Graph) -> set[int]:
     for op in graph.ops:
         if not op.inputs or (i := sources.get(op.inputs[0])) is None:
             continue
-        if op.target in REPLACED_VIEWS or op.target in IN_PLACE:
+        if op.target in SCATTERS:
             found.add(i)
         elif packet_of(op.target) in ONE_TO_ONE:
             sources[op.results[0]] = i

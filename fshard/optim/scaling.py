@@ -131,11 +131,6 @@ def scale_by_learning_rate(lr: LearningRate) -> Transform[StepState]:
 
 
 def rate_at(lr: LearningRate, step: Tensor) -> float | Tensor:
-    """Returns the rate after so many steps."""
-    return _rate_at(lr, step)
-
-
-def _rate_at(lr: LearningRate, step: Tensor) -> float | Tensor:
     """Returns the rate. `capture`'s advice recognises a schedule by this function's name in the stack."""
     return lr if isinstance(lr, int | float | Tensor) else lr(step)
 

@@ -21,7 +21,7 @@ from fshard.compat.attention import with_dim_order
 from fshard.compat.ops import packet_of
 from fshard.ir.graph import find_in_call, map_call
 from fshard.ir.sizes import is_symbolic
-from fshard.ir.writes import IN_PLACE, ONE_TO_ONE, REPLACED_VIEWS
+from fshard.ir.writes import IN_PLACE, ONE_TO_ONE, REPLACED_VIEWS, SCATTERS
 from fshard.passes.lower.program import Call, Emitter, Program, Var
 from fshard.passes.lower.strides import CONFORMERS
 from fshard.passes.lower.trips import loops_of
@@ -154,11 +154,11 @@ class _Memory:
 
 def with_writes_in_place(program: Program, inputs: Collection[Var], *, temporaries: bool) -> Program:
     """Returns the program with each scatter in place that can be: on one of the `inputs`, or a temporary."""
-    if not any(call.fn in IN_PLACE or call.fn in REPLACED_VIEWS for call in program.calls):
+    if not any(call.fn in SCATTERS for call in program.calls):
         return program
     memory, code = _Memory(program, inputs, temporaries), Emitter()
     for position, call in enumerate(program.calls):
-        scatters = call.effect == "pure" and (call.fn in IN_PLACE or call.fn in REPLACED_VIEWS)
+        scatters = call.effect == "pure" and call.fn in SCATTERS
         if scatters and (result := call.outs[0]) and memory.may_write(position, call):
             code.origin, code.label = call.origin, call.label
             _emit_write(code, memory, call)
